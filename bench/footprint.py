@@ -1,0 +1,65 @@
+"""What a sidecar takes when idle, and what a 2 GiB in-place allreduce adds to a pod."""
+
+import os
+import socket
+import struct
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import paceline
+
+IDLE_SECONDS = 10
+ARRAY_BYTES = 2 << 30
+
+
+def sidecar() -> Path:
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(os.environ["PACELINE_SOCKET"])
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return Path(f"/proc/{struct.unpack('3i', credentials)[0]}")
+
+
+def mebibytes(process: Path, field: str) -> float:
+    fields = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
+    return int(fields[field].split()[0]) / 1024
+
+
+def cpu_seconds(process: Path) -> float:
+    return sum(int(f.read_text().split()[0]) for f in process.glob("task/*/schedstat")) / 1e9
+
+
+def rank_main() -> None:
+    pod = [Path("/proc/self"), sidecar()]
+    x = np.ones(ARRAY_BYTES // 4, np.float32)
+    # Taken before connecting, so the window counts as added: once in each process, in fact.
+    before = sum(mebibytes(process, "VmRSS") for process in pod)
+    comm = paceline.connect()
+
+    def report(what: str, value: float, unit: str) -> None:
+        worst = comm.allreduce(value, "max")
+        if comm.rank == 0:
+            print(f"{what:<42} {worst:7.2f} {unit}")
+
+    def idle(when: str) -> None:
+        comm.barrier()
+        start = cpu_seconds(pod[1])
+        time.sleep(IDLE_SECONDS)
+        report(f"idle sidecar {when}: CPU", 100 * (cpu_seconds(pod[1]) - start) / IDLE_SECONDS, "%")
+        report(f"idle sidecar {when}: memory", mebibytes(pod[1], "VmRSS"), "MiB")
+
+    idle("before")
+    comm.allreduce(x, out=x)
+    peak = sum(mebibytes(process, "VmHWM") for process in pod)
+    assert x.min() == x.max() == comm.size
+    report("a 2 GiB allreduce adds, at its peak", peak - before, "MiB")
+    idle("after")
+
+
+if __name__ == "__main__":
+    if "PACELINE_SOCKET" in os.environ:
+        rank_main()
+    else:
+        sys.exit(subprocess.call(["paceline", "run", "-n", "2", "--", sys.executable, __file__]))

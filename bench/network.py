@@ -1,0 +1,58 @@
+"""A private network of pods on this machine: one namespace each, joined by a bridge.
+
+A command prefixed with `inside()` runs beside the bridge, in network and mount namespaces of its
+own. Nothing there has a route out, and all of it vanishes with the command. Linux allows this
+without root unless user namespaces are turned off.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+
+BRIDGE_ADDRESS = "10.77.0.254"
+INTERFACE = "eth0"
+RUN_FLAGS = ["--bind", BRIDGE_ADDRESS, "--pod-wrapper", "ip netns exec pod{pod}"]
+"""What `paceline run` needs to put each pod into its namespace."""
+
+_UNSHARE = ["unshare", "--net", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
+
+
+def why_unavailable() -> str | None:
+    if missing := [tool for tool in ("ip", "unshare") if not shutil.which(tool)]:
+        return f"{missing[0]} is not installed"
+    probe = subprocess.run([*_UNSHARE, "true"], capture_output=True, text=True, check=False)
+    return probe.stderr.strip() if probe.returncode else None
+
+
+def inside(pods: int, mtu: int) -> list[str]:
+    """The words that make the command after them run in a new network."""
+    return [*_UNSHARE, sys.executable, __file__, str(pods), str(mtu)]
+
+
+def _build(pods: int, mtu: int) -> None:
+    # `ip netns` keeps its names under /run, and these should be ours alone.
+    subprocess.run(["mount", "-t", "tmpfs", "tmpfs", "/run"], check=True)
+    commands = [
+        "link set lo up",
+        f"link add bridge0 mtu {mtu} up type bridge",
+        f"address add {BRIDGE_ADDRESS}/24 dev bridge0",
+    ]
+    for pod in range(pods):
+        commands += [
+            f"netns add pod{pod}",
+            f"link add port{pod} mtu {mtu} type veth peer {INTERFACE} mtu {mtu} netns pod{pod}",
+            f"link set port{pod} master bridge0 up",
+            f"-n pod{pod} link set lo up",
+            f"-n pod{pod} link set {INTERFACE} up",
+            f"-n pod{pod} address add 10.77.0.{pod + 1}/24 dev {INTERFACE}",
+            # Where the machine's TCP defaults to BBR, Gloo would run at half its speed.
+            f"-n pod{pod} route replace 10.77.0.0/24 dev {INTERFACE} congctl cubic",
+        ]
+    for command in commands:
+        subprocess.run(["ip", *command.split()], check=True)
+
+
+if __name__ == "__main__":
+    _build(int(sys.argv[1]), int(sys.argv[2]))
+    os.execvp(sys.argv[3], sys.argv[3:])

@@ -1,0 +1,23 @@
+"""Collectives for training jobs, through the Paceline sidecar of each pod.
+
+>>> comm = paceline.connect()
+>>> comm.allreduce(gradient, "mean", out=gradient)
+"""
+
+from paceline._communicator import Communicator, connect
+from paceline._errors import Error, MismatchError, PeerLostError, StallError, UsageError
+from paceline._handle import Handle
+from paceline._native import VERSION as _VERSION
+
+__version__: str = _VERSION
+
+__all__ = [
+    "Communicator",
+    "Error",
+    "Handle",
+    "MismatchError",
+    "PeerLostError",
+    "StallError",
+    "UsageError",
+    "connect",
+]

@@ -1,0 +1,127 @@
+"""Every kind of array, seen as a NumPy array over the same memory."""
+
+import array
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline import _types
+from paceline._errors import UsageError
+
+Operand = tuple[NDArray[Any], str]
+"""Memory, and the name of its type. For a type that NumPy lacks, the array's own is a stand-in."""
+
+_DLPACK_CPU = 1
+
+
+def readable(x: Any) -> Operand:
+    """The values of `x`. Only numbers, lists and arrays in a foreign byte order are copied."""
+    if type(x) is np.ndarray:
+        values, name = x, _types.name_of(x.dtype)
+    else:
+        values, name = _borrow(x, "x", writing=False) or _from_plain(x)
+    if not values.dtype.isnative:
+        values = values.astype(values.dtype.newbyteorder("="))
+    return values, name
+
+
+def writable(out: Any, argument: str) -> tuple[Operand, Callable[[], Any]]:
+    """Where to write a result meant for `out`, and what to call afterwards to get `out`."""
+    if type(out) is np.ndarray:
+        operand: Operand | None = out, _types.name_of(out.dtype)
+    else:
+        operand = _borrow(out, argument, writing=True)
+    if operand is None or not operand[0].flags.writeable:
+        kind = "read-only" if operand else f"a {type(out).__name__}"
+        raise UsageError(f"{argument} must be an array that can be written, but it is {kind}")
+    target, name = operand
+    if target.dtype.isnative:
+        return operand, lambda: out
+    native = np.empty(target.shape, target.dtype.newbyteorder("="))
+
+    def copy_back() -> Any:
+        target[...] = native
+        return out
+
+    return (native, name), copy_back
+
+
+def like(model: Any, values: NDArray[Any]) -> Any:
+    """`values`, which have the type that `readable` gave for `model`, as its kind of array."""
+    if isinstance(model, np.ndarray | np.generic):
+        return values
+    if torch := _torch_of(model):
+        return torch.from_numpy(values).view(model.dtype)
+    if isinstance(model, array.array):
+        return array.array(model.typecode, values.tobytes())
+    if isinstance(model, bytes | bytearray):
+        return type(model)(values.tobytes())
+    if isinstance(model, memoryview):
+        return values.data
+    if hasattr(model, "__array_namespace__"):
+        return model.__array_namespace__().asarray(values)
+    return values
+
+
+def _torch_of(x: Any) -> Any:
+    torch = sys.modules.get("torch")
+    return torch if torch and isinstance(x, torch.Tensor) else None
+
+
+def _borrow(x: Any, argument: str, *, writing: bool) -> Operand | None:
+    """The memory of `x`, or `None` if it is no array."""
+    if torch := _torch_of(x):
+        return _borrow_tensor(torch, x, argument, writing=writing)
+    if isinstance(x, np.ma.MaskedArray):
+        raise UsageError(f"{argument} is a masked array, whose mask would be lost; use filled()")
+    if isinstance(x, np.ndarray):
+        values = x.view(np.ndarray)
+    elif isinstance(x, np.generic):
+        return None
+    elif hasattr(x, "__dlpack__"):
+        if x.__dlpack_device__()[0] != _DLPACK_CPU:
+            raise UsageError(f"{argument} is on a device; only arrays in host memory work")
+        try:
+            values = np.from_dlpack(x)
+        except (BufferError, RuntimeError) as error:
+            raise UsageError(f"NumPy cannot take {argument} through DLPack: {error}") from None
+    else:
+        try:
+            values = np.asarray(memoryview(x))
+        except TypeError:
+            return None
+    return values, _types.name_of(values.dtype)
+
+
+def _borrow_tensor(torch: Any, tensor: Any, argument: str, *, writing: bool) -> Operand:
+    if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.is_quantized:
+        raise UsageError(
+            f"{argument} must be a dense tensor in host memory, "
+            f"not {tensor.layout} {tensor.dtype} on {tensor.device}"
+        )
+    if writing and (tensor.is_conj() or tensor.is_neg()):
+        raise UsageError(f"{argument} is a conjugate or negative view, which cannot be written")
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    try:
+        values = tensor.numpy()
+    except TypeError:
+        stand_in = getattr(torch, f"int{8 * tensor.element_size()}")
+        name = _types.name_of_foreign(str(tensor.dtype).removeprefix("torch."))
+        return tensor.view(stand_in).numpy(), name
+    return values, _types.name_of(values.dtype)
+
+
+def _from_plain(x: Any) -> Operand:
+    if not isinstance(x, np.generic | int | float | complex | list | tuple):
+        raise UsageError(
+            "x must be a NumPy array, a torch tensor, an object with the buffer or DLPack "
+            f"protocol, a number or a list, not {type(x).__name__}"
+        )
+    try:
+        values = np.asarray(x)
+    except ValueError as error:
+        raise UsageError(f"x is no array: {error}") from None
+    return values, _types.name_of(values.dtype)

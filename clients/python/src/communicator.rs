@@ -1,0 +1,97 @@
+//! Starting calls, and waiting for them.
+#![allow(unsafe_code)]
+
+use std::time::Duration;
+
+use numpy::{PyArray1, PyUntypedArray, ndarray::ArrayView1};
+use paceline::{
+    SharedArray,
+    raw::{self, Element, Operation},
+};
+use pyo3::prelude::*;
+
+use crate::{raise, request::Request};
+
+/// How often a wait gives Python's signal handlers a turn.
+const SIGNAL_CHECK: Duration = Duration::from_millis(50);
+
+#[pyfunction]
+pub fn connect(py: Python<'_>, timeout: Option<f64>) -> PyResult<Pending> {
+    let timeout = timeout.map(raw::timeout_from_seconds).transpose().map_err(raise)?;
+    Ok(Pending {
+        raw: py.detach(|| raw::start_connect(timeout)).map_err(raise)?,
+        _arrays: Vec::new(),
+    })
+}
+
+#[pyclass(frozen, module = "paceline._native")]
+pub struct Communicator(paceline::Communicator);
+
+/// The owner of an array from `empty`.
+#[pyclass(frozen, module = "paceline._native")]
+struct SharedMemory {
+    _bytes: SharedArray<u8>,
+}
+
+#[pymethods]
+impl Communicator {
+    /// Rank, size, local rank and epoch.
+    fn place(&self) -> (u32, u32, u32, u64) {
+        (self.0.rank(), self.0.size(), self.0.local_rank(), self.0.epoch())
+    }
+
+    /// Uses the request up.
+    fn start(&self, request: &mut Request) -> PyResult<Pending> {
+        let spent = raw::Request::new(Operation::Barrier);
+        let raw = self.0.start(std::mem::replace(&mut request.raw, spent)).map_err(raise)?;
+        Ok(Pending { raw, _arrays: std::mem::take(&mut request.arrays) })
+    }
+
+    fn refuse(&self) {
+        self.0.refuse();
+    }
+
+    fn empty<'py>(&self, py: Python<'py>, len: usize) -> PyResult<Bound<'py, PyArray1<u8>>> {
+        let mut bytes = py.detach(|| self.0.empty::<u8>(len)).map_err(raise)?;
+        let first = bytes.as_mut_ptr();
+        let owner = Bound::new(py, SharedMemory { _bytes: bytes })?.into_any();
+        // SAFETY: the mapping does not move with its owner, which the new array keeps alive.
+        Ok(unsafe {
+            PyArray1::borrow_from_array(&ArrayView1::from_shape_ptr(len, first.cast_const()), owner)
+        })
+    }
+}
+
+#[pyclass(frozen, module = "paceline._native")]
+pub struct Pending {
+    // Declared first, so that the call ends before its arrays can be freed.
+    raw: raw::Pending,
+    _arrays: Vec<Py<PyUntypedArray>>,
+}
+
+/// A new array as its memory, type and shape; the sender; and a new communicator.
+type Outcome<'py> =
+    (Option<(Bound<'py, PyArray1<u64>>, String, Vec<u64>)>, Option<u32>, Option<Communicator>);
+
+#[pymethods]
+impl Pending {
+    fn done(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.raw.wait_for(Duration::ZERO))
+    }
+
+    /// If a signal handler raises, as Ctrl-C's does, the call is cancelled.
+    fn wait<'py>(&self, py: Python<'py>) -> PyResult<Outcome<'py>> {
+        while !py.detach(|| self.raw.wait_for(SIGNAL_CHECK)) {
+            py.check_signals().inspect_err(|_| py.detach(|| self.raw.cancel()))?;
+        }
+        let outcome = self.raw.wait().map_err(raise)?;
+        let array = outcome.array.map(|array| {
+            let name = match array.spec.element {
+                Element::Number(dtype) => dtype.to_string(),
+                Element::Opaque { description, .. } => description,
+            };
+            (PyArray1::from_vec(py, array.words), name, array.spec.shape.to_vec())
+        });
+        Ok((array, outcome.sender.map(|rank| rank.0), outcome.communicator.map(Communicator)))
+    }
+}

@@ -1,0 +1,71 @@
+//! Upgrades a connection to the sidecar's socket into a session.
+
+use std::{
+    io::{self, Read, Write},
+    os::{fd::AsFd, unix::net::UnixStream},
+    path::Path,
+    time::Duration,
+};
+
+use paceline_protocol::{
+    session::{self, PATH, SESSION_BYTES, Shared, TIMEOUT_HEADER, VERSION, upgrade_token},
+    timeout_from_seconds,
+};
+
+const ANSWER_TIME: Duration = Duration::from_secs(60);
+const ANSWER_BYTES: usize = 8192;
+
+pub struct Connected {
+    pub socket: UnixStream,
+    pub memory: Shared,
+    /// The job's timeout for calls that set none.
+    pub timeout: Duration,
+}
+
+pub fn connect(path: &Path) -> io::Result<Connected> {
+    let mut socket = UnixStream::connect(path)?;
+    socket.set_read_timeout(Some(ANSWER_TIME))?;
+    let token = upgrade_token(VERSION);
+    let request = format!(
+        "GET {PATH} HTTP/1.1\r\nHost: paceline\r\nConnection: upgrade\r\nUpgrade: {token}\r\n\r\n"
+    );
+    // A sidecar that turns us away may hang up first. Its reason can still be read.
+    let sent = socket.write_all(request.as_bytes());
+    let timeout = read_answer(&mut socket)?;
+    sent?;
+    let (memory, memfd) = Shared::create(SESSION_BYTES)?;
+    session::pass(&socket, memfd.as_fd())?;
+    Ok(Connected { socket, memory, timeout })
+}
+
+fn read_answer(socket: &mut UnixStream) -> io::Result<Duration> {
+    let (mut answer, mut filled) = ([0; ANSWER_BYTES], 0);
+    loop {
+        match socket.read(&mut answer[filled..]) {
+            Ok(0) => return Err(io::Error::other("it hung up without an answer")),
+            Ok(read) => filled += read,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+            Err(error) => return Err(error),
+        }
+        let mut headers = [httparse::EMPTY_HEADER; 32];
+        let mut response = httparse::Response::new(&mut headers);
+        let httparse::Status::Complete(head) =
+            response.parse(&answer[..filled]).map_err(io::Error::other)?
+        else {
+            continue;
+        };
+        let number = |name: &str| {
+            let header =
+                response.headers.iter().find(|header| header.name.eq_ignore_ascii_case(name))?;
+            str::from_utf8(header.value).ok()?.parse::<f64>().ok()
+        };
+        if let (Some(101), Some(seconds)) = (response.code, number(TIMEOUT_HEADER)) {
+            return timeout_from_seconds(seconds).map_err(io::Error::other);
+        }
+        if (filled - head) as f64 >= number("content-length").unwrap_or(0.0) {
+            let (status, body) =
+                (response.code.unwrap_or(0), String::from_utf8_lossy(&answer[head..filled]));
+            return Err(io::Error::other(format!("it answered {status}: {}", body.trim())));
+        }
+    }
+}

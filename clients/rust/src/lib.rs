@@ -1,0 +1,45 @@
+//! Collectives for a training job, through the Paceline sidecar of its pod.
+//!
+//! ```
+//! use paceline::Op;
+//!
+//! let comm = paceline::connect()?;
+//! let mut gradient = vec![1.0f32; 1000];
+//! comm.allreduce(&mut gradient, Op::Sum)?;
+//! assert_eq!(gradient[0], comm.size() as f32);
+//! # Ok::<(), paceline::Error>(())
+//! ```
+//!
+//! The calls of [`Communicator`] take slices. Bindings for other languages use [`raw`], which
+//! takes arrays of any shape, strides and type.
+
+mod alone;
+mod buffer;
+mod communicator;
+mod entry;
+mod handshake;
+mod pending;
+mod session;
+mod typed;
+mod view;
+
+pub use buffer::{Array, SharedArray};
+pub use communicator::{Communicator, connect};
+pub use paceline_core::{Complex32, Complex64, DType, Op, Rank, RankSet, Scalar, bf16, f16};
+pub use paceline_protocol::{Fault as Error, FaultKind as ErrorKind};
+pub use typed::Handle;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Calls on memory that Rust does not own.
+pub mod raw {
+    pub use paceline_core::{ArraySpec, Element, Layout};
+    pub use paceline_protocol::{Operation, timeout_from_seconds};
+
+    pub use crate::{
+        buffer::OwnedArray,
+        communicator::{Destination, Request, start_connect},
+        pending::{Outcome, Pending},
+        view::View,
+    };
+}

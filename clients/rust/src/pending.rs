@@ -1,0 +1,125 @@
+//! A call that has been started.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use paceline_core::Rank;
+use paceline_protocol::{Reply, session::Request};
+
+use crate::{
+    Communicator, Error, ErrorKind, Result,
+    buffer::OwnedArray,
+    communicator::{Backend, Destination},
+    entry::Entry,
+    session::{Session, State},
+};
+
+/// The sidecar keeps the timeouts. If it says nothing for this long past one, it has stopped.
+const SIDECAR_SILENCE: Duration = Duration::from_secs(10);
+/// How long a cancel waits for the sidecar to let go of shared memory.
+const CANCEL_TIME: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct Outcome {
+    /// Set if the destination was [`Destination::New`].
+    pub array: Option<OwnedArray>,
+    /// Set by `recv`.
+    pub sender: Option<Rank>,
+    /// Set by `connect`, `split` and `regroup`.
+    pub communicator: Option<Communicator>,
+}
+
+/// Dropping it before it has finished cancels the call, and the other ranks see this one as lost.
+pub struct Pending {
+    pub(crate) backend: Backend,
+    pub(crate) number: u64,
+    pub(crate) deadline: Instant,
+    /// Keeps the call's communicator open.
+    pub(crate) _group: Option<Communicator>,
+}
+
+impl Pending {
+    /// Waits for at most `patience`, and returns whether the call has finished.
+    pub fn wait_for(&self, patience: Duration) -> bool {
+        let session = match &self.backend {
+            Backend::Alone(alone) => return alone.wait_for(self.number, patience, self.deadline),
+            Backend::Sidecar(session) => session,
+        };
+        let Ok(state) = session.lock() else { return true };
+        let mut state =
+            session.pump.wait(state, Instant::now() + patience, |state| self.is_done(state));
+        if !self.is_done(&state)
+            && Instant::now() > self.deadline.max(state.last_notice) + SIDECAR_SILENCE
+        {
+            session.pump.fail(&mut state, ErrorKind::Stall, "has stopped answering");
+        }
+        self.is_done(&state)
+    }
+
+    fn is_done(&self, state: &State) -> bool {
+        state.calls.get(&self.number).is_none_or(|entry| entry.result.is_some())
+    }
+
+    pub fn wait(&self) -> Result<Outcome> {
+        while !self.wait_for(Duration::from_secs(1)) {}
+        let entry = match &self.backend {
+            Backend::Alone(alone) => alone.remove(self.number),
+            Backend::Sidecar(session) => session.lock()?.remove(self.number),
+        };
+        let Some(Entry { result: Some(result), made, .. }) = entry else {
+            return Err(Error::usage("the call's result has already been taken"));
+        };
+        Ok(match result? {
+            Reply::Nothing => Outcome::default(),
+            Reply::Array { sender, .. } => {
+                Outcome { array: made.transpose()?, sender, communicator: None }
+            }
+            Reply::Group(info) => Outcome {
+                communicator: Some(Communicator::new(self.backend.clone(), info)),
+                ..Outcome::default()
+            },
+        })
+    }
+
+    /// Gives the call up, if it has not finished. Its arrays are not touched after this.
+    pub fn cancel(&self) {
+        match &self.backend {
+            Backend::Alone(alone) => alone.cancel(self.number),
+            Backend::Sidecar(session) => self.cancel_in(session),
+        }
+    }
+
+    fn cancel_in(&self, session: &Arc<Session>) {
+        let Ok(mut state) = session.lock() else { return };
+        let Some(entry) = state.calls.get_mut(&self.number).filter(|entry| entry.result.is_none())
+        else {
+            return;
+        };
+        (entry.input, entry.output) = (None, Destination::Nowhere);
+        session.pump.send(&mut state, &Request::Cancel { call: self.number });
+        let mut state =
+            session.pump.wait(state, Instant::now() + CANCEL_TIME, |state| self.is_done(state));
+        // It may have finished first, but without the copies that were skipped above.
+        let cancelled = || Err(Error::usage("the call was cancelled"));
+        state.finish(self.number, cancelled());
+        if let Some(result @ Ok(_)) =
+            state.calls.get_mut(&self.number).and_then(|entry| entry.result.as_mut())
+        {
+            *result = cancelled();
+        }
+    }
+}
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        self.cancel();
+        match &self.backend {
+            Backend::Alone(alone) => drop(alone.remove(self.number)),
+            Backend::Sidecar(session) => {
+                drop(session.lock().map(|mut state| state.remove(self.number)))
+            }
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! `paceline bench`: one collective over a range of sizes, in the columns of nccl-tests.
+
+use std::{
+    io::Write,
+    ops::DerefMut,
+    process::ExitCode,
+    time::{Duration, Instant},
+};
+
+use clap::ValueEnum;
+use paceline::{Communicator, Op};
+use serde::Serialize;
+
+#[derive(Clone, Copy, ValueEnum, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Collective {
+    #[value(alias = "all_reduce", alias = "all-reduce")]
+    Allreduce,
+    #[value(alias = "all_gather", alias = "all-gather")]
+    Allgather,
+    Broadcast,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(default_value = "allreduce", ignore_case = true)]
+    collective: Collective,
+
+    /// Sizes of the result in bytes, with K, M or G for powers of 1024
+    #[arg(long, value_delimiter = ',', default_value = "8,4K,256K,4M,64M", value_parser = size)]
+    sizes: Vec<u64>,
+
+    /// How long to measure each size
+    #[arg(long, value_name = "SECONDS", default_value = "0.5", value_parser = crate::seconds)]
+    time: Duration,
+
+    /// Use arrays in shared memory, as from empty()
+    #[arg(long)]
+    shared: bool,
+
+    /// Print one JSON document instead of a table
+    #[arg(long)]
+    json: bool,
+}
+
+fn size(text: &str) -> Result<u64, String> {
+    let text = text.trim().to_ascii_uppercase();
+    let (number, unit) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let shift = match unit.trim() {
+        "" | "B" => Some(0),
+        "K" | "KB" | "KIB" => Some(10),
+        "M" | "MB" | "MIB" => Some(20),
+        "G" | "GB" | "GIB" => Some(30),
+        _ => None,
+    };
+    let bytes = shift
+        .zip(number.parse::<u64>().ok())
+        .and_then(|(shift, number)| number.checked_mul(1 << shift));
+    bytes
+        .filter(|bytes| *bytes <= 64 << 30)
+        .ok_or_else(|| "expected a whole size up to 64G, such as 8, 4K or 64M".into())
+}
+
+#[derive(Serialize)]
+struct Row {
+    size_bytes: usize,
+    count: usize,
+    /// The mean of one call, on the slowest rank.
+    time_us: f64,
+    algbw_gb_per_s: f64,
+    busbw_gb_per_s: f64,
+    wrong: u64,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    let comm = paceline::connect()?;
+    let (ranks, mut out, mut rows) = (comm.size(), std::io::stdout(), Vec::new());
+    let table = comm.rank() == 0 && !args.json;
+    if table {
+        let name = args.collective.to_possible_value().unwrap_or_else(|| "".into());
+        writeln!(out, "# {} of float32 over {ranks} ranks", name.get_name())?;
+        writeln!(
+            out,
+            "# {:>10} {:>12} {:>12} {:>8} {:>8} {:>7}",
+            "size", "count", "time", "algbw", "busbw", "#wrong"
+        )?;
+        writeln!(
+            out,
+            "# {:>10} {:>12} {:>12} {:>8} {:>8}",
+            "(B)", "(elements)", "(us)", "(GB/s)", "(GB/s)"
+        )?;
+    }
+    for &bytes in &args.sizes {
+        let row = measure(&comm, args, bytes)?;
+        if table {
+            let Row {
+                size_bytes,
+                count,
+                time_us,
+                algbw_gb_per_s: algbw,
+                busbw_gb_per_s: busbw,
+                wrong,
+            } = row;
+            writeln!(
+                out,
+                "{size_bytes:>12} {count:>12} {time_us:>12.1} {algbw:>8.3} {busbw:>8.3} {wrong:>7}"
+            )?;
+        }
+        rows.push(row);
+    }
+    if comm.rank() == 0 && args.json {
+        let document = serde_json::json!({"version": 1, "collective": args.collective, "dtype": "float32", "ranks": ranks, "results": rows});
+        writeln!(out, "{document}")?;
+    }
+    anyhow::ensure!(rows.iter().all(|row| row.wrong == 0), "some values were wrong");
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Small integers, whose sums are exact, with a period that divides no tile.
+fn input(rank: usize, index: usize) -> f32 {
+    ((index + 7 * rank) % PERIOD) as f32
+}
+
+const PERIOD: usize = 251;
+
+fn measure(comm: &Communicator, args: &Args, bytes: u64) -> anyhow::Result<Row> {
+    let (rank, ranks) = (comm.rank() as usize, comm.size() as usize);
+    let (parts, bus_factor) = match args.collective {
+        Collective::Allreduce => (1, 2.0 * (ranks - 1) as f64 / ranks as f64),
+        Collective::Allgather => (ranks, (ranks - 1) as f64 / ranks as f64),
+        Collective::Broadcast => (1, 1.0),
+    };
+    let count = (bytes as usize).div_ceil(4 * parts);
+    let mut x: Box<dyn DerefMut<Target = [f32]>> =
+        if args.shared { Box::new(comm.empty(count)?) } else { Box::new(vec![0.0; count]) };
+    let call = |x: &mut [f32]| match args.collective {
+        Collective::Allreduce => comm.allreduce(x, Op::Sum).map(|()| None),
+        Collective::Allgather => comm.allgather(x).map(Some),
+        Collective::Broadcast => comm.broadcast(x, 0).map(|()| None),
+    };
+    let timed = |x: &mut [f32], calls: u32| {
+        comm.barrier()?;
+        let start = Instant::now();
+        (0..calls).try_for_each(|_| call(x).map(drop))?;
+        let mut seconds = [start.elapsed().as_secs_f64() / f64::from(calls)];
+        comm.allreduce(&mut seconds, Op::Max).map(|()| seconds[0])
+    };
+    timed(&mut x, 1)?;
+    let calls = (args.time.as_secs_f64() / timed(&mut x, 2)?).clamp(3.0, 1e6);
+    let seconds = timed(&mut x, calls as u32)?;
+
+    x.iter_mut().enumerate().for_each(|(index, value)| *value = input(rank, index));
+    let gathered = call(&mut x)?;
+    let sums: Vec<f32> =
+        (0..PERIOD).map(|index| (0..ranks).map(|rank| input(rank, index)).sum()).collect();
+    let expected = |index: usize| match args.collective {
+        Collective::Allreduce => sums[index % PERIOD],
+        Collective::Allgather => input(index / count, index % count),
+        Collective::Broadcast => input(0, index),
+    };
+    let result = gathered.as_deref().unwrap_or(&x);
+    let mut wrong = [(0..count * parts)
+        .filter(|index| result.get(*index) != Some(&expected(*index)))
+        .count() as u64];
+    comm.allreduce(&mut wrong, Op::Sum)?;
+
+    let size_bytes = 4 * count * parts;
+    let algbw = size_bytes as f64 / seconds / 1e9;
+    Ok(Row {
+        size_bytes,
+        count,
+        time_us: seconds * 1e6,
+        algbw_gb_per_s: algbw,
+        busbw_gb_per_s: algbw * bus_factor,
+        wrong: wrong[0],
+    })
+}

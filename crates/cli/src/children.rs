@@ -1,0 +1,165 @@
+//! Child processes that cannot be left behind.
+//!
+//! Each child leads a process group, so that a signal reaches whatever it started, and it is killed
+//! if we die. We adopt orphans, reap them as they end, and kill the rest before we exit.
+#![allow(unsafe_code)]
+
+use std::{
+    cell::RefCell,
+    collections::HashMap,
+    ffi::OsString,
+    fs, io,
+    os::unix::process::CommandExt,
+    process::{Command, Stdio},
+    rc::Rc,
+    thread,
+    time::Duration,
+};
+
+use paceline_protocol::launch::Ending;
+use rustix::process::{self, Pid, Signal, WaitOptions};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::{mpsc, oneshot},
+    time::{sleep, timeout},
+};
+
+use crate::output::Stream;
+
+/// How long leftover processes, such as a `tee`, have to finish their output.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+/// How long killed processes have to go. One that is stuck in the kernel is then left.
+const SWEEP_TIME: Duration = Duration::from_secs(10);
+
+/// The process group of one child.
+#[derive(Clone, Copy)]
+pub struct Group(Pid);
+
+impl Group {
+    pub fn signal(self, signal: Signal) {
+        // This fails only if all of the group has ended.
+        let _ = process::kill_process_group(self.0, signal);
+    }
+}
+
+#[derive(Clone)]
+pub struct Children {
+    waiting: Rc<RefCell<HashMap<Pid, oneshot::Sender<Ending>>>>,
+    /// Each thread that forwards output holds a clone.
+    forwarding: mpsc::Sender<()>,
+}
+
+/// Ends what is left of the children.
+pub struct Sweeper(mpsc::Receiver<()>);
+
+impl Children {
+    pub fn new() -> io::Result<(Self, Sweeper)> {
+        process::set_child_subreaper(Some(process::getpid()))?;
+        let (forwarding, forwarded) = mpsc::channel(1);
+        let children = Self { waiting: Rc::default(), forwarding };
+        let (waiting, mut ended) = (children.waiting.clone(), signal(SignalKind::child())?);
+        tokio::task::spawn_local(async move {
+            while ended.recv().await.is_some() {
+                while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
+                    let killed = status.terminating_signal().map(Ending::Signal);
+                    let ending =
+                        killed.unwrap_or(Ending::Status(status.exit_status().unwrap_or(1)));
+                    if let Some(waiter) = waiting.borrow_mut().remove(&pid) {
+                        let _ = waiter.send(ending);
+                    }
+                }
+            }
+        });
+        Ok((children, Sweeper(forwarded)))
+    }
+
+    pub fn spawn(
+        &self,
+        words: &[OsString],
+        variables: &[(&str, OsString)],
+    ) -> io::Result<(Group, impl Future<Output = Ending> + use<>)> {
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]).envs(variables.iter().cloned()).process_group(0);
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        // SAFETY: the closure makes one system call, which is safe between fork and exec.
+        unsafe {
+            command.pre_exec(|| Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?))
+        };
+        let mut child = command.spawn()?;
+        let (pid, (sender, ending)) = (Pid::from_child(&child), oneshot::channel());
+        self.waiting.borrow_mut().insert(pid, sender);
+        self.forward(Stream::Out, child.stdout.take())?;
+        self.forward(Stream::Err, child.stderr.take())?;
+        Ok((Group(pid), async {
+            ending.await.unwrap_or_else(|_| Ending::Other("was not seen to end".into()))
+        }))
+    }
+
+    fn forward(
+        &self,
+        stream: Stream,
+        pipe: Option<impl io::Read + Send + 'static>,
+    ) -> io::Result<()> {
+        let forwarding = self.forwarding.clone();
+        let forward = move || {
+            pipe.into_iter().for_each(|pipe| stream.forward(pipe));
+            drop(forwarding);
+        };
+        thread::Builder::new().stack_size(128 << 10).spawn(forward).map(drop)
+    }
+}
+
+impl Sweeper {
+    /// Call this once every [`Children`] has been dropped. Returns when all output has been written.
+    pub async fn sweep(mut self) {
+        let _ = timeout(LAST_WORDS, self.0.recv()).await;
+        let kill_all = async {
+            // Killing a process makes its children ours, so this takes a round for each level.
+            while let children @ [_, ..] = &own_children()[..] {
+                children.iter().for_each(|pid| _ = process::kill_process(*pid, Signal::KILL));
+                sleep(Duration::from_millis(5)).await;
+            }
+        };
+        if timeout(SWEEP_TIME, kill_all).await.is_ok() {
+            self.0.recv().await;
+        }
+    }
+}
+
+fn own_children() -> Vec<Pid> {
+    let us = std::process::id().to_string();
+    let child = |entry: io::Result<fs::DirEntry>| {
+        let folder = entry.ok()?;
+        let pid = Pid::from_raw(folder.file_name().to_str()?.parse().ok()?)?;
+        // The parent is the second field after the name, which is in brackets and may hold anything.
+        let status =
+            String::from_utf8_lossy(&fs::read(folder.path().join("stat")).ok()?).into_owned();
+        (status.rsplit_once(')')?.1.split_whitespace().nth(1)? == us).then_some(pid)
+    };
+    fs::read_dir("/proc").into_iter().flatten().filter_map(child).collect()
+}
+
+/// The signals that ask a job to stop, as they come.
+pub fn stop_signals() -> io::Result<mpsc::Receiver<Signal>> {
+    let (sender, receiver) = mpsc::channel(8);
+    for which in [Signal::INT, Signal::TERM, Signal::HUP] {
+        // Under `nohup`, a hang-up is meant to be ignored.
+        if which == Signal::HUP && is_ignored(which) {
+            continue;
+        }
+        let (mut stream, sender) = (signal(SignalKind::from_raw(which.as_raw()))?, sender.clone());
+        tokio::task::spawn_local(async move {
+            while stream.recv().await.is_some() && sender.send(which).await.is_ok() {}
+        });
+    }
+    Ok(receiver)
+}
+
+fn is_ignored(signal: Signal) -> bool {
+    // SAFETY: all zeros are a valid `sigaction`, and with no new action the call only reads.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal.as_raw(), std::ptr::null(), &raw mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    }
+}

@@ -1,0 +1,81 @@
+//! The `paceline` command.
+
+mod bench;
+mod children;
+mod launch;
+mod launcher;
+mod output;
+mod run;
+mod sidecar;
+
+use std::{process::ExitCode, time::Duration};
+
+use clap::{Parser, Subcommand};
+use tracing::level_filters::LevelFilter;
+
+// Tiles are allocated and freed at the network's speed, and glibc would hand their pages back to
+// the kernel each time.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Collectives for training jobs
+#[derive(Parser)]
+#[command(name = "paceline", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+
+    /// How much to log: error, warn, info or debug
+    #[arg(long, global = true, env = "PACELINE_LOG", default_value = "warn", value_name = "LEVEL")]
+    log: LevelFilter,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a job on this machine, with one sidecar process for each pod
+    Run(run::Args),
+    /// Measure a collective; run this as a job's command
+    Bench(bench::Args),
+    /// Start one pod's ranks beside its sidecar
+    Launch(launch::Args),
+    /// Serve one pod's ranks
+    Sidecar(sidecar::Args),
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    tracing_subscriber::fmt().with_max_level(cli.log).with_writer(std::io::stderr).init();
+    let result = match cli.command {
+        Command::Run(args) => block_on(run::run(args, cli.log)),
+        Command::Bench(args) => bench::run(&args),
+        Command::Launch(args) => block_on(launch::run(args)),
+        Command::Sidecar(args) => block_on(sidecar::run(args)),
+    };
+    result.unwrap_or_else(|error| {
+        output::say(format_args!("{error:#}"));
+        ExitCode::FAILURE
+    })
+}
+
+/// One thread, which matters to `children`: a child dies with the thread that started it.
+fn block_on(task: impl Future<Output = anyhow::Result<ExitCode>>) -> anyhow::Result<ExitCode> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    tokio::task::LocalSet::new().block_on(&runtime, task)
+}
+
+/// Parses a flag that may be 0.
+fn seconds(text: &str) -> Result<Duration, String> {
+    match text.trim().parse::<f64>() {
+        Ok(0.0) => Ok(Duration::ZERO),
+        Ok(seconds) if seconds > 0.0 => {
+            paceline_protocol::timeout_from_seconds(seconds).map_err(|fault| fault.detail)
+        }
+        _ => Err("expected a number of seconds, such as 30 or 0.5".into()),
+    }
+}
+
+fn positive_seconds(text: &str) -> Result<Duration, String> {
+    Some(seconds(text)?)
+        .filter(|time| !time.is_zero())
+        .ok_or_else(|| "expected more than 0 seconds".into())
+}

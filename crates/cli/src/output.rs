@@ -1,0 +1,81 @@
+//! Passes children's output on in whole lines, so that no line is broken by another's.
+
+use std::{
+    fmt::Display,
+    io::{self, Read, Write},
+    sync::{Mutex, PoisonError},
+};
+
+/// A longer line is passed on in pieces.
+const LINE_BYTES: usize = 16 << 20;
+
+/// One lock for both streams, since they often lead to the same place.
+static WRITING: Mutex<()> = Mutex::new(());
+
+#[derive(Clone, Copy)]
+pub enum Stream {
+    Out,
+    Err,
+}
+
+impl Stream {
+    fn write(self, lines: &[u8]) -> io::Result<()> {
+        let _writing = WRITING.lock().unwrap_or_else(PoisonError::into_inner);
+        match self {
+            Self::Out => io::stdout().write_all(lines).and_then(|()| io::stdout().flush()),
+            Self::Err => io::stderr().write_all(lines),
+        }
+    }
+
+    /// Returns at the end of `from`, or once nobody reads our own output.
+    pub fn forward(self, from: impl Read) {
+        let _ = by_lines(from, |lines| self.write(lines));
+    }
+}
+
+/// Tells the user something of our own.
+pub fn say(message: impl Display) {
+    let _ = Stream::Err.write(format!("paceline: {message}\n").as_bytes());
+}
+
+fn by_lines(mut from: impl Read, mut write: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
+    let (mut pending, mut chunk) = (Vec::new(), vec![0; 64 << 10]);
+    loop {
+        let read = match from.read(&mut chunk) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+            read => read?,
+        };
+        if read == 0 {
+            pending.extend((!pending.is_empty()).then_some(b'\n'));
+            return write(&pending);
+        }
+        let searched = pending.len().saturating_sub(1);
+        pending.extend_from_slice(&chunk[..read]);
+        // A progress bar ends its lines with a carriage return. One at the very end is held back,
+        // as it may be half of a CRLF.
+        let ends_line =
+            |at: &usize| pending[*at] == b'\n' || (pending[*at] == b'\r' && at + 1 < pending.len());
+        let end = (searched..pending.len()).rfind(ends_line).map(|at| at + 1);
+        if let Some(end) = end.or((pending.len() > LINE_BYTES).then_some(pending.len())) {
+            write(&pending[..end])?;
+            pending.drain(..end);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_write_ends_a_line() {
+        let input = b"ab".chain(&b"c\nd\r"[..]).chain(&b"\n10%\r20"[..]).chain(&b"%"[..]);
+        let mut writes = Vec::new();
+        by_lines(input, |lines| {
+            writes.push(String::from_utf8(lines.to_vec()).unwrap());
+            Ok(())
+        })
+        .unwrap();
+        assert_eq!(writes, ["abc\n", "d\r\n10%\r", "20%\n"]);
+    }
+}

@@ -1,0 +1,107 @@
+//! `paceline sidecar`.
+
+use std::{ffi::OsString, net::SocketAddr, path::PathBuf, process::ExitCode, time::Duration};
+
+use clap::value_parser;
+use paceline_protocol::{limits, roster::PublicKey};
+use paceline_sidecar::Config;
+use tokio::signal::unix::{SignalKind, signal};
+
+/// The settings that all sidecars of a job share.
+#[derive(clap::Args, Clone)]
+pub struct JobArgs {
+    /// Ranks in each pod
+    #[arg(long, value_name = "K", default_value_t = 1, value_parser = value_parser!(u32).range(1..=i64::from(limits::RANKS_PER_POD)))]
+    pub ranks_per_pod: u32,
+
+    /// How long a call waits for other ranks, unless it sets its own timeout
+    #[arg(long, value_name = "SECONDS", default_value = "1800", value_parser = crate::positive_seconds)]
+    pub timeout: Duration,
+
+    /// How long a sidecar may be silent before its pod counts as lost
+    #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = peer_timeout)]
+    pub peer_timeout: Duration,
+
+    /// QUIC connections between two pods, each with its own thread
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u8).range(1..=limits::LANES as i64))]
+    pub lanes: u8,
+}
+
+fn peer_timeout(text: &str) -> Result<Duration, String> {
+    let enough = |time: &Duration| *time >= Duration::from_secs(2);
+    Some(crate::seconds(text)?)
+        .filter(enough)
+        .ok_or_else(|| "expected at least 2 seconds, which is four heartbeats".into())
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The folder to bind the ranks' sockets in
+    #[arg(long, value_name = "FOLDER")]
+    pub sockets: PathBuf,
+
+    /// The coordinator's address and port
+    #[arg(long, value_name = "ADDRESS")]
+    pub coordinator: SocketAddr,
+
+    /// The coordinator's public key, in hexadecimal
+    #[arg(long, value_name = "KEY")]
+    pub coordinator_key: PublicKey,
+
+    /// A file with the token that proves which pod this is
+    #[arg(long, value_name = "FILE")]
+    pub token_file: PathBuf,
+
+    #[command(flatten)]
+    pub job: JobArgs,
+}
+
+impl Args {
+    /// The arguments that parse back into these.
+    pub fn to_command_line(&self) -> Vec<OsString> {
+        let texts = [
+            format!("--coordinator={}", self.coordinator),
+            format!("--coordinator-key={}", self.coordinator_key),
+            format!("--ranks-per-pod={}", self.job.ranks_per_pod),
+            format!("--timeout={}", self.job.timeout.as_secs_f64()),
+            format!("--peer-timeout={}", self.job.peer_timeout.as_secs_f64()),
+            format!("--lanes={}", self.job.lanes),
+        ];
+        let paths = [
+            "--sockets".as_ref(),
+            self.sockets.as_os_str(),
+            "--token-file".as_ref(),
+            self.token_file.as_os_str(),
+        ];
+        ["sidecar".into()]
+            .into_iter()
+            .chain(paths.map(OsString::from))
+            .chain(texts.map(OsString::from))
+            .collect()
+    }
+}
+
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let Args { sockets, coordinator, coordinator_key, token_file, job } = args;
+    let JobArgs { ranks_per_pod, timeout, peer_timeout, lanes } = job;
+    let config = Config {
+        sockets,
+        ranks_per_pod,
+        coordinator,
+        coordinator_key,
+        token_file,
+        lanes: lanes.into(),
+        timeout,
+        peer_timeout,
+    };
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let stop = async {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    };
+    paceline_sidecar::run(config, stop).await?;
+    Ok(ExitCode::SUCCESS)
+}

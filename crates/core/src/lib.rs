@@ -1,0 +1,29 @@
+//! What Paceline computes, apart from how bytes travel: element types, reduction kernels, array
+//! layouts and schedules. Nothing here does I/O.
+
+mod array;
+mod dtype;
+mod ids;
+mod layout;
+mod op;
+mod reduce;
+pub mod schedule;
+
+pub use array::{ArraySpec, Element, MAX_AXES, Shape};
+pub use dtype::{DType, Scalar};
+pub use half::{bf16, f16};
+pub use ids::{PodIndex, Rank, RankSet};
+pub use layout::Layout;
+pub use num_complex::{Complex32, Complex64};
+pub use op::Op;
+pub use reduce::Reduction;
+
+/// An argument that no call could accept. The text names the valid choices.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(pub String);
+
+/// Joins names for an error message.
+pub fn list<T: std::fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,51 @@
+//! Schedules in which tiles move one way, along a line of pods.
+
+use super::{Part, Placement, Step, Steps, tiles};
+use crate::{PodIndex, Rank};
+
+/// The root's pod starts, and each pod passes tiles on around the ring as they arrive.
+pub fn broadcast(
+    placement: &Placement,
+    pod: PodIndex,
+    root: Rank,
+    elements: u64,
+    tile: u64,
+) -> Steps {
+    let first = placement.pod_of(root);
+    let (previous, next) = placement.neighbours(pod);
+    Box::new(tiles(elements, tile).map(move |(offset, elements)| Step {
+        elements,
+        read: (pod == first).then_some(Part::of(root, offset)),
+        receive: (pod != first).then_some(previous),
+        send: (next != first).then_some(next),
+        write: Some(Part::all(offset)),
+        ..Step::default()
+    }))
+}
+
+/// One array from one rank to another, in the same pod or not.
+pub fn message(
+    placement: &Placement,
+    pod: PodIndex,
+    (src, dst): (Rank, Rank),
+    elements: u64,
+    tile: u64,
+) -> Steps {
+    let (from, to) = (placement.pod_of(src), placement.pod_of(dst));
+    Box::new(tiles(elements, tile).map(move |(offset, elements)| Step {
+        elements,
+        read: (pod == from).then_some(Part::of(src, offset)),
+        receive: (pod != from).then_some(from),
+        send: (pod != to).then_some(to),
+        write: (pod == to).then_some(Part::of(dst, offset)),
+        ..Step::default()
+    }))
+}
+
+/// Each rank's input to its own output.
+pub fn local(placement: &Placement, pod: PodIndex, elements: u64, tile: u64) -> Steps {
+    let copies: Vec<Steps> = (placement.ranks_in(pod).iter())
+        .map(|&rank| message(placement, pod, (rank, rank), elements, tile))
+        .collect();
+    Box::new(copies.into_iter().flatten())
+}

@@ -1,0 +1,82 @@
+//! The ring algorithms, which move the fewest bytes.
+
+use std::sync::Arc;
+
+use super::{CHAINS, Part, Placement, Step, Steps, block, tiles};
+use crate::{PodIndex, Rank};
+
+/// Allreduce in tiles of at most `tile` elements.
+///
+/// The array is cut into laps of one tile a pod. Each tile starts at its own pod and makes
+/// 2(P−1) hops: the first P−1 collect every pod's inputs, and the rest hand out the result. So at
+/// hop h a pod works on the tile that started h pods before it. Several chains of laps are
+/// interleaved, and a chain starts its next lap as soon as it ends one, so the links never drain.
+pub fn ring(placement: &Placement, pod: PodIndex, elements: u64, tile: u64) -> Steps {
+    let (position, pods) = (placement.position(pod), placement.pods().len() as u64);
+    if pods == 1 {
+        return Box::new(tiles(elements, tile).map(|(offset, elements)| {
+            let part = Some(Part::all(offset));
+            Step { elements, read: part, finish: true, write: part, ..Step::default() }
+        }));
+    }
+    let (previous, next) = placement.neighbours(pod);
+    let least_laps = elements.div_ceil(tile * pods).max(1);
+    let chains = least_laps.min(CHAINS);
+    let laps = least_laps.div_ceil(chains);
+    let hops = 2 * (pods - 1);
+
+    let step = move |lap: u64, chain: u64, hop: u64| {
+        let origin = (position + 2 * pods - hop) % pods;
+        let range = block(elements, laps * chains * pods, (lap * chains + chain) * pods + origin);
+        let part = Part::all(range.start);
+        Step {
+            elements: range.end - range.start,
+            receive: (hop > 0).then_some(previous),
+            carry: false,
+            read: (hop < pods).then_some(part),
+            finish: hop == pods - 1,
+            send: (hop < hops).then_some(next),
+            write: (hop >= pods - 1).then_some(part),
+        }
+    };
+    let steps = (0..=laps * hops).flat_map(move |beat| {
+        let (lap, hop) = (beat / hops, beat % hops);
+        (0..chains).flat_map(move |chain| {
+            let ending = (hop == 0 && lap > 0).then(|| step(lap - 1, chain, hops));
+            ending.into_iter().chain((lap < laps).then(|| step(lap, chain, hop)))
+        })
+    });
+    Box::new(steps.filter(|step| step.elements > 0))
+}
+
+/// Allgather of blocks of `lengths[rank]` elements. Each tile makes P−1 hops from its own pod.
+pub fn allgather(placement: &Arc<Placement>, pod: PodIndex, lengths: &[u64], tile: u64) -> Steps {
+    let (position, pods) = (placement.position(pod), placement.pods().len() as u64);
+    let (previous, next) = placement.neighbours(pod);
+    let starts: Vec<u64> =
+        (lengths.iter()).scan(0, |end, len| Some(std::mem::replace(end, *end + len))).collect();
+
+    // For each hop, the tiles of the pod that many places back.
+    let tiles_at = |hop: u64| {
+        let ranks = placement.ranks_in(placement.at(position + pods - hop));
+        let blocks: Vec<(Rank, u64, u64)> =
+            ranks.iter().map(|&rank| (rank, starts[rank.index()], lengths[rank.index()])).collect();
+        blocks.into_iter().flat_map(move |(rank, start, len)| {
+            tiles(len, tile).map(move |(offset, elements)| Step {
+                elements,
+                receive: (hop > 0).then_some(previous),
+                read: (hop == 0).then_some(Part::of(rank, offset)),
+                send: (hop < pods - 1).then_some(next),
+                write: Some(Part::all(start + offset)),
+                ..Step::default()
+            })
+        })
+    };
+    let mut sources: Vec<_> = (0..pods).map(tiles_at).collect();
+    let laps = std::iter::from_fn(move || {
+        let lap: Vec<Step> =
+            sources.iter_mut().flat_map(|tiles| tiles.take(CHAINS as usize)).collect();
+        (!lap.is_empty()).then_some(lap)
+    });
+    Box::new(laps.flatten())
+}

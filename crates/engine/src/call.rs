@@ -1,0 +1,98 @@
+//! What a host gives the engine, and what it gets back.
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use paceline_core::{ArraySpec, PodIndex, Rank};
+use paceline_protocol::{
+    Epoch, Fault, GroupId, LocalRank, Operation, Reply, limits, peer::Frame, roster::Standing,
+    session::TileCopy,
+};
+
+/// Bytes that the engine reads and writes where they lie.
+pub trait Memory: Send {
+    fn read(&self, offset: usize, len: usize) -> &[u8];
+    fn write(&mut self, offset: usize, data: &[u8]);
+}
+
+/// The host sees to it that an input or an output has the size that the operation gives it.
+pub enum Input {
+    Nothing,
+    Owned(Bytes),
+    Shared(Box<dyn Memory>),
+    /// Through the client's window.
+    Streamed,
+}
+
+pub enum Output {
+    Nothing,
+    /// In the reply. A larger result fails this call alone.
+    Returned {
+        limit_bytes: u64,
+    },
+    Shared(Box<dyn Memory>),
+    /// Through the client's window, or in the reply if it is small.
+    Streamed,
+}
+
+/// One session, or one HTTP request.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct ClientId(pub u64);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct CallId {
+    pub client: ClientId,
+    pub number: u64,
+}
+
+pub struct Call {
+    pub id: CallId,
+    pub local_rank: LocalRank,
+    /// `None` means the current one.
+    pub epoch: Option<Epoch>,
+    pub group: GroupId,
+    pub operation: Operation,
+    pub label: Option<String>,
+    pub timeout: Option<Duration>,
+    pub input: Input,
+    pub output: Output,
+}
+
+#[derive(Debug)]
+pub enum Event {
+    Send(PodIndex, Frame),
+    /// What a streamed output is, before the first copy into it.
+    Output(CallId, ArraySpec),
+    /// To be done in order, and reported with `Engine::copied`.
+    Copy(CallId, TileCopy),
+    /// Comes once for every call, after its last copy.
+    Finished(CallId, Result<Reply, Fault>),
+    /// For the coordinator.
+    Standing(Standing),
+}
+
+/// A call that has been accepted and has not finished.
+pub(crate) struct Open {
+    pub call: Call,
+    /// The caller's rank in the group.
+    pub rank: Rank,
+    /// How many calls the caller had had refused in the group.
+    pub refused: u64,
+    pub timeout: Duration,
+    pub deadline: Instant,
+    /// The output so far, if it is to go in the reply.
+    pub gathered: Option<Vec<u8>>,
+}
+
+impl Open {
+    /// The whole input, if it is at hand and small enough to travel in a frame's header.
+    pub fn small_input(&self) -> Option<&[u8]> {
+        let bytes = self.call.operation.input(self.rank)?.bytes();
+        match &self.call.input {
+            _ if bytes > limits::INLINE_BYTES => None,
+            Input::Owned(data) => Some(data),
+            Input::Shared(memory) => Some(memory.read(0, bytes as usize)),
+            Input::Nothing | Input::Streamed => None,
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! What every part of the engine shares: the time, the way out, and the state of the local ranks.
+
+use std::{collections::VecDeque, time::Instant};
+
+use bytes::Bytes;
+use paceline_core::{ArraySpec, PodIndex, Rank};
+use paceline_protocol::{
+    Epoch, Fault, GroupId, Reply, limits,
+    peer::{Body, Frame, GroupBody},
+};
+use rustc_hash::FxHashMap;
+
+use crate::{
+    ClientId, Event, Output,
+    budget::{Budget, Held, Holdings},
+    call::Open,
+    overlay::Contacts,
+    window::Window,
+};
+
+#[derive(Debug, Default)]
+pub struct RankState {
+    pub open_calls: usize,
+    /// The error of its last call, which it passes on if it then leaves.
+    pub last_fault: Option<Fault>,
+}
+
+pub struct Context {
+    pub now: Instant,
+    pub pod: PodIndex,
+    pub epoch: Epoch,
+    pub events: VecDeque<Event>,
+    pub ranks: Vec<RankState>,
+    pub windows: FxHashMap<ClientId, Window>,
+    pub budget: Budget,
+    pub holdings: Holdings,
+    pub contacts: Contacts,
+}
+
+impl Context {
+    pub fn send(&mut self, to: PodIndex, body: Body) {
+        self.send_with(to, body, Bytes::new());
+    }
+
+    pub fn send_in(&mut self, group: GroupId, to: PodIndex, body: GroupBody) {
+        self.send(to, Body::Group(group, body));
+    }
+
+    pub fn send_with(&mut self, to: PodIndex, body: Body, payload: Bytes) {
+        self.contacts.add(to);
+        self.events.push_back(Event::Send(to, Frame { epoch: self.epoch, body, payload }));
+    }
+
+    /// Counts something that a peer sent before it could be used.
+    pub fn hold(&self, from: PodIndex, bytes: usize) -> Result<Held, Breach> {
+        self.holdings.hold(bytes).ok_or(Breach(from, "more early data than the budget allows"))
+    }
+
+    /// Gives a sender its budget back for an early message that has been taken or dropped.
+    pub fn refund(&mut self, sender: PodIndex, data: &Bytes) {
+        let cost = crate::budget::cost(data.len());
+        if sender == self.pod {
+            self.budget.refunded(sender, cost);
+        } else if let Some(bytes) = self.budget.owe(sender, cost) {
+            self.send(sender, Body::Refund { bytes });
+        }
+    }
+
+    /// Whether the caller owes copies and has stopped making them.
+    pub fn has_stopped(&self, open: &Open) -> bool {
+        self.windows.get(&open.call.id.client).is_some_and(|window| window.has_stopped(self.now))
+    }
+
+    pub fn finish(&mut self, open: Open, result: Result<Reply, Fault>) {
+        let rank = &mut self.ranks[open.call.local_rank.index()];
+        match &result {
+            Ok(_) => rank.last_fault = None,
+            Err(fault) if fault.is_refusal() => {}
+            Err(fault) => rank.last_fault = Some(fault.clone()),
+        }
+        self.answer(open, result);
+    }
+
+    /// Ends a call that says nothing of how the rank's work is going.
+    pub fn answer(&mut self, open: Open, result: Result<Reply, Fault>) {
+        self.ranks[open.call.local_rank.index()].open_calls -= 1;
+        self.events.push_back(Event::Finished(open.call.id, result));
+    }
+
+    /// Readies a call's output, now that its size is known, for a transfer to write.
+    pub fn expect_output(&mut self, open: &mut Open, array: &ArraySpec) {
+        let limit_bytes = match open.call.output {
+            Output::Returned { limit_bytes } => limit_bytes,
+            Output::Streamed => limits::INLINE_BYTES,
+            Output::Nothing | Output::Shared(_) => return,
+        };
+        if array.bytes() <= limit_bytes {
+            open.gathered = Some(vec![0; array.bytes() as usize]);
+        } else if matches!(open.call.output, Output::Streamed) {
+            self.events.push_back(Event::Output(open.call.id, array.clone()));
+        }
+    }
+
+    /// Ends a call whose output a transfer has written.
+    pub fn finish_written(&mut self, mut open: Open, array: &ArraySpec, sender: Option<Rank>) {
+        let data = open.gathered.take().map(Bytes::from);
+        let result = match open.call.output {
+            Output::Nothing => Ok(Reply::Nothing),
+            Output::Returned { limit_bytes } if data.is_none() => Err(Fault::limit(format!(
+                "the result, {array}, is larger than the {limit_bytes} bytes that a reply may \
+                 hold; use a client library"
+            ))),
+            _ => Ok(Reply::Array { array: array.clone(), sender, data }),
+        };
+        self.finish(open, result);
+    }
+
+    /// Ends a call whose small output arrived whole.
+    pub fn finish_whole(
+        &mut self,
+        mut open: Open,
+        array: &ArraySpec,
+        sender: Option<Rank>,
+        data: &Bytes,
+    ) {
+        let reply = |data| Reply::Array { array: array.clone(), sender, data };
+        let reply = match &mut open.call.output {
+            Output::Nothing => Reply::Nothing,
+            Output::Shared(memory) => {
+                memory.write(0, data);
+                reply(None)
+            }
+            Output::Returned { .. } | Output::Streamed => reply(Some(data.clone())),
+        };
+        self.finish(open, Ok(reply));
+    }
+}
+
+/// A peer that broke the protocol, and what it sent.
+#[derive(Debug, Clone, Copy)]
+pub struct Breach(pub PodIndex, pub &'static str);
+
+/// What stops a group.
+#[derive(Debug)]
+pub enum Trouble {
+    Breach(Breach),
+    /// A verdict that every pod of the group reaches by itself.
+    Common(Fault),
+    /// A verdict that the other pods must be told.
+    News(Fault),
+}
+
+impl From<Breach> for Trouble {
+    fn from(breach: Breach) -> Self {
+        Self::Breach(breach)
+    }
+}

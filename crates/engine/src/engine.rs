@@ -1,0 +1,360 @@
+//! The engine's surface. It admits calls, moves from epoch to epoch, and keeps the timers.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use paceline_core::{PodIndex, Rank, RankSet};
+use paceline_protocol::{
+    Epoch, Fault, FaultKind, GroupId, LocalRank, Operation, Reply,
+    launch::Ending,
+    limits,
+    peer::{Frame, Manner, wire_bytes},
+    roster::{Progress, Roster},
+};
+
+use crate::{
+    Call, CallId, ClientId, Event, Memory,
+    budget::{Budget, Held},
+    call::Open,
+    context::{Context, RankState},
+    overlay::BEAT,
+    regroup::Regrouping,
+    window::Window,
+    world::World,
+};
+
+/// How often calls are looked at again while an inquiry into their timeout runs.
+const OVERDUE_POLL: Duration = Duration::from_millis(100);
+
+#[derive(Debug, Clone)]
+pub struct Config {
+    pub ranks_per_pod: u32,
+    /// For calls that set none.
+    pub timeout: Duration,
+    /// How long another sidecar may be silent.
+    pub peer_timeout: Duration,
+}
+
+pub struct Engine {
+    config: Config,
+    cx: Context,
+    world: Option<World>,
+    regrouping: Regrouping,
+    /// Frames of an epoch whose roster has not come yet.
+    ahead: Vec<(PodIndex, Frame, Held)>,
+    next_beat: Instant,
+    /// No call times out before this.
+    next_expiry: Option<Instant>,
+}
+
+impl Engine {
+    pub fn new(config: Config, now: Instant) -> Self {
+        let ranks = (0..config.ranks_per_pod).map(|_| RankState::default()).collect();
+        let (pod, epoch, events, windows, budget, holdings, contacts) = Default::default();
+        let cx = Context { now, pod, epoch, events, ranks, windows, budget, holdings, contacts };
+        let (world, regrouping, ahead, next_expiry) = Default::default();
+        Self { config, cx, world, regrouping, ahead, next_beat: now + BEAT, next_expiry }
+    }
+
+    pub fn poll(&mut self) -> Option<Event> {
+        self.cx.events.pop_front()
+    }
+
+    /// Moves a few tiles of each running call. Until it returns false, there may be more to move.
+    pub fn work(&mut self) -> bool {
+        self.world.as_mut().is_some_and(|world| world.work(&mut self.cx))
+    }
+
+    /// Sets the time for everything that follows, and runs the timers that are due.
+    pub fn tick(&mut self, now: Instant) {
+        self.cx.now = now;
+        if now >= self.next_beat {
+            self.next_beat = now + BEAT;
+            self.world
+                .iter_mut()
+                .for_each(|world| world.beat(&mut self.cx, self.config.peer_timeout));
+        }
+        if self.next_expiry.is_some_and(|expiry| now >= expiry) {
+            self.world.iter_mut().for_each(|world| world.expire(&mut self.cx));
+            self.regrouping.expire(&mut self.cx, self.world.as_ref());
+            let calls = self.world.iter().flat_map(World::calls).chain(&self.regrouping.waiting);
+            let next_look =
+                |open: &Open| if open.deadline > now { open.deadline } else { now + OVERDUE_POLL };
+            self.next_expiry = calls.map(next_look).min();
+        }
+    }
+
+    pub fn next_tick(&self) -> Instant {
+        self.next_expiry.map_or(self.next_beat, |expiry| expiry.min(self.next_beat))
+    }
+
+    /// Bytes held for calls that local ranks have not made yet.
+    pub fn held_bytes(&self) -> usize {
+        self.cx.holdings.bytes()
+    }
+
+    /// Starts the roster's epoch. `pod` is this pod, which may no longer be in it.
+    pub fn set_roster(&mut self, roster: Arc<Roster>, pod: PodIndex) {
+        if roster.epoch <= self.cx.epoch {
+            return;
+        }
+        if roster.member(pod).is_none() {
+            let ranks =
+                self.world.as_ref().map(|world| world.roster.ranks_of(pod)).unwrap_or_default();
+            let detail = format!("the job went on to epoch {} without this pod", roster.epoch);
+            let fault = Fault::new(FaultKind::PeerLost, ranks, detail);
+            self.world.iter_mut().for_each(|world| world.fail(&mut self.cx, &fault));
+            self.regrouping.retired.get_or_insert(fault);
+            return self.regrouping.update(&mut self.cx, self.world.as_ref());
+        }
+        let ended = ended_epoch(self.cx.epoch, roster.epoch);
+        self.world.iter_mut().for_each(|world| world.fail(&mut self.cx, &ended));
+        let cx = &mut self.cx;
+        (cx.pod, cx.epoch) = (pod, roster.epoch);
+        (cx.budget, cx.contacts) = (Budget::new(roster.members.len()), Default::default());
+        cx.ranks.iter_mut().for_each(|rank| rank.last_fault = None);
+        self.world = Some(World::new(cx, roster));
+        self.regrouping.progress = Progress::default();
+        for mut open in std::mem::take(&mut self.regrouping.waiting) {
+            if open.call.operation == Operation::Regroup && open.call.epoch.is_some() {
+                open.call.operation = Operation::Join;
+            }
+            self.dispatch(open);
+        }
+        self.regrouping.update(&mut self.cx, self.world.as_ref());
+        for (from, frame, _) in std::mem::take(&mut self.ahead) {
+            self.receive(from, frame);
+        }
+    }
+
+    pub fn set_progress(&mut self, progress: Progress) {
+        if progress.epoch != self.cx.epoch {
+            return;
+        }
+        for (pod, reason) in &progress.gone {
+            self.lose_pod(*pod, reason);
+        }
+        self.regrouping.progress = progress;
+        self.regrouping.update(&mut self.cx, self.world.as_ref());
+    }
+
+    /// Frames to or from the pod may have been lost.
+    pub fn lose_pod(&mut self, pod: PodIndex, cause: &str) {
+        self.world.iter_mut().for_each(|world| world.lose_pods(&mut self.cx, &[pod], cause));
+    }
+
+    /// `from` must be the authenticated sender.
+    pub fn receive(&mut self, from: PodIndex, frame: Frame) {
+        if frame.epoch > self.cx.epoch {
+            match self.cx.hold(from, wire_bytes(&frame.body) + frame.payload.len()) {
+                Ok(held) => self.ahead.push((from, frame, held)),
+                Err(breach) => {
+                    self.world.iter_mut().for_each(|world| world.breach(&mut self.cx, breach))
+                }
+            }
+        } else if let Some(world) = &mut self.world
+            && world.roster.member(from).is_some()
+        {
+            self.cx.contacts.heard(from);
+            if frame.epoch == self.cx.epoch {
+                world.receive(&mut self.cx, from, frame.body, frame.payload);
+            }
+        }
+    }
+
+    pub fn submit(&mut self, call: Call) {
+        let timeout = call.timeout.unwrap_or(self.config.timeout).min(limits::TIMEOUT);
+        let deadline = self.cx.now + timeout;
+        self.next_expiry = Some(self.next_expiry.map_or(deadline, |expiry| expiry.min(deadline)));
+        self.cx.ranks[call.local_rank.index()].open_calls += 1;
+        self.dispatch(Open { call, rank: Rank(0), refused: 0, timeout, deadline, gathered: None });
+    }
+
+    fn dispatch(&mut self, mut open: Open) {
+        let (cx, call) = (&mut self.cx, &open.call);
+        if cx.ranks[call.local_rank.index()].open_calls > limits::OPEN_CALLS {
+            let (rank, epoch, group) = (call.local_rank, call.epoch, call.group);
+            let limit = limits::OPEN_CALLS;
+            cx.finish(
+                open,
+                Err(Fault::limit(format!(
+                    "a rank may have {limit} unfinished calls; wait for some"
+                ))),
+            );
+            return self.refuse(rank, epoch, group);
+        }
+        let Some((world, rank)) = locate(&mut self.world, cx, call.local_rank) else {
+            self.regrouping.waiting.push(open);
+            return self.regrouping.update(cx, None);
+        };
+        let epoch = call.epoch.unwrap_or(cx.epoch);
+        match call.operation {
+            Operation::Regroup if epoch >= cx.epoch => {
+                open.call.epoch = Some(epoch);
+                world.leave(cx, rank, Manner::Regrouped);
+                self.regrouping.waiting.push(open);
+                self.regrouping.update(cx, Some(world));
+            }
+            Operation::Join | Operation::Regroup => {
+                let group =
+                    if call.operation == Operation::Join { call.group } else { GroupId::WORLD };
+                let result = match world.groups.get_mut(&group) {
+                    Some(group) => {
+                        group.seat(rank).map(|(rank, _)| rank).map(|rank| group.members.info(rank))
+                    }
+                    None => None,
+                };
+                cx.answer(open, result.map(Reply::Group).ok_or_else(no_such_group));
+            }
+            _ if epoch != cx.epoch => cx.finish(open, Err(ended_epoch(epoch, cx.epoch))),
+            _ => match admit(world, rank, &mut open) {
+                Ok(()) => world.act(cx, open.call.group, |group, cx| group.submit(cx, open)),
+                Err(fault) => cx.finish(open, Err(fault)),
+            },
+        }
+    }
+
+    /// Counts a call that a door or a client library refused.
+    pub fn refuse(&mut self, local: LocalRank, epoch: Option<Epoch>, group: GroupId) {
+        if epoch.is_none_or(|epoch| epoch == self.cx.epoch)
+            && let Some((world, rank)) = locate(&mut self.world, &self.cx, local)
+            && let Some((_, seat)) = world.groups.get_mut(&group).and_then(|group| group.seat(rank))
+        {
+            seat.refused += 1;
+        }
+    }
+
+    /// Frees a rank's part in a group, once its calls there are done. The world stays: other
+    /// connections of the same rank may use it.
+    pub fn close_group(&mut self, local: LocalRank, epoch: Option<Epoch>, group: GroupId) {
+        if group != GroupId::WORLD
+            && epoch.is_none_or(|epoch| epoch == self.cx.epoch)
+            && let Some((world, rank)) = locate(&mut self.world, &self.cx, local)
+        {
+            world.act(&mut self.cx, group, |group, _| {
+                group.seat(rank).into_iter().for_each(|(_, seat)| seat.closing = true);
+                Ok(())
+            });
+        }
+    }
+
+    /// Gives a session's window, of `session::WINDOW_BYTES`.
+    pub fn open_client(&mut self, client: ClientId, window: Box<dyn Memory>) {
+        self.cx.windows.insert(client, Window::new(window, self.cx.now));
+    }
+
+    pub fn copied(&mut self, client: ClientId, count: u64) {
+        if let Some(window) = self.cx.windows.get_mut(&client) {
+            window.copied(count, self.cx.now);
+        }
+    }
+
+    /// The client has hung up. If it was in a call, its rank is lost.
+    pub fn close_client(&mut self, client: ClientId) {
+        self.abandon(
+            |id| id.client == client,
+            "hung up in",
+            "; it was killed, crashed or was interrupted",
+        );
+        self.cx.windows.remove(&client);
+    }
+
+    /// The caller has left the call. If that had not finished, its rank is lost.
+    pub fn cancel(&mut self, call: CallId) {
+        self.abandon(|id| id == call, "was interrupted in", "");
+    }
+
+    fn abandon(&mut self, chosen: impl Fn(CallId) -> bool, how: &str, hint: &str) {
+        for open in self.regrouping.waiting.extract_if(.., |open| chosen(open.call.id)) {
+            self.cx.finish(open, Err(Fault::usage("the call was cancelled")));
+        }
+        self.regrouping.update(&mut self.cx, self.world.as_ref());
+        let call = self.world.iter().flat_map(World::calls).find(|open| chosen(open.call.id));
+        if let Some((local, what)) =
+            call.map(|open| (open.call.local_rank, open.call.operation.to_string()))
+        {
+            self.lose_rank(local, &format!("{how} {what}{hint}"));
+        }
+    }
+
+    /// Fails the epoch. A rank that goes because of a verdict passes that on, and is not blamed.
+    fn lose_rank(&mut self, local: LocalRank, what_it_did: &str) {
+        let own = self.blame(local, what_it_did);
+        let fault = self.cx.ranks[local.index()].last_fault.clone().unwrap_or(own);
+        self.world.iter_mut().for_each(|world| world.condemn(&mut self.cx, fault.clone()));
+    }
+
+    fn blame(&mut self, local: LocalRank, what_it_did: &str) -> Fault {
+        let (ranks, who) = match locate(&mut self.world, &self.cx, local) {
+            Some((world, rank)) => (RankSet::of(rank), world.roster.describe(&RankSet::of(rank))),
+            None => (RankSet::default(), format!("local rank {local}")),
+        };
+        Fault::new(FaultKind::PeerLost, ranks, format!("{who} {what_it_did}"))
+    }
+
+    /// A rank's process has ended. Returns the error that its last call had ended with.
+    pub fn end_rank(&mut self, local: LocalRank, ending: &Ending) -> Option<Fault> {
+        let state = &self.cx.ranks[local.index()];
+        let (last_fault, in_call) = (state.last_fault.clone(), state.open_calls > 0);
+        if !ending.is_clean() {
+            self.lose_rank(local, &ending.to_string());
+        } else if in_call {
+            self.lose_rank(local, "exited with status 0 before its calls had finished");
+        } else if let Some((world, rank)) = locate(&mut self.world, &self.cx, local) {
+            world.leave(&mut self.cx, rank, Manner::Exited);
+        }
+        let fault = self.blame(local, &ending.to_string());
+        self.regrouping.retired.get_or_insert(fault);
+        self.regrouping.update(&mut self.cx, self.world.as_ref());
+        last_fault
+    }
+}
+
+fn locate<'a>(
+    world: &'a mut Option<World>,
+    cx: &Context,
+    local: LocalRank,
+) -> Option<(&'a mut World, Rank)> {
+    let world = world.as_mut()?;
+    let rank = world.roster.rank(cx.pod, local)?;
+    Some((world, rank))
+}
+
+/// Places a call in its group, or refuses it.
+fn admit(world: &mut World, world_rank: Rank, open: &mut Open) -> Result<(), Fault> {
+    let call = &open.call;
+    let too_many = matches!(call.operation, Operation::Split { .. })
+        && world.groups.values_mut().filter_map(|group| group.seat(world_rank)).count()
+            > limits::OPEN_GROUPS;
+    let group = world.groups.get_mut(&call.group).ok_or_else(no_such_group)?;
+    let size = group.members.size();
+    let (rank, seat) = group.seat(world_rank).ok_or_else(no_such_group)?;
+    let mut verdict = call.operation.check(rank, size, call.label.as_deref());
+    if too_many {
+        let limit = limits::OPEN_GROUPS;
+        verdict =
+            Err(Fault::limit(format!("a rank may have {limit} open communicators; close some")));
+    }
+    if verdict.is_ok()
+        && call.operation.input(rank).is_some() == matches!(call.input, crate::Input::Nothing)
+    {
+        verdict = Err(Fault::usage(format!("the input does not fit {}", call.operation)));
+    }
+    seat.refused += u64::from(verdict.is_err());
+    (open.rank, open.refused) = (rank, seat.refused);
+    verdict
+}
+
+fn no_such_group() -> Fault {
+    Fault::usage(
+        "this rank has no such communicator: it was closed, ended by regroup(), or never made",
+    )
+}
+
+fn ended_epoch(old: Epoch, new: Epoch) -> Fault {
+    Fault::usage(format!(
+        "this communicator is from epoch {old} and the job is in epoch {new}; use the one that regroup() returns"
+    ))
+}

@@ -1,0 +1,172 @@
+//! The signature check: a log-step exchange after which every pod knows what all ranks called.
+//!
+//! Its partners do not depend on the call, since ranks that disagree might run different
+//! schedules. The data of a small call rides along, so that such a call needs nothing else. For a
+//! large one, a passed check also shows that every pod is ready, which is its first credit.
+
+use bytes::Bytes;
+use paceline_core::{PodIndex, RankSet, Reduction};
+use paceline_protocol::{
+    Operation, Seq, limits,
+    peer::{GroupBody, Note, SharedArguments, Signature, Summary},
+};
+
+use super::Members;
+use crate::{
+    budget::{self, Held},
+    call::Open,
+    context::{Breach, Context},
+};
+
+/// Summaries from partners that this pod is not ready for yet.
+pub type Early = Vec<(PodIndex, Summary, Held)>;
+
+pub struct Check {
+    step: usize,
+    pub summary: Summary,
+    reduction: Option<Reduction>,
+    spent: u64,
+}
+
+impl Check {
+    pub fn new(cx: &mut Context, members: &Members, calls: &[Open]) -> Self {
+        let reduction = reduction(&calls[0].call.operation, members.size());
+        let mut check = Self { step: 0, summary: Summary::default(), reduction, spent: 0 };
+        for open in calls {
+            claim(&mut check.summary.claims, signature(open), &RankSet::of(open.rank));
+            let note = match open.call.operation {
+                Operation::Broadcast { .. } => check.enclose(cx, open, 1).map(Note::Root),
+                Operation::Allgather { ref array, out_rows } => {
+                    let data = check.enclose(cx, open, members.size());
+                    Some(Note::Rows { rows: array.rows(), out_rows, data })
+                }
+                Operation::Split { color, key } => Some(Note::Color { color, key }),
+                _ => None,
+            };
+            check.summary.notes.extend(note.map(|note| (open.rank, note)));
+        }
+        if check.summary.claims.len() == 1 {
+            check.summary.partial = check.reduce_in_pod(cx, calls);
+        }
+        check
+    }
+
+    fn spend(&mut self, cx: &mut Context, data_bytes: usize) -> Option<()> {
+        let cost = budget::cost(data_bytes);
+        cx.budget.spend_on_collective(cost).then(|| self.spent += cost)
+    }
+
+    /// A rank's input, if as much from each of `senders` ranks would still be small.
+    fn enclose(&mut self, cx: &mut Context, open: &Open, senders: u32) -> Option<Bytes> {
+        let input = open.small_input()?;
+        let total_bytes = input.len() * senders as usize;
+        (total_bytes as u64 <= limits::INLINE_BYTES).then(|| self.spend(cx, total_bytes))??;
+        Some(Bytes::copy_from_slice(input))
+    }
+
+    fn reduce_in_pod(&mut self, cx: &mut Context, calls: &[Open]) -> Option<Bytes> {
+        let reduction = self.reduction?;
+        let mut partial = reduction.lift(calls[0].small_input()?);
+        for open in &calls[1..] {
+            reduction.fold(&mut partial, open.small_input()?);
+        }
+        self.spend(cx, partial.len())?;
+        Some(partial.into())
+    }
+
+    /// Returns true once the summary covers the whole group.
+    pub fn advance(
+        &mut self,
+        cx: &mut Context,
+        members: &Members,
+        seq: Seq,
+        early: &mut Early,
+    ) -> Result<bool, Breach> {
+        while let Some(step) = members.check_pattern.get(self.step) {
+            if let Some(from) = step.receive {
+                let Some(at) = early.iter().position(|(pod, ..)| *pod == from) else {
+                    return Ok(false);
+                };
+                let (_, theirs, _) = early.swap_remove(at);
+                if step.combines() {
+                    self.merge(theirs);
+                } else if self.is_part_of(&theirs) {
+                    self.summary = theirs;
+                } else {
+                    return Err(Breach(from, "a signature check that leaves out this pod's calls"));
+                }
+            }
+            if let Some(to) = step.send {
+                cx.send_in(members.id, to, GroupBody::Check { seq, summary: self.summary.clone() });
+            }
+            self.step += 1;
+        }
+        Ok(true)
+    }
+
+    fn is_part_of(&self, whole: &Summary) -> bool {
+        let claimed = |signature| whole.claims.iter().any(|(other, _)| other == signature);
+        self.summary.claims.iter().all(|(signature, _)| claimed(signature))
+            && self.summary.notes.iter().all(|note| whole.notes.contains(note))
+    }
+
+    fn merge(&mut self, theirs: Summary) {
+        let ours = &mut self.summary;
+        for (signature, ranks) in theirs.claims {
+            claim(&mut ours.claims, signature, &ranks);
+        }
+        ours.notes.extend(theirs.notes);
+        ours.partial = match (self.reduction, ours.partial.take(), theirs.partial) {
+            (Some(reduction), Some(a), Some(b)) if ours.claims.len() == 1 && a.len() == b.len() => {
+                let mut partial = Vec::from(b);
+                reduction.merge(&mut partial, &a);
+                Some(partial.into())
+            }
+            _ => None,
+        };
+    }
+
+    pub fn waits_for(&self, members: &Members) -> Option<PodIndex> {
+        members.check_pattern.get(self.step)?.receive
+    }
+
+    /// Ends the check, passed or not.
+    pub fn end(self, cx: &mut Context) -> Summary {
+        cx.budget.collective_checked(self.spent);
+        self.summary
+    }
+}
+
+/// Refuses a summary that could not come from a pod that follows the protocol.
+pub fn vet(members: &Members, from: PodIndex, summary: &Summary) -> Result<(), Breach> {
+    let size = members.size();
+    let sound = members.check_pattern.iter().any(|step| step.receive == Some(from))
+        && summary.claims.len().max(summary.notes.len()) <= size as usize
+        && summary.claims.iter().all(|(_, ranks)| ranks.fits(size))
+        && summary.notes.iter().all(|(rank, _)| rank.0 < size);
+    sound.then_some(()).ok_or(Breach(from, "a signature check that makes no sense"))
+}
+
+pub fn reduction(operation: &Operation, ranks: u32) -> Option<Reduction> {
+    let Operation::Allreduce { array, op } = operation else { return None };
+    Reduction::new(array.element.number().ok()?, *op, ranks).ok()?
+}
+
+pub fn claim(claims: &mut Vec<(Signature, RankSet)>, signature: Signature, ranks: &RankSet) {
+    match claims.iter_mut().find(|(known, _)| *known == signature) {
+        Some((_, known)) => known.add(ranks),
+        None => claims.push((signature, ranks.clone())),
+    }
+}
+
+fn signature(open: &Open) -> Signature {
+    let call = match open.call.operation.clone() {
+        Operation::Barrier => SharedArguments::Barrier,
+        Operation::Allreduce { array, op } => SharedArguments::Allreduce { array, op },
+        Operation::Broadcast { root, array } => SharedArguments::Broadcast { root, array },
+        Operation::Allgather { array, .. } => SharedArguments::Allgather { row: array.row() },
+        Operation::Split { .. } => SharedArguments::Split,
+        other => unreachable!("{other} is no collective"),
+    };
+    Signature { call, label: open.call.label.clone(), refused: open.refused }
+}

@@ -1,0 +1,188 @@
+//! One collective in one pod, from its first local call to its last tile.
+
+use std::mem;
+
+use bytes::Bytes;
+use paceline_core::{ArraySpec, PodIndex};
+use paceline_protocol::{
+    Fault, Operation, Reply, Seq, limits,
+    peer::{Flow, Summary, wire_bytes},
+};
+
+use super::{
+    Members,
+    check::{self, Check, Early},
+    plan::{Plan, plan},
+};
+use crate::{
+    call::Open,
+    context::{Breach, Context, Trouble},
+    transfer::{Advance, Inbox, Transfer},
+};
+
+#[derive(Default)]
+enum Phase {
+    /// Waiting for this pod's ranks, or for its turn.
+    #[default]
+    Gathering,
+    Checking(Check, Inbox),
+    Moving(ArraySpec, Box<Transfer>),
+}
+
+#[derive(Default)]
+pub struct Collective {
+    /// In rank order.
+    pub calls: Vec<Open>,
+    early: Early,
+    phase: Phase,
+}
+
+impl Collective {
+    pub fn add(&mut self, open: Open) {
+        let at = self.calls.partition_point(|other| other.rank < open.rank);
+        self.calls.insert(at, open);
+    }
+
+    /// Whether it may move tiles, and so hold buffers.
+    pub fn is_large(&self) -> bool {
+        self.calls.iter().any(|open| match &open.call.operation {
+            Operation::Broadcast { array: None, .. } | Operation::Allgather { .. } => true,
+            operation => {
+                operation.array().is_some_and(|array| array.bytes() > limits::INLINE_BYTES)
+            }
+        })
+    }
+
+    pub fn is_moving(&self) -> bool {
+        matches!(self.phase, Phase::Moving(..))
+    }
+
+    pub fn begin(&mut self, cx: &mut Context, members: &Members) {
+        self.phase = Phase::Checking(Check::new(cx, members, &self.calls), Inbox::default());
+    }
+
+    pub fn put_summary(
+        &mut self,
+        cx: &Context,
+        members: &Members,
+        from: PodIndex,
+        summary: Summary,
+    ) -> Result<(), Breach> {
+        check::vet(members, from, &summary)?;
+        let held = cx.hold(from, wire_bytes(&summary))?;
+        self.early.push((from, summary, held));
+        Ok(())
+    }
+
+    pub fn put_tile(&mut self, from: PodIndex, index: u64, tile: Bytes) -> Result<(), Breach> {
+        match &mut self.phase {
+            Phase::Gathering => Err(Breach(from, "a tile before the signature check")),
+            Phase::Checking(_, inbox) => inbox.put(from, index, tile),
+            Phase::Moving(_, transfer) => transfer.inbox.put(from, index, tile),
+        }
+    }
+
+    pub fn credit(&mut self, from: PodIndex, read: u64) {
+        if let Phase::Moving(_, transfer) = &mut self.phase {
+            transfer.credit(from, read);
+        }
+    }
+
+    pub fn waits_for(&mut self, members: &Members) -> Option<PodIndex> {
+        match &mut self.phase {
+            Phase::Gathering => None,
+            Phase::Checking(check, _) => check.waits_for(members),
+            Phase::Moving(_, transfer) => transfer.waits_for(),
+        }
+    }
+
+    /// Does what it can. The groups that a split makes go to `born`.
+    pub fn advance(
+        &mut self,
+        cx: &mut Context,
+        members: &Members,
+        seq: Seq,
+        born: &mut Vec<Members>,
+    ) -> Result<Advance, Trouble> {
+        match &mut self.phase {
+            Phase::Gathering => Ok(Advance::Blocked),
+            Phase::Checking(check, _) => {
+                if !check.advance(cx, members, seq, &mut self.early)? {
+                    return Ok(Advance::Blocked);
+                }
+                let Phase::Checking(check, inbox) = mem::take(&mut self.phase) else {
+                    unreachable!()
+                };
+                let plan = plan(members, cx.pod, seq, check.end(cx))?;
+                Ok(self.follow(cx, members, seq, (plan, inbox), born))
+            }
+            Phase::Moving(array, transfer) => {
+                let advance = transfer.advance(cx, &mut self.calls)?;
+                if advance == Advance::Done {
+                    self.calls.drain(..).for_each(|open| cx.finish_written(open, array, None));
+                }
+                Ok(advance)
+            }
+        }
+    }
+
+    fn follow(
+        &mut self,
+        cx: &mut Context,
+        members: &Members,
+        seq: Seq,
+        (plan, inbox): (Plan, Inbox),
+        born: &mut Vec<Members>,
+    ) -> Advance {
+        match plan {
+            Plan::Nothing => {
+                self.calls.drain(..).for_each(|open| cx.finish(open, Ok(Reply::Nothing)))
+            }
+            Plan::Whole(array, data) => {
+                self.calls.drain(..).for_each(|open| cx.finish_whole(open, &array, None, &data));
+            }
+            Plan::Run(array, reduction, steps) => {
+                self.calls.iter_mut().for_each(|open| cx.expect_output(open, &array));
+                let transfer =
+                    Transfer::new(members.id, Flow::Collective(seq), reduction, steps, inbox);
+                self.phase = Phase::Moving(array, Box::new(transfer));
+                return Advance::Moved;
+            }
+            Plan::Split(colors) => {
+                let here = |rank: &_| members.placement.pod_of(*rank) == cx.pod;
+                let children: Vec<Members> = (colors
+                    .iter()
+                    .filter(|(_, ranks)| ranks.iter().any(here)))
+                .map(|(color, ranks)| {
+                    let ranks =
+                        ranks.iter().map(|rank| members.world_ranks[rank.index()]).collect();
+                    Members::new(
+                        members.child_id(seq, *color),
+                        members.roster.clone(),
+                        ranks,
+                        cx.pod,
+                    )
+                })
+                .collect();
+                for open in self.calls.drain(..) {
+                    let world_rank = members.world_ranks[open.rank.index()];
+                    let info = children
+                        .iter()
+                        .find_map(|child| Some(child.info(child.rank_of(world_rank)?)));
+                    cx.finish(open, Ok(info.map_or(Reply::Nothing, Reply::Group)));
+                }
+                born.extend(children);
+            }
+        }
+        Advance::Done
+    }
+
+    pub fn fail(self, cx: &mut Context, fault: &Fault) {
+        match self.phase {
+            Phase::Gathering => {}
+            Phase::Checking(check, _) => drop(check.end(cx)),
+            Phase::Moving(_, transfer) => transfer.abandon(cx),
+        }
+        self.calls.into_iter().for_each(|open| cx.finish(open, Err(fault.clone())));
+    }
+}

@@ -1,0 +1,80 @@
+//! Who is in a group. This never changes.
+
+use std::sync::Arc;
+
+use paceline_core::{
+    PodIndex, Rank, RankSet,
+    schedule::{self, Placement, Step},
+};
+use paceline_protocol::{Epoch, GroupId, GroupInfo, Seq, roster::Roster};
+
+pub struct Members {
+    pub id: GroupId,
+    pub roster: Arc<Roster>,
+    /// The world rank of each of the group's ranks.
+    pub world_ranks: Vec<Rank>,
+    pub placement: Arc<Placement>,
+    /// This pod's part in every signature check.
+    pub check_pattern: Vec<Step>,
+}
+
+impl Members {
+    pub fn new(id: GroupId, roster: Arc<Roster>, world_ranks: Vec<Rank>, pod: PodIndex) -> Self {
+        let pods = world_ranks.iter().map(|rank| roster.home(*rank).index).collect();
+        let placement = Arc::new(Placement::new(pods));
+        let check_pattern = schedule::doubling(&placement, pod, 0);
+        Self { id, roster, world_ranks, placement, check_pattern }
+    }
+
+    pub fn size(&self) -> u32 {
+        self.placement.size()
+    }
+
+    pub fn to_world(&self, ranks: impl IntoIterator<Item = Rank>) -> RankSet {
+        ranks.into_iter().map(|rank| self.world_ranks[rank.index()]).collect()
+    }
+
+    pub fn rank_of(&self, world_rank: Rank) -> Option<Rank> {
+        // In the world, and in most groups' first ranks, the two numbers are the same.
+        if self.world_ranks.get(world_rank.index()) == Some(&world_rank) {
+            return Some(world_rank);
+        }
+        self.world_ranks.iter().position(|rank| *rank == world_rank).map(|at| Rank(at as u32))
+    }
+
+    pub fn info(&self, rank: Rank) -> GroupInfo {
+        GroupInfo {
+            epoch: self.roster.epoch,
+            id: self.id,
+            rank,
+            size: self.size(),
+            pod: self.placement.pod_of(rank),
+            local_rank: self.roster.local_rank(self.world_ranks[rank.index()]),
+        }
+    }
+
+    pub fn name(&self) -> String {
+        match self.id {
+            GroupId::WORLD => "the world".into(),
+            _ => format!("the group of {}", self.world_ranks.iter().copied().collect::<RankSet>()),
+        }
+    }
+
+    /// People count calls from 1.
+    pub fn name_call(&self, seq: Seq) -> String {
+        format!("collective {} of {}", seq.next(), self.name())
+    }
+
+    /// The id that a split gives to the group of one color.
+    pub fn child_id(&self, seq: Seq, color: i64) -> GroupId {
+        let Epoch(epoch) = self.roster.epoch;
+        // SplitMix64's finalizer. It is part of the peer protocol, so no library's hash will do.
+        let mix = |state: u64, word: u64| {
+            let mut z = (state ^ word).wrapping_add(0x9e37_79b9_7f4a_7c15);
+            z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+            z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+            z ^ (z >> 31)
+        };
+        GroupId([epoch, self.id.0, seq.0, color as u64].into_iter().fold(0, mix).max(1))
+    }
+}

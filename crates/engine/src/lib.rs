@@ -1,0 +1,28 @@
+//! The decisions of one sidecar, without I/O.
+//!
+//! A host hands the [`Engine`] its ranks' calls, its peers' frames, rosters and the time, and
+//! carries out the [`Event`]s that come back. The real host is the sidecar; the tests' host is a
+//! simulator.
+//!
+//! ```text
+//! Engine           epochs, joining, the ends of ranks
+//! └ World          one epoch: the overlay, verdicts, inquiries into timeouts
+//!   └ Group        one communicator: numbering, departures
+//!     ├ Collective the signature check, then a plan, then a Transfer
+//!     └ Mailbox    send and recv, then a Transfer
+//! ```
+
+mod budget;
+mod call;
+mod context;
+mod engine;
+mod group;
+mod inquiry;
+mod overlay;
+mod regroup;
+mod transfer;
+mod window;
+mod world;
+
+pub use call::{Call, CallId, ClientId, Event, Input, Memory, Output};
+pub use engine::{Config, Engine};

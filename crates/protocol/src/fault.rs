@@ -1,0 +1,53 @@
+//! Why a call failed, and who is at fault.
+
+use paceline_core::{Invalid, RankSet};
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum FaultKind {
+    /// The call was refused before anything was sent.
+    Usage,
+    /// As `Usage`, because a stated limit was passed.
+    Limit,
+    /// The ranks' calls differ, or their sizes do not fit together.
+    Mismatch,
+    /// A trainer, a pod or a link is gone.
+    PeerLost,
+    /// The timeout passed.
+    Stall,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{detail}")]
+pub struct Fault {
+    pub kind: FaultKind,
+    /// The ranks at fault, as the failed call's epoch numbers its world.
+    pub ranks: RankSet,
+    pub detail: String,
+}
+
+impl Fault {
+    pub fn new(kind: FaultKind, ranks: RankSet, detail: impl Into<String>) -> Self {
+        Self { kind, ranks, detail: detail.into() }
+    }
+
+    pub fn usage(detail: impl Into<String>) -> Self {
+        Self::new(FaultKind::Usage, RankSet::default(), detail)
+    }
+
+    pub fn limit(detail: impl Into<String>) -> Self {
+        Self::new(FaultKind::Limit, RankSet::default(), detail)
+    }
+
+    /// Whether the caller's own arguments were the cause.
+    pub fn is_refusal(&self) -> bool {
+        matches!(self.kind, FaultKind::Usage | FaultKind::Limit)
+    }
+}
+
+impl From<Invalid> for Fault {
+    fn from(invalid: Invalid) -> Self {
+        Self::usage(invalid.0)
+    }
+}

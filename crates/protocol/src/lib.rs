@@ -1,0 +1,40 @@
+//! Everything that two Paceline processes say to each other.
+//!
+//! | Module | Between | Encoding |
+//! |---|---|---|
+//! | [`session`] | a client library and its sidecar | postcard, in shared memory |
+//! | [`peer`] | two sidecars | postcard, in frames |
+//! | [`roster`] | a sidecar and the coordinator | JSON lines |
+//! | [`launch`] | a sidecar and its launcher | JSON lines |
+//!
+//! Each has a `VERSION`. Postcard writes fields and variants by position, so within a version
+//! their order is fixed.
+
+mod call;
+mod fault;
+pub mod launch;
+pub mod limits;
+#[cfg(feature = "lines")]
+pub mod lines;
+pub mod peer;
+pub mod roster;
+pub mod session;
+
+pub use call::{Epoch, GroupId, GroupInfo, LocalRank, Operation, Reply, Seq, timeout_from_seconds};
+pub use fault::{Fault, FaultKind};
+
+/// Bytes from another process that do not follow the protocol.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Malformed(pub String);
+
+impl From<postcard::Error> for Malformed {
+    fn from(error: postcard::Error) -> Self {
+        Self(format!("a message that does not decode ({error})"))
+    }
+}
+
+/// Appends a message to `buffer`.
+fn encode(message: &impl serde::Serialize, buffer: &mut Vec<u8>) {
+    postcard::to_io(message, buffer).expect("our messages all encode, and a Vec takes any write");
+}

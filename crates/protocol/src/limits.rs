@@ -1,0 +1,20 @@
+//! The limits that both sides of a protocol know. `docs/limits.md` lists them for users.
+
+use std::time::Duration;
+
+pub const RANKS: u32 = 16_384;
+pub const RANKS_PER_POD: u32 = 256;
+pub const LANES: usize = 16;
+pub const LABEL_BYTES: usize = 1024;
+/// Unfinished calls of one rank.
+pub const OPEN_CALLS: usize = 4096;
+/// Communicators of one rank that are not closed.
+pub const OPEN_GROUPS: usize = 4096;
+/// Live arrays from `empty()` in one session.
+pub const SHARED_BUFFERS: usize = 4096;
+/// Arrays up to this size travel inside the message that announces them.
+pub const INLINE_BYTES: u64 = 32 << 10;
+/// A longer timeout, infinity included, means this one.
+pub const TIMEOUT: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+/// One message of a protocol made of JSON lines.
+pub const LINE_BYTES: usize = 32 << 20;

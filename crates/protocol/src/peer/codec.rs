@@ -1,0 +1,181 @@
+//! Frames on an ordered byte channel.
+//!
+//! A channel starts with [`PREAMBLE`]. Each frame is the length of its header and of its payload
+//! (32 bits each, little-endian), then the header (epoch and body, in postcard), then the payload.
+
+use std::mem;
+
+use paceline_core::schedule::TILE_BYTES;
+
+use super::Frame;
+use crate::Malformed;
+
+pub const VERSION: u16 = 1;
+pub const PREAMBLE: [u8; 8] = {
+    let [low, high] = VERSION.to_le_bytes();
+    [b'P', b'A', b'C', b'E', b'L', b'N', low, high]
+};
+const PREFIX_BYTES: usize = 8;
+/// Enough for a check in which each of the most ranks has a signature and a label of its own.
+const MAX_HEADER_BYTES: usize = 64 << 20;
+/// A larger buffer is not kept from one header to the next.
+const KEPT_HEADER_BYTES: usize = 64 << 10;
+
+/// The size of a frame's part on the wire, which is about what it takes in memory.
+pub fn wire_bytes(part: &impl serde::Serialize) -> usize {
+    postcard::serialize_with_flavor(part, postcard::ser_flavors::Size::default()).unwrap_or(0)
+}
+
+impl Frame {
+    /// Appends all of the frame but its payload, which the caller sends next without a copy.
+    pub fn encode_head(&self, buffer: &mut Vec<u8>) {
+        let start = buffer.len();
+        buffer.extend([0; PREFIX_BYTES]);
+        crate::encode(&(self.epoch, &self.body), buffer);
+        let header_bytes = (buffer.len() - start - PREFIX_BYTES) as u32;
+        buffer[start..start + 4].copy_from_slice(&header_bytes.to_le_bytes());
+        buffer[start + 4..start + 8].copy_from_slice(&(self.payload.len() as u32).to_le_bytes());
+    }
+}
+
+/// Puts frames together from chunks of any size.
+#[derive(Debug, Default)]
+pub struct Decoder {
+    greeted: bool,
+    /// The preamble, or the prefix and header of the frame being read.
+    head: Vec<u8>,
+    payload: Vec<u8>,
+    /// The lengths of `head` and `payload` once they are whole.
+    lengths: Option<(usize, usize)>,
+}
+
+impl Decoder {
+    /// Whether the preamble has arrived, which shows that the other side accepted us.
+    pub fn greeted(&self) -> bool {
+        self.greeted
+    }
+
+    /// Takes bytes from `chunk` until a frame is whole or the chunk is used up.
+    pub fn next(&mut self, chunk: &mut &[u8]) -> Result<Option<Frame>, Malformed> {
+        let (head_bytes, payload_bytes) = loop {
+            if let Some(lengths) = self.lengths {
+                break lengths;
+            }
+            if !fill(&mut self.head, PREFIX_BYTES, chunk) {
+                return Ok(None);
+            }
+            if self.greeted { self.read_prefix()? } else { self.read_preamble()? }
+        };
+        if !fill(&mut self.head, head_bytes, chunk)
+            || !fill(&mut self.payload, payload_bytes, chunk)
+        {
+            return Ok(None);
+        }
+        let (epoch, body) = postcard::from_bytes(&self.head[PREFIX_BYTES..])?;
+        self.head.clear();
+        self.head.shrink_to(KEPT_HEADER_BYTES);
+        self.lengths = None;
+        Ok(Some(Frame { epoch, body, payload: mem::take(&mut self.payload).into() }))
+    }
+
+    fn read_preamble(&mut self) -> Result<(), Malformed> {
+        if self.head[..6] != PREAMBLE[..6] {
+            return Err(Malformed("bytes that are not Paceline's protocol".into()));
+        }
+        let version = u16::from_le_bytes([self.head[6], self.head[7]]);
+        if version != VERSION {
+            return Err(Malformed(format!(
+                "version {version} of the peer protocol, where this sidecar speaks {VERSION}; \
+                 give all pods of a job the same release"
+            )));
+        }
+        self.head.clear();
+        self.greeted = true;
+        Ok(())
+    }
+
+    fn read_prefix(&mut self) -> Result<(), Malformed> {
+        let (words, _) = self.head.as_chunks::<4>();
+        let [header, payload] = [0, 1].map(|word| u32::from_le_bytes(words[word]) as usize);
+        if header > MAX_HEADER_BYTES || payload > TILE_BYTES {
+            return Err(Malformed(format!("a frame of {header} + {payload} bytes")));
+        }
+        self.payload.reserve_exact(payload);
+        self.lengths = Some((PREFIX_BYTES + header, payload));
+        Ok(())
+    }
+}
+
+/// Moves bytes from `chunk` until `buffer` has `len`, and says whether it does.
+fn fill(buffer: &mut Vec<u8>, len: usize, chunk: &mut &[u8]) -> bool {
+    let (taken, rest) = chunk.split_at(chunk.len().min(len - buffer.len()));
+    buffer.extend_from_slice(taken);
+    *chunk = rest;
+    buffer.len() == len
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+
+    use super::*;
+    use crate::{
+        Epoch, GroupId, Seq,
+        peer::{Body, Flow, GroupBody},
+    };
+
+    fn decode_all(bytes: &[u8], chunk_bytes: usize) -> Result<Vec<Frame>, Malformed> {
+        let (mut decoder, mut frames) = (Decoder::default(), Vec::new());
+        for mut chunk in bytes.chunks(chunk_bytes) {
+            while let Some(frame) = decoder.next(&mut chunk)? {
+                frames.push(frame);
+            }
+        }
+        Ok(frames)
+    }
+
+    fn sample() -> (Vec<Frame>, Vec<u8>) {
+        let tile = GroupBody::Tile { flow: Flow::Collective(Seq(300)), index: 2 };
+        let frames = vec![
+            Frame {
+                epoch: Epoch(1),
+                body: Body::Group(GroupId(5), tile),
+                payload: vec![7, 8, 9].into(),
+            },
+            Frame { epoch: Epoch(2), body: Body::Heartbeat, payload: Default::default() },
+        ];
+        let mut bytes = PREAMBLE.to_vec();
+        for frame in &frames {
+            frame.encode_head(&mut bytes);
+            bytes.extend(&frame.payload);
+        }
+        (frames, bytes)
+    }
+
+    #[test]
+    fn frames_survive_any_chunking() {
+        let (frames, bytes) = sample();
+        for chunk_bytes in 1..=bytes.len() {
+            assert_eq!(decode_all(&bytes, chunk_bytes).as_ref(), Ok(&frames));
+        }
+    }
+
+    #[test]
+    fn another_version_and_an_oversized_frame_are_named() {
+        let error = decode_all(b"PACELN\x09\x00", 8).unwrap_err();
+        assert!(error.0.contains("version 9"), "{error}");
+        let error = decode_all(&[&PREAMBLE[..], &[0xff; 8]].concat(), 8).unwrap_err();
+        assert!(error.0.contains("4294967295"), "{error}");
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(3), cases: 2000, ..Default::default() })]
+
+        #[test]
+        fn a_header_of_noise_is_refused_or_read_as_one_frame(noise in vec(0u8..6, 0..40)) {
+            let prefix = [noise.len() as u8, 0, 0, 0, 0, 0, 0, 0];
+            let frames = decode_all(&[&PREAMBLE[..], &prefix, &noise].concat(), 7);
+            prop_assert!(frames.is_err() || frames.is_ok_and(|frames| frames.len() == 1));
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! A session between a client library and its sidecar.
+//!
+//! The client upgrades an HTTP connection (`GET /v1/session`), then passes one memfd over it. That
+//! memory holds a ring of [`Request`]s, a ring of [`Notice`]s and the window. From then on the
+//! socket only wakes a sleeping reader, passes more memfds, and shows when either side is gone.
+//!
+//! An array that is neither small nor in shared memory streams through the window: the sidecar
+//! asks for one tile at a time with [`Notice::Copy`], and the client copies in that order.
+
+mod ring;
+mod shared;
+mod socket;
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use paceline_core::{ArraySpec, schedule::TILE_BYTES};
+pub use ring::{Channel, Side};
+use serde::{Deserialize, Serialize};
+pub use shared::Shared;
+pub use socket::{Heard, listen, pass, wake};
+
+use crate::{Epoch, Fault, GroupId, Operation, Reply};
+
+pub const VERSION: u32 = 1;
+pub const PATH: &str = "/v1/session";
+/// In the response: the job's timeout, in seconds, for calls that set none.
+pub const TIMEOUT_HEADER: &str = "paceline-timeout";
+
+/// A client's `Upgrade` header lists all the versions that it speaks, and the sidecar picks one.
+pub fn upgrade_token(version: u32) -> String {
+    format!("paceline-session/{version}")
+}
+
+/// How long either side keeps looking for work, yielding between looks, before it sleeps. A
+/// wake-up across cores costs about half of this; a longer spin would eat a pod's CPU limit.
+pub const SPIN: Duration = Duration::from_micros(100);
+
+pub const WINDOW_SLOTS: usize = 16;
+pub const WINDOW_OFFSET: usize = ring::CHANNEL_BYTES;
+pub const WINDOW_BYTES: usize = WINDOW_SLOTS * TILE_BYTES;
+/// The size of a session's first memfd.
+pub const SESSION_BYTES: usize = WINDOW_OFFSET + WINDOW_BYTES;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Request {
+    Call(CallRequest),
+    /// This many more of the copies asked for are done.
+    Copied(u64),
+    /// The caller has left the call, which makes its rank lost.
+    Cancel {
+        call: u64,
+    },
+    /// The client refused a call in this group.
+    Refused(Epoch, GroupId),
+    Close(Epoch, GroupId),
+    /// The next memfd on the socket is this buffer.
+    Map {
+        buffer: u64,
+    },
+    Unmap {
+        buffer: u64,
+    },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct CallRequest {
+    /// The client's number for the call.
+    pub call: u64,
+    pub epoch: Epoch,
+    pub group: GroupId,
+    pub operation: Operation,
+    pub label: Option<String>,
+    pub timeout: Option<Duration>,
+    pub input: Place,
+    pub output: Place,
+}
+
+/// Where an array's bytes are.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Place {
+    Nowhere,
+    /// An input of at most `limits::INLINE_BYTES`.
+    Inline(Bytes),
+    /// In the client's own memory. A small output comes back in the reply instead.
+    Private,
+    Shared {
+        buffer: u64,
+        offset_bytes: u64,
+    },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Notice {
+    /// What the call's output is, before the first copy into it.
+    Output {
+        call: u64,
+        array: ArraySpec,
+    },
+    Copy {
+        call: u64,
+        copy: TileCopy,
+    },
+    Finished {
+        call: u64,
+        result: Result<Reply, Fault>,
+    },
+}
+
+/// One tile to move between an array and a slot of the window.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TileCopy {
+    pub direction: Direction,
+    pub offset_bytes: u64,
+    pub len_bytes: usize,
+    pub slot: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Direction {
+    FromInput,
+    ToOutput,
+}

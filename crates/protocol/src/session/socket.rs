@@ -1,0 +1,55 @@
+//! The three uses of a session's socket: waking, passing a memfd, and noticing the end.
+
+use std::{
+    io::{self, IoSlice, IoSliceMut},
+    mem::MaybeUninit,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+};
+
+use rustix::{
+    io::{Errno, retry_on_intr},
+    net::{
+        self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+        SendAncillaryMessage, SendFlags,
+    },
+};
+
+/// A full socket will wake its reader anyway, and a closed one shows when it is next read.
+pub fn wake(socket: impl AsFd) {
+    let _ = net::send(socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+}
+
+pub fn pass(socket: impl AsFd, memfd: BorrowedFd<'_>) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let (mut control, fds) = (SendAncillaryBuffer::new(&mut space), [memfd]);
+    control.push(SendAncillaryMessage::ScmRights(&fds));
+    retry_on_intr(|| {
+        net::sendmsg(&socket, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)
+    })?;
+    Ok(())
+}
+
+#[derive(Debug)]
+pub enum Heard {
+    Nothing,
+    Wake,
+    Memfd(OwnedFd),
+    Closed,
+}
+
+/// Reads the socket once, without waiting.
+pub fn listen(socket: impl AsFd) -> Heard {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let (mut control, mut bytes) = (RecvAncillaryBuffer::new(&mut space), [0; 256]);
+    let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+    match net::recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags) {
+        Err(Errno::AGAIN | Errno::INTR) => Heard::Nothing,
+        Ok(message) if message.bytes > 0 => match control.drain().next() {
+            Some(RecvAncillaryMessage::ScmRights(mut fds)) => {
+                fds.next().map_or(Heard::Wake, Heard::Memfd)
+            }
+            _ => Heard::Wake,
+        },
+        _ => Heard::Closed,
+    }
+}

@@ -1,0 +1,145 @@
+//! The HTTP API on one rank's Unix socket. `docs/http.md` describes it.
+
+mod body;
+mod calls;
+mod json;
+mod npy;
+mod parameters;
+mod problem;
+mod upgrade;
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{
+    Router,
+    http::{Method, StatusCode, Uri},
+    routing::{get, post},
+};
+use hyper::server::conn::http1;
+use hyper_util::{rt::TokioIo, service::TowerToHyperService};
+use paceline_engine::{Call, CallId, ClientId, Input, Output};
+use paceline_protocol::{Fault, FaultKind, GroupId, LocalRank, Operation, Reply, session};
+use tokio::{
+    io::AsyncWriteExt,
+    sync::{OwnedSemaphorePermit, Semaphore, oneshot},
+    task::JoinSet,
+};
+
+pub use self::body::Uploads;
+use self::problem::Problem;
+use crate::{
+    Socket,
+    host::{Command, new_client},
+    queue::Sender,
+};
+
+/// Open connections of one rank, sessions included.
+const CONNECTIONS: usize = 256;
+
+/// What a handler knows: whose socket this is, and the way to the host.
+#[derive(Clone)]
+pub struct Door {
+    pub rank: LocalRank,
+    pub host: Sender<Command>,
+    pub uploads: Uploads,
+    pub timeout: Duration,
+}
+
+/// Counts a connection against the limit, also once it has become a session.
+#[derive(Clone)]
+struct Connection(Arc<OwnedSemaphorePermit>);
+
+pub async fn serve(socket: Socket, door: Door) {
+    let router = Router::new()
+        .route("/v1/self", get(calls::describe_self))
+        .route("/v1/groups/{group}/{call}", post(calls::call))
+        .route(session::PATH, get(upgrade::to_session))
+        .fallback(async |uri: Uri| {
+            no_route(StatusCode::NOT_FOUND, format!("there is no {}", uri.path()))
+        })
+        .method_not_allowed_fallback(async |method: Method, uri: Uri| {
+            no_route(
+                StatusCode::METHOD_NOT_ALLOWED,
+                format!("{} does not take {method}", uri.path()),
+            )
+        })
+        .with_state(door);
+    let (connections, mut tasks) = (Arc::new(Semaphore::new(CONNECTIONS)), JoinSet::new());
+    loop {
+        let mut stream = socket.accept().await;
+        while tasks.try_join_next().is_some() {}
+        let Ok(permit) = connections.clone().try_acquire_owned() else {
+            let refusal = Problem::from(Fault::limit(format!(
+                "a rank may have {CONNECTIONS} open connections"
+            )));
+            // A new socket's buffer has room for this, so the write does not wait.
+            let _ = stream.write_all(refusal.to_http().as_bytes()).await;
+            continue;
+        };
+        let service = TowerToHyperService::new(
+            router.clone().layer(axum::Extension(Connection(Arc::new(permit)))),
+        );
+        tasks.spawn(
+            http1::Builder::new().serve_connection(TokioIo::new(stream), service).with_upgrades(),
+        );
+    }
+}
+
+fn no_route(status: StatusCode, cause: String) -> Problem {
+    Problem::new(status, format!("{cause}; try GET /v1/self or POST /v1/groups/world/allreduce"))
+}
+
+/// A call apart from who makes it.
+struct Request {
+    operation: Operation,
+    label: Option<String>,
+    timeout: Option<Duration>,
+    input: Input,
+}
+
+impl From<Operation> for Request {
+    fn from(operation: Operation) -> Self {
+        Self { operation, label: None, timeout: None, input: Input::Nothing }
+    }
+}
+
+impl Door {
+    async fn submit(&self, group: GroupId, request: Request) -> Result<Reply, Fault> {
+        let Request { operation, label, timeout, input } = request;
+        let output = match operation {
+            Operation::Send { .. } => Output::Nothing,
+            _ => Output::Returned { limit_bytes: body::BODY_BYTES as u64 },
+        };
+        let id = CallId { client: new_client(), number: 0 };
+        let call = Call {
+            id,
+            local_rank: self.rank,
+            epoch: None,
+            group,
+            operation,
+            label,
+            timeout,
+            input,
+            output,
+        };
+        let (sender, reply) = oneshot::channel();
+        self.host.send(Command::Call(Box::new(call), sender));
+        // If the caller hangs up, hyper drops this future, and with it the guard.
+        let mut guard = HangUpGuard(&self.host, Some(id.client));
+        let result = reply.await;
+        guard.1 = None;
+        result.unwrap_or_else(|_| {
+            Err(Fault::new(FaultKind::PeerLost, Default::default(), "the sidecar is stopping"))
+        })
+    }
+}
+
+struct HangUpGuard<'a>(&'a Sender<Command>, Option<ClientId>);
+
+impl Drop for HangUpGuard<'_> {
+    fn drop(&mut self) {
+        if let Some(client) = self.1 {
+            self.0.send(Command::HangUp(client));
+        }
+    }
+}

@@ -1,0 +1,258 @@
+//! The thread that owns the engine. Each turn it takes commands, requests and frames, lets the
+//! engine work, and carries out its events.
+
+use std::{
+    io,
+    os::unix::net::UnixStream,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use paceline_core::PodIndex;
+use paceline_engine::{Call, CallId, ClientId, Engine, Event};
+use paceline_protocol::{
+    Fault, GroupId, LocalRank, Reply,
+    launch::{Ending, Exit, Witness},
+    roster::{Progress, Roster, Standing},
+    session::{Notice, SPIN},
+};
+use rustc_hash::FxHashMap;
+use rustix::event::{PollFd, PollFlags};
+use tokio::sync::{OwnedSemaphorePermit, oneshot, watch};
+
+use crate::{
+    Config,
+    link::{LinkEvent, Links},
+    queue::{self, Receiver, Sender},
+    session::{Ended, Session},
+};
+
+/// How long a busy host goes without looking at its sockets for a hang-up.
+const SOCKET_CHECK: Duration = Duration::from_millis(2);
+/// How long a stopping sidecar keeps sending.
+const LINGER: Duration = Duration::from_secs(5);
+
+pub enum Command {
+    Roster(Arc<Roster>, PodIndex),
+    Progress(Progress),
+    Call(Box<Call>, oneshot::Sender<Result<Reply, Fault>>),
+    /// An HTTP caller has hung up.
+    HangUp(ClientId),
+    Refuse(LocalRank, GroupId),
+    Close(LocalRank, GroupId),
+    Session(LocalRank, UnixStream, Arc<OwnedSemaphorePermit>),
+    Exit(Exit, oneshot::Sender<Witness>),
+    Stop,
+}
+
+pub fn new_client() -> ClientId {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    ClientId(NEXT.fetch_add(1, Relaxed))
+}
+
+pub struct Host {
+    engine: Engine,
+    links: Links,
+    commands: Receiver<Command>,
+    sessions: FxHashMap<ClientId, Session>,
+    replies: FxHashMap<CallId, oneshot::Sender<Result<Reply, Fault>>>,
+    standing: watch::Sender<Standing>,
+    /// For each local rank, whether its end has been reported.
+    ended: Vec<bool>,
+    stopping: bool,
+}
+
+impl Host {
+    /// Returns the way in, and a receiver that completes when the thread ends.
+    pub fn spawn(
+        config: &Config,
+        links: Links,
+        standing: watch::Sender<Standing>,
+    ) -> io::Result<(Sender<Command>, oneshot::Receiver<()>)> {
+        let Config { ranks_per_pod, timeout, peer_timeout, .. } = *config;
+        let engine = Engine::new(
+            paceline_engine::Config { ranks_per_pod, timeout, peer_timeout },
+            Instant::now(),
+        );
+        let ((sender, commands), (done, ended)) = (queue::queue()?, oneshot::channel());
+        let (sessions, replies) = Default::default();
+        let ranks = vec![false; ranks_per_pod as usize];
+        let host = Self {
+            engine,
+            links,
+            commands,
+            sessions,
+            replies,
+            standing,
+            ended: ranks,
+            stopping: false,
+        };
+        thread::Builder::new().name("host".into()).spawn(move || {
+            host.run();
+            let _ = done.send(());
+        })?;
+        Ok((sender, ended))
+    }
+
+    fn run(mut self) {
+        let (mut last_busy, mut last_check) = (Instant::now(), Instant::now());
+        while !self.stopping {
+            let now = Instant::now();
+            if self.turn(now) {
+                last_busy = Instant::now();
+                if now - last_check > SOCKET_CHECK {
+                    last_check = now;
+                    self.poll(now);
+                }
+            } else if now < last_busy + SPIN {
+                thread::yield_now();
+            } else {
+                self.sleep();
+            }
+        }
+        for rank in (0..self.ended.len() as u32).map(LocalRank) {
+            self.end_rank(
+                rank,
+                &Ending::Other("was still running when its sidecar was stopped".into()),
+            );
+        }
+        self.dispatch();
+        self.links.close(Instant::now() + LINGER);
+    }
+
+    /// Returns true if anything happened.
+    fn turn(&mut self, now: Instant) -> bool {
+        self.engine.tick(now);
+        let mut busy = self.serve_sessions();
+        while let Some(command) = self.commands.take() {
+            self.obey(command);
+            busy = true;
+        }
+        // A call that has just come gets its frames out before the socket is read.
+        if self.dispatch() {
+            self.links.transmit(now);
+            busy = true;
+        }
+        busy |= self.links.receive(now);
+        while let Some(event) = self.links.next_event() {
+            match event {
+                LinkEvent::Frame(from, frame) => self.engine.receive(from, frame),
+                LinkEvent::Broken(pod, cause) => self.engine.lose_pod(pod, &cause),
+            }
+            busy = true;
+        }
+        busy |= self.engine.work();
+        busy |= self.dispatch();
+        busy | self.links.transmit(if busy { Instant::now() } else { now })
+    }
+
+    fn serve_sessions(&mut self) -> bool {
+        let mut busy = false;
+        self.sessions.retain(|id, session| match session.serve(&mut self.engine) {
+            Ok(served) => {
+                busy |= served;
+                true
+            }
+            Err(Ended(malformed)) => {
+                malformed
+                    .iter()
+                    .for_each(|what| tracing::warn!("closed a session that sent {what}"));
+                self.engine.close_client(*id);
+                busy = true;
+                false
+            }
+        });
+        busy
+    }
+
+    fn obey(&mut self, command: Command) {
+        match command {
+            Command::Roster(roster, pod) => {
+                // Frames that the old epoch still owes go to the old roster's peers.
+                self.dispatch();
+                self.links.set_roster(&roster);
+                self.engine.set_roster(roster, pod);
+            }
+            Command::Progress(progress) => self.engine.set_progress(progress),
+            Command::Call(call, reply) => {
+                self.replies.insert(call.id, reply);
+                self.engine.submit(*call);
+            }
+            Command::HangUp(client) => self.engine.close_client(client),
+            Command::Refuse(rank, group) => self.engine.refuse(rank, None, group),
+            Command::Close(rank, group) => self.engine.close_group(rank, None, group),
+            Command::Session(rank, socket, connection) => {
+                let id = new_client();
+                self.sessions.insert(id, Session::new(id, rank, socket, connection));
+            }
+            Command::Exit(Exit { local_rank, ending }, reply) => {
+                let _ = reply
+                    .send(Witness { local_rank, last_fault: self.end_rank(local_rank, &ending) });
+            }
+            Command::Stop => self.stopping = true,
+        }
+    }
+
+    fn end_rank(&mut self, rank: LocalRank, ending: &Ending) -> Option<Fault> {
+        let ended = self.ended.get_mut(rank.index()).filter(|ended| !**ended)?;
+        *ended = true;
+        self.engine.end_rank(rank, ending)
+    }
+
+    /// Carries out the engine's events. Returns true if there were any.
+    fn dispatch(&mut self) -> bool {
+        let mut any = false;
+        while let Some(event) = self.engine.poll() {
+            any = true;
+            match event {
+                Event::Send(to, frame) => self.links.send(to, frame),
+                Event::Output(id, array) => {
+                    self.notify(id, &Notice::Output { call: id.number, array })
+                }
+                Event::Copy(id, copy) => self.notify(id, &Notice::Copy { call: id.number, copy }),
+                Event::Finished(id, result) => match self.replies.remove(&id) {
+                    Some(reply) => drop(reply.send(result)),
+                    None => self.notify(id, &Notice::Finished { call: id.number, result }),
+                },
+                Event::Standing(standing) => drop(self.standing.send_replace(standing)),
+            }
+        }
+        self.sessions.values_mut().for_each(Session::flush);
+        any
+    }
+
+    fn notify(&mut self, call: CallId, notice: &Notice) {
+        if let Some(session) = self.sessions.get_mut(&call.client) {
+            session.notify(notice);
+        }
+    }
+
+    fn sleep(&mut self) {
+        if self.sessions.values().all(Session::prepare_to_sleep) {
+            let tick = self.engine.next_tick();
+            self.poll(self.links.next_timer().map_or(tick, |timer| timer.min(tick)));
+        }
+        self.sessions.values().for_each(Session::woke);
+    }
+
+    /// Waits for any descriptor, and reads the sessions' sockets that are ready.
+    fn poll(&mut self, deadline: Instant) {
+        let mut fds: Vec<_> =
+            self.sessions.values().map(|session| PollFd::new(session, PollFlags::IN)).collect();
+        fds.push(PollFd::new(&self.commands, PollFlags::IN));
+        fds.extend(self.links.descriptors());
+        queue::wait(&mut fds, Some(deadline));
+        let ready: Vec<bool> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
+        if ready[self.sessions.len()] {
+            self.commands.silence();
+        }
+        self.links.woke();
+        for (session, _) in self.sessions.values_mut().zip(ready).filter(|(_, ready)| *ready) {
+            session.listen();
+        }
+    }
+}

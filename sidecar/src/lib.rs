@@ -1,0 +1,147 @@
+//! The I/O around the engine.
+//!
+//! One thread, the *host*, owns the engine, the client sessions and the first lane, so a call
+//! crosses no thread on its way from shared memory to the network. Further lanes have a thread
+//! each. Everything that is not urgent (HTTP, the roster stream, the launcher) runs on tokio and
+//! talks to the host through a queue.
+
+mod api;
+mod host;
+mod launcher;
+mod link;
+mod queue;
+mod roster;
+mod session;
+
+use std::{
+    io,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use paceline_identity::Identity;
+use paceline_protocol::{
+    LocalRank,
+    launch::{launcher_socket, rank_socket},
+    roster::PublicKey,
+};
+use tokio::{
+    net::{UnixListener, UnixStream},
+    sync::watch,
+    task::JoinSet,
+};
+
+use crate::host::{Command, Host};
+
+#[derive(Debug, Clone)]
+pub struct Config {
+    /// The folder to bind the Unix sockets in.
+    pub sockets: PathBuf,
+    pub ranks_per_pod: u32,
+    pub coordinator: SocketAddr,
+    pub coordinator_key: PublicKey,
+    pub token_file: PathBuf,
+    pub lanes: usize,
+    /// For calls that set none.
+    pub timeout: Duration,
+    pub peer_timeout: Duration,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot bind {path}: {cause}")]
+    Socket { path: PathBuf, cause: io::Error },
+    #[error("cannot read the token in {path}: {cause}")]
+    Token { path: PathBuf, cause: io::Error },
+    #[error("the coordinator refused this pod: {0}")]
+    Refused(String),
+    #[error("cannot make a key: {0}")]
+    Key(#[from] rustls::Error),
+    #[error("cannot open the links to other pods: {0}")]
+    Links(#[from] io::Error),
+    #[error("a part of the sidecar stopped unexpectedly")]
+    Crashed,
+}
+
+/// Serves the pod until `stop` completes, then finishes sending what its peers still need.
+pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), Error> {
+    let identity = Identity::generate()?;
+    let links = link::Links::bind(config.coordinator, config.lanes, &identity)?;
+    let ports = links.ports();
+    let (standing_sender, standing) = watch::channel(Default::default());
+    let (assignment_sender, assignment) = watch::channel(None);
+    let (host, mut host_ended) = Host::spawn(&config, links, standing_sender)?;
+
+    let mut tasks = JoinSet::new();
+    let uploads = api::Uploads::default();
+    for rank in (0..config.ranks_per_pod).map(LocalRank) {
+        let socket = Socket::bind(rank_socket(&config.sockets, rank))?;
+        let door = api::Door {
+            rank,
+            host: host.clone(),
+            uploads: uploads.clone(),
+            timeout: config.timeout,
+        };
+        tasks.spawn(api::serve(socket, door));
+    }
+    let socket = Socket::bind(launcher_socket(&config.sockets))?;
+    tasks.spawn(launcher::serve(socket, host.clone(), assignment));
+
+    let stream = roster::Stream {
+        config: &config,
+        identity,
+        ports,
+        host: &host,
+        standing,
+        assignment: assignment_sender,
+    };
+    let result = tokio::select! {
+        error = stream.follow() => Err(error),
+        _ = tasks.join_next() => Err(Error::Crashed),
+        _ = &mut host_ended => return Err(Error::Crashed),
+        () = stop => Ok(()),
+    };
+    tasks.shutdown().await;
+    host.send(Command::Stop);
+    host_ended.await.map_err(|_| Error::Crashed)?;
+    result
+}
+
+/// A listening Unix socket, whose file goes when it does.
+struct Socket {
+    listener: UnixListener,
+    path: PathBuf,
+}
+
+impl Socket {
+    fn bind(path: PathBuf) -> Result<Self, Error> {
+        // A restarted container finds its old socket.
+        remove(&path);
+        match UnixListener::bind(&path) {
+            Ok(listener) => Ok(Self { listener, path }),
+            Err(cause) => Err(Error::Socket { path, cause }),
+        }
+    }
+
+    async fn accept(&self) -> UnixStream {
+        loop {
+            match self.listener.accept().await {
+                Ok((stream, _)) => return stream,
+                Err(error) => tracing::warn!(%error, "cannot accept a connection"),
+            }
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        remove(&self.path);
+    }
+}
+
+fn remove(path: &Path) {
+    // A file that is still there shows as an error from `bind`.
+    let _ = std::fs::remove_file(path);
+}

@@ -1,0 +1,156 @@
+//! Links to the other pods: frames in, frames out, and word of a link that broke.
+//!
+//! A *lane* is a UDP socket with one QUIC connection for each peer. One connection cannot use
+//! more than a core, so tiles are dealt out over the lanes that both pods have. The first lane is
+//! driven by the host's thread and carries everything else; the others have a thread each.
+
+mod connection;
+mod lane;
+mod quic;
+mod socket;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    io,
+    net::SocketAddr,
+    sync::Arc,
+    thread::{self, JoinHandle},
+    time::Instant,
+};
+
+use paceline_core::PodIndex;
+use paceline_identity::Identity;
+use paceline_protocol::{peer::Frame, roster::Roster};
+use rustix::event::{PollFd, PollFlags};
+
+use self::lane::Lane;
+use crate::queue::{self, Receiver, Sender};
+
+/// Frames that a lane's thread may be ahead of the host before it stops reading its socket.
+const LANE_BACKLOG: usize = 256;
+
+#[derive(Debug)]
+pub enum LinkEvent {
+    Frame(PodIndex, Frame),
+    /// Frames to or from this pod may have been lost.
+    Broken(PodIndex, String),
+}
+
+enum Order {
+    Roster(Arc<Roster>),
+    Send(PodIndex, Frame),
+    Close(Instant),
+}
+
+pub struct Links {
+    first: Lane,
+    others: Vec<(Sender<Order>, JoinHandle<()>)>,
+    arrivals: Receiver<LinkEvent>,
+    ports: Vec<u16>,
+    roster: Option<Arc<Roster>>,
+}
+
+impl Links {
+    /// Binds on the address that this machine would use to reach `toward`.
+    pub fn bind(toward: SocketAddr, lanes: usize, identity: &Identity) -> io::Result<Self> {
+        let address = socket::route(toward)?.source;
+        let first = Lane::bind(address, 0, identity.clone())?;
+        let (arrival_sender, arrivals) = queue::queue()?;
+        let (mut ports, mut others) = (vec![first.port()], Vec::new());
+        for index in 1..lanes {
+            let (lane, (sender, orders)) =
+                (Lane::bind(address, index, identity.clone())?, queue::queue()?);
+            ports.push(lane.port());
+            let arrivals = arrival_sender.clone();
+            let thread = thread::Builder::new().name(format!("lane-{index}"));
+            others.push((sender, thread.spawn(move || drive(lane, &orders, &arrivals))?));
+        }
+        Ok(Self { first, others, arrivals, ports, roster: None })
+    }
+
+    pub fn ports(&self) -> Vec<u16> {
+        self.ports.clone()
+    }
+
+    pub fn set_roster(&mut self, roster: &Arc<Roster>) {
+        self.first.set_roster(roster);
+        self.others.iter().for_each(|(orders, _)| orders.send(Order::Roster(roster.clone())));
+        self.roster = Some(roster.clone());
+    }
+
+    pub fn send(&mut self, to: PodIndex, frame: Frame) {
+        let theirs = self
+            .roster
+            .as_ref()
+            .and_then(|roster| roster.member(to))
+            .map_or(1, |pod| pod.ports.len());
+        match frame.lane(theirs.clamp(1, self.ports.len())) {
+            None | Some(0) => self.first.send(to, frame),
+            Some(lane) => self.others[lane - 1].0.send(Order::Send(to, frame)),
+        }
+    }
+
+    /// Reads what has arrived. Returns true if anything had.
+    pub fn receive(&mut self, now: Instant) -> bool {
+        self.first.receive(now)
+    }
+
+    pub fn next_event(&mut self) -> Option<LinkEvent> {
+        self.first.next_event().or_else(|| self.arrivals.take())
+    }
+
+    /// Sends what is due. Returns true if anything was.
+    pub fn transmit(&mut self, now: Instant) -> bool {
+        self.first.transmit(now)
+    }
+
+    pub fn next_timer(&self) -> Option<Instant> {
+        self.first.next_timer()
+    }
+
+    /// What to wait on. Call [`woke`](Self::woke) afterwards.
+    pub fn descriptors(&self) -> [PollFd<'_>; 2] {
+        [self.first.descriptor(), PollFd::new(&self.arrivals, PollFlags::IN)]
+    }
+
+    pub fn woke(&self) {
+        if !self.others.is_empty() {
+            self.arrivals.silence();
+        }
+    }
+
+    /// Returns once the peers have all that was sent, or at the deadline.
+    pub fn close(self, deadline: Instant) {
+        self.others.iter().for_each(|(orders, _)| orders.send(Order::Close(deadline)));
+        self.first.close(deadline);
+        for (_, thread) in self.others {
+            // A lane that panicked has said so already.
+            let _ = thread.join();
+        }
+    }
+}
+
+fn drive(mut lane: Lane, orders: &Receiver<Order>, arrivals: &Sender<LinkEvent>) {
+    loop {
+        while let Some(order) = orders.take() {
+            match order {
+                Order::Roster(roster) => lane.set_roster(&roster),
+                Order::Send(to, frame) => lane.send(to, frame),
+                Order::Close(deadline) => return lane.close(deadline),
+            }
+        }
+        let received = arrivals.queued() < LANE_BACKLOG && lane.receive(Instant::now());
+        let sent = lane.transmit(Instant::now());
+        while let Some(event) = lane.next_event() {
+            arrivals.send(event);
+        }
+        if !received && !sent {
+            queue::wait(
+                &mut [lane.descriptor(), PollFd::new(orders, PollFlags::IN)],
+                lane.next_timer(),
+            );
+            orders.silence();
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! A lane's UDP socket, which sends and receives in batches (GSO and GRO).
+#![allow(unsafe_code)]
+
+use std::{
+    io::{self, IoSliceMut},
+    net::{IpAddr, SocketAddr, UdpSocket},
+};
+
+use bytes::BytesMut;
+use quinn_proto::Transmit;
+use quinn_udp::{RecvMeta, UdpSocketState};
+use rustix::{
+    event::{PollFd, PollFlags},
+    net::sockopt,
+};
+
+/// The most that the kernel takes in one send. It drops a larger batch.
+const SEND_BYTES: usize = 65_507;
+const RECEIVE_BYTES: usize = 1 << 16;
+/// Asked for; the kernel grants no more than `net.core.rmem_max`.
+const SOCKET_BUFFER_BYTES: usize = 4 << 20;
+
+pub struct Route {
+    pub source: IpAddr,
+    /// The largest UDP payload that the route's interface takes.
+    pub payload_bytes: u32,
+}
+
+/// Asks the kernel how it would reach an address. Nothing is sent.
+pub fn route(to: SocketAddr) -> io::Result<Route> {
+    let any: IpAddr = if to.is_ipv4() { [0; 4].into() } else { [0; 16].into() };
+    let probe = UdpSocket::bind((any, 0))?;
+    probe.connect(to)?;
+    let payload_bytes = match to {
+        SocketAddr::V4(_) => sockopt::ip_mtu(&probe)?.saturating_sub(20 + 8),
+        SocketAddr::V6(_) => sockopt::ipv6_mtu(&probe)?.saturating_sub(40 + 8),
+    };
+    Ok(Route { source: probe.local_addr()?.ip(), payload_bytes })
+}
+
+pub struct Socket {
+    socket: UdpSocket,
+    state: UdpSocketState,
+    pub port: u16,
+    incoming: BytesMut,
+    outgoing: Vec<u8>,
+    /// A batch in `outgoing` that the kernel had no room for.
+    blocked: Option<Transmit>,
+}
+
+impl Socket {
+    pub fn bind(address: IpAddr) -> io::Result<Self> {
+        let socket = UdpSocket::bind((address, 0))?;
+        let state = UdpSocketState::new((&socket).into())?;
+        sockopt::set_socket_recv_buffer_size(&socket, SOCKET_BUFFER_BYTES)?;
+        sockopt::set_socket_send_buffer_size(&socket, SOCKET_BUFFER_BYTES)?;
+        // The kernel reports twice what it granted.
+        let granted_bytes = sockopt::socket_recv_buffer_size(&socket)? / 2;
+        if granted_bytes < SOCKET_BUFFER_BYTES {
+            tracing::info!(
+                granted_bytes,
+                "a larger net.core.rmem_max on the node would speed up large calls"
+            );
+        }
+        let port = socket.local_addr()?.port();
+        Ok(Self {
+            socket,
+            state,
+            port,
+            incoming: BytesMut::new(),
+            outgoing: Vec::new(),
+            blocked: None,
+        })
+    }
+
+    pub fn descriptor(&self) -> PollFd<'_> {
+        let write = if self.blocked.is_some() { PollFlags::OUT } else { PollFlags::empty() };
+        PollFd::new(&self.socket, PollFlags::IN | write)
+    }
+
+    /// One batch of datagrams from one sender, `stride` bytes each. QUIC decrypts them in place.
+    pub fn receive(&mut self) -> Option<(RecvMeta, BytesMut)> {
+        // Take the same, cached memory again whenever QUIC has let go of the last batches.
+        if !self.incoming.try_reclaim(2 * RECEIVE_BYTES) && self.incoming.capacity() < RECEIVE_BYTES
+        {
+            self.incoming = BytesMut::zeroed(2 * RECEIVE_BYTES);
+        }
+        // SAFETY: the capacity was checked above, and all of the allocation began as zeros.
+        unsafe { self.incoming.set_len(RECEIVE_BYTES) };
+        let mut meta = [RecvMeta::default()];
+        let result = self.state.recv(
+            (&self.socket).into(),
+            &mut [IoSliceMut::new(&mut self.incoming)],
+            &mut meta,
+        );
+        self.incoming.truncate(if result.is_ok() { meta[0].len } else { 0 });
+        result.ok().map(|_| (meta[0], self.incoming.split()))
+    }
+
+    /// Returns false while the kernel has no room for the last batch.
+    pub fn is_ready(&mut self) -> bool {
+        if let Some(transmit) = self.blocked.take() {
+            self.send_outgoing(transmit);
+        }
+        self.blocked.is_none()
+    }
+
+    /// How many datagrams of this size fit in a batch.
+    pub fn batch(&self, datagram_bytes: u16) -> usize {
+        (SEND_BYTES / usize::from(datagram_bytes)).min(self.state.max_gso_segments())
+    }
+
+    /// Sends the batch that `fill` makes, if it makes one. The socket must be ready.
+    pub fn send(&mut self, fill: impl FnOnce(&mut Vec<u8>) -> Option<Transmit>) -> bool {
+        self.outgoing.clear();
+        fill(&mut self.outgoing).map(|transmit| self.send_outgoing(transmit)).is_some()
+    }
+
+    fn send_outgoing(&mut self, transmit: Transmit) {
+        match self.try_send(&transmit, &self.outgoing) {
+            Ok(()) => {}
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                self.blocked = Some(transmit)
+            }
+            // To QUIC this is one more lost batch, and it sends the contents again.
+            Err(error) => tracing::debug!(%error, to = %transmit.destination, "cannot send"),
+        }
+    }
+
+    pub fn try_send(&self, transmit: &Transmit, buffer: &[u8]) -> io::Result<()> {
+        let batch = quinn_udp::Transmit {
+            destination: transmit.destination,
+            ecn: transmit.ecn.and_then(|ecn| quinn_udp::EcnCodepoint::from_bits(ecn as u8)),
+            contents: &buffer[..transmit.size],
+            segment_size: transmit.segment_size,
+            src_ip: None,
+        };
+        self.state.try_send((&self.socket).into(), &batch)
+    }
+}

@@ -1,0 +1,146 @@
+//! Real links on loopback.
+
+use std::{
+    net::{Ipv4Addr, UdpSocket},
+    time::Duration,
+};
+
+use paceline_protocol::{
+    Epoch, GroupId, Seq,
+    peer::{Body, Flow, GroupBody},
+    roster::Member,
+};
+
+use super::*;
+
+struct Pod {
+    links: Links,
+    member: Member,
+    frames: Vec<(PodIndex, Frame)>,
+    broken: Vec<(PodIndex, String)>,
+}
+
+fn pod(index: u32, lanes: usize) -> Pod {
+    let identity = Identity::generate().unwrap();
+    let links = Links::bind((Ipv4Addr::LOCALHOST, 1).into(), lanes, &identity).unwrap();
+    let (name, node, address) = (index.to_string(), "here".into(), Ipv4Addr::LOCALHOST.into());
+    let member = Member {
+        index: PodIndex(index),
+        name,
+        node,
+        address,
+        ports: links.ports(),
+        key: identity.public_key(),
+    };
+    Pod { links, member, frames: vec![], broken: vec![] }
+}
+
+fn roster(pods: &[&Pod]) -> Arc<Roster> {
+    let members = pods.iter().map(|pod| pod.member.clone()).collect();
+    Arc::new(Roster { epoch: Epoch(1), ranks_per_pod: 1, members })
+}
+
+fn heartbeat() -> Frame {
+    Frame { epoch: Epoch(1), body: Body::Heartbeat, payload: Default::default() }
+}
+
+fn tile(index: u64) -> Frame {
+    let body =
+        Body::Group(GroupId::WORLD, GroupBody::Tile { flow: Flow::Collective(Seq(0)), index });
+    Frame { epoch: Epoch(1), body, payload: vec![index as u8; 200_001].into() }
+}
+
+fn drive_until(pods: &mut [&mut Pod], done: impl Fn(&[&mut Pod]) -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !done(pods) {
+        assert!(Instant::now() < deadline, "the links made no progress");
+        for pod in pods.iter_mut() {
+            pod.links.receive(Instant::now());
+            pod.links.transmit(Instant::now());
+            while let Some(event) = pod.links.next_event() {
+                match event {
+                    LinkEvent::Frame(from, frame) => pod.frames.push((from, frame)),
+                    LinkEvent::Broken(from, cause) => pod.broken.push((from, cause)),
+                }
+            }
+        }
+        thread::yield_now();
+    }
+}
+
+#[test]
+fn tiles_cross_all_shared_lanes_whichever_side_dials() {
+    let (mut a, mut b) = (pod(0, 3), pod(1, 2));
+    let roster = roster(&[&a, &b]);
+    for (pod, other) in [(&mut a, PodIndex(1)), (&mut b, PodIndex(0))] {
+        pod.links.set_roster(&roster);
+        (0..30).for_each(|index| pod.links.send(other, tile(index)));
+    }
+    drive_until(&mut [&mut a, &mut b], |pods| pods.iter().all(|pod| pod.frames.len() == 30));
+    for (pod, other) in [(a, PodIndex(1)), (b, PodIndex(0))] {
+        assert!((0..30).all(|index| pod.frames.contains(&(other, tile(index)))));
+        assert_eq!(pod.broken, []);
+    }
+}
+
+#[test]
+fn a_key_cannot_connect_until_the_roster_names_it_and_then_loses_no_frame() {
+    // Whether the stranger dials or knocks depends on the keys, so both orders are tried.
+    for stranger_is_lower in [true, false] {
+        let mut pair = [pod(0, 1), pod(1, 1)];
+        pair.sort_by_key(|pod| pod.member.key);
+        pair.rotate_left(usize::from(!stranger_is_lower));
+        let both = roster(&if pair[0].member.index.0 == 0 {
+            [&pair[0], &pair[1]]
+        } else {
+            [&pair[1], &pair[0]]
+        });
+        let [mut stranger, mut member] = pair;
+        member.links.set_roster(&roster(&[&member]));
+        stranger.links.set_roster(&both);
+        stranger.links.send(member.member.index, heartbeat());
+
+        let target = member.member.index;
+        drive_until(&mut [&mut stranger, &mut member], |pods| {
+            pods[0].links.first.failed_attempts(target) >= 3
+        });
+        assert_eq!(member.frames, []);
+
+        member.links.set_roster(&both);
+        drive_until(&mut [&mut stranger, &mut member], |pods| !pods[1].frames.is_empty());
+        assert_eq!(member.frames, [(stranger.member.index, heartbeat())]);
+    }
+}
+
+#[test]
+fn nothing_is_sent_to_an_address_that_answers_with_another_key() {
+    let (mut a, b, mut impostor) = (pod(0, 1), pod(1, 1), pod(1, 1));
+    let mut misled = (*roster(&[&a, &b])).clone();
+    misled.members[1].ports = impostor.member.ports.clone();
+    a.links.set_roster(&Arc::new(misled));
+    impostor.links.set_roster(&roster(&[&a, &impostor]));
+    a.links.send(PodIndex(1), heartbeat());
+    drive_until(&mut [&mut a, &mut impostor], |pods| {
+        pods[0].links.first.failed_attempts(PodIndex(1)) >= 3
+    });
+    assert_eq!(impostor.frames, []);
+}
+
+#[test]
+fn garbage_disturbs_no_link_and_a_close_delivers_everything_first() {
+    let (mut a, mut b) = (pod(0, 1), pod(1, 1));
+    let roster = roster(&[&a, &b]);
+    [&mut a, &mut b].into_iter().for_each(|pod| pod.links.set_roster(&roster));
+    let noise = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    for first in 0..=255u8 {
+        let datagram: Vec<u8> =
+            [first, 0, 0, 0, 1, 8].into_iter().cycle().take(usize::from(first) * 6).collect();
+        noise.send_to(&datagram, (Ipv4Addr::LOCALHOST, b.member.ports[0])).unwrap();
+    }
+    (0..20).for_each(|index| a.links.send(PodIndex(1), tile(index)));
+    let closing = thread::spawn(move || a.links.close(Instant::now() + Duration::from_secs(60)));
+    drive_until(&mut [&mut b], |pods| !pods[0].broken.is_empty());
+    closing.join().unwrap();
+    assert_eq!(b.frames, (0..20).map(|index| (PodIndex(0), tile(index))).collect::<Vec<_>>());
+    assert!(b.broken[0].1.contains("its sidecar stopped"), "{:?}", b.broken);
+}

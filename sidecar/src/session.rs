@@ -1,0 +1,227 @@
+//! The sidecar's side of one client's session. Nothing that the client writes is trusted.
+
+use std::{
+    collections::VecDeque,
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::net::UnixStream,
+    },
+    sync::Arc,
+};
+
+use paceline_core::ArraySpec;
+use paceline_engine::{Call, CallId, ClientId, Engine, Input, Memory, Output};
+use paceline_protocol::{
+    LocalRank, Malformed, limits,
+    session::{
+        self, CallRequest, Channel, Heard, Notice, Place, Request, SESSION_BYTES, Shared, Side,
+        WINDOW_OFFSET,
+    },
+};
+use rustc_hash::FxHashMap;
+use tokio::sync::OwnedSemaphorePermit;
+
+/// Requests read in one turn, so that one client cannot hold up the host.
+const REQUESTS_A_TURN: usize = 64;
+/// A client with this much unread gets no more requests served.
+const BACKLOG_BYTES: usize = 16 << 20;
+/// Memfds that may arrive ahead of their request.
+const EARLY_MEMFDS: usize = 64;
+
+/// Part of a mapping. It keeps the mapping alive for as long as a call uses it.
+struct Region {
+    memory: Arc<Shared>,
+    start: usize,
+}
+
+impl Memory for Region {
+    fn read(&self, offset: usize, len: usize) -> &[u8] {
+        self.memory.read(self.start + offset, len)
+    }
+
+    fn write(&mut self, offset: usize, data: &[u8]) {
+        self.memory.write(self.start + offset, data);
+    }
+}
+
+/// The session is over: the client hung up, or broke the protocol as described.
+pub struct Ended(pub Option<Malformed>);
+
+impl From<Malformed> for Ended {
+    fn from(malformed: Malformed) -> Self {
+        Self(Some(malformed))
+    }
+}
+
+fn malformed(what: impl Into<String>) -> Ended {
+    Malformed(what.into()).into()
+}
+
+pub struct Session {
+    id: ClientId,
+    rank: LocalRank,
+    socket: UnixStream,
+    /// Set once the first memfd has come.
+    channel: Option<Channel>,
+    memfds: VecDeque<OwnedFd>,
+    buffers: FxHashMap<u64, Arc<Shared>>,
+    /// The client is gone, but what it wrote before that still counts.
+    hung_up: bool,
+    _connection: Arc<OwnedSemaphorePermit>,
+}
+
+impl Session {
+    pub fn new(
+        id: ClientId,
+        rank: LocalRank,
+        socket: UnixStream,
+        connection: Arc<OwnedSemaphorePermit>,
+    ) -> Self {
+        let (channel, memfds, buffers, hung_up) = Default::default();
+        Self { id, rank, socket, channel, memfds, buffers, hung_up, _connection: connection }
+    }
+
+    /// Reads the socket once. Returns false if it had nothing.
+    pub fn listen(&mut self) -> bool {
+        match session::listen(&self.socket) {
+            Heard::Nothing => return false,
+            Heard::Wake => {}
+            Heard::Memfd(fd) if self.memfds.len() < EARLY_MEMFDS => self.memfds.push_back(fd),
+            Heard::Memfd(_) | Heard::Closed => self.hung_up = true,
+        }
+        !self.hung_up
+    }
+
+    /// Serves the requests that have come. Returns true if there were any.
+    pub fn serve(&mut self, engine: &mut Engine) -> Result<bool, Ended> {
+        if self.channel.is_none() && !self.memfds.is_empty() {
+            let memory = self.next_mapping()?;
+            if memory.bytes() != SESSION_BYTES {
+                return Err(malformed("a first memfd of the wrong size"));
+            }
+            engine.open_client(
+                self.id,
+                Box::new(Region { memory: memory.clone(), start: WINDOW_OFFSET }),
+            );
+            self.channel = Some(Channel::new(memory, Side::Sidecar));
+        }
+        let mut served = 0;
+        while served < REQUESTS_A_TURN
+            && let Some(channel) =
+                self.channel.as_mut().filter(|channel| channel.backlog_bytes() < BACKLOG_BYTES)
+            && let Some(request) = channel.receive()?
+        {
+            self.handle(engine, request)?;
+            served += 1;
+        }
+        if served == 0 && self.hung_up { Err(Ended(None)) } else { Ok(served > 0) }
+    }
+
+    fn handle(&mut self, engine: &mut Engine, request: Request) -> Result<(), Ended> {
+        match request {
+            Request::Call(request) => engine.submit(self.call(request)?),
+            Request::Copied(count) => engine.copied(self.id, count),
+            Request::Cancel { call } => engine.cancel(CallId { client: self.id, number: call }),
+            Request::Refused(epoch, group) => engine.refuse(self.rank, Some(epoch), group),
+            Request::Close(epoch, group) => engine.close_group(self.rank, Some(epoch), group),
+            Request::Map { .. } if self.buffers.len() >= limits::SHARED_BUFFERS => {
+                return Err(malformed("more shared buffers than the limit"));
+            }
+            Request::Map { buffer } => {
+                let memory = self.next_mapping()?;
+                self.buffers.insert(buffer, memory);
+            }
+            Request::Unmap { buffer } => drop(self.buffers.remove(&buffer)),
+        }
+        Ok(())
+    }
+
+    fn next_mapping(&mut self) -> Result<Arc<Shared>, Ended> {
+        // The memfd was sent before its request, so it lies in the socket, behind at most a
+        // socket's worth of wake-up bytes.
+        for _ in 0..4096 {
+            if !self.memfds.is_empty() || !self.listen() {
+                break;
+            }
+        }
+        let fd = self.memfds.pop_front().ok_or_else(|| malformed("a buffer without its memfd"))?;
+        Shared::open(fd)
+            .map(Arc::new)
+            .map_err(|error| malformed(format!("a memfd that cannot be mapped: {error}")))
+    }
+
+    fn call(&self, request: CallRequest) -> Result<Call, Ended> {
+        let CallRequest { call, epoch, group, operation, label, timeout, input, output } = request;
+        let input = match input {
+            Place::Nowhere => Input::Nothing,
+            Place::Inline(data)
+                if operation.array().is_some_and(|array| array.bytes() == data.len() as u64) =>
+            {
+                Input::Owned(data)
+            }
+            Place::Inline(_) => return Err(malformed("an input of the wrong size")),
+            Place::Private => Input::Streamed,
+            Place::Shared { buffer, offset_bytes } => {
+                Input::Shared(self.region(buffer, offset_bytes, operation.array())?)
+            }
+        };
+        let output = match output {
+            Place::Nowhere | Place::Inline(_) => Output::Nothing,
+            Place::Private => Output::Streamed,
+            Place::Shared { buffer, offset_bytes } => {
+                Output::Shared(self.region(buffer, offset_bytes, operation.output().as_ref())?)
+            }
+        };
+        let id = CallId { client: self.id, number: call };
+        Ok(Call {
+            id,
+            local_rank: self.rank,
+            epoch: Some(epoch),
+            group,
+            operation,
+            label,
+            timeout,
+            input,
+            output,
+        })
+    }
+
+    fn region(
+        &self,
+        buffer: u64,
+        offset_bytes: u64,
+        array: Option<&ArraySpec>,
+    ) -> Result<Box<dyn Memory>, Ended> {
+        let end = array.map_or(u64::MAX, |array| offset_bytes.saturating_add(array.bytes()));
+        let memory = self.buffers.get(&buffer).filter(|memory| end <= memory.bytes() as u64);
+        let memory = memory.ok_or_else(|| malformed("an array outside its shared buffer"))?.clone();
+        Ok(Box::new(Region { memory, start: offset_bytes as usize }))
+    }
+
+    pub fn notify(&mut self, notice: &Notice) {
+        self.channel.iter_mut().for_each(|channel| channel.send(notice));
+    }
+
+    pub fn flush(&mut self) {
+        if self.channel.as_mut().is_some_and(Channel::flush) {
+            session::wake(&self.socket);
+        }
+    }
+
+    /// Returns false if there is work to do instead.
+    pub fn prepare_to_sleep(&self) -> bool {
+        self.channel.as_ref().is_none_or(|channel| {
+            channel.prepare_to_sleep() || channel.backlog_bytes() >= BACKLOG_BYTES
+        })
+    }
+
+    pub fn woke(&self) {
+        self.channel.iter().for_each(Channel::woke);
+    }
+}
+
+impl AsFd for Session {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}

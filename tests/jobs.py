@@ -1,0 +1,93 @@
+"""Runs test functions as the ranks of real jobs."""
+
+import functools
+import importlib
+import os
+import shutil
+import socket
+import struct
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import network
+import paceline
+
+ROOT = Path(__file__).parents[1]
+PACELINE = shutil.which("paceline", path=Path(sys.executable).parent) or "paceline"
+TIME_LIMIT = 240
+
+
+def command(function, pods, ranks_per_pod=1, flags=(), arguments=()):
+    shape = ["-n", str(pods), "--ranks-per-pod", str(ranks_per_pod)]
+    rank = [sys.executable, __file__, function.__module__, function.__name__, repr(arguments)]
+    return [PACELINE, "run", *shape, *flags, "--", *rank]
+
+
+def finish(words, **options):
+    return subprocess.run(words, capture_output=True, text=True, timeout=TIME_LIMIT, **options)
+
+
+def run(function, pods, ranks_per_pod=1, flags=(), arguments=(), mtu=None):
+    """Calls `function(comm, *arguments)` on every rank. With `mtu`, pods get their own networks."""
+    prefix, wrapper = (network.inside(pods, mtu), network.RUN_FLAGS) if mtu else ([], [])
+    return finish(prefix + command(function, pods, ranks_per_pod, [*flags, *wrapper], arguments))
+
+
+def passed(job):
+    """The ranks that got to the end of their function."""
+    return sorted(int(line[7:]) for line in job.stdout.splitlines() if line.startswith("passed "))
+
+
+def check(job, ranks, status=0):
+    assert (job.returncode, passed(job)) == (status, list(ranks)), job.stdout + job.stderr
+
+
+def on_ranks(*shapes, flags=()):
+    """Makes a test of `function(comm)`, which must pass on every rank of each (pods, ranks a pod)."""
+
+    def decorate(function):
+        def test():
+            for pods, ranks_per_pod in shapes:
+                check(run(function, pods, ranks_per_pod, flags), range(pods * ranks_per_pod))
+
+        test.on_rank = function
+        return test
+
+    return decorate
+
+
+@functools.cache
+def sidecar_pid():
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(os.environ["PACELINE_SOCKET"])
+        return struct.unpack(
+            "3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        )[0]
+
+
+def marker(name="marker"):
+    """A file through which ranks can signal without making a call. It goes with the job."""
+    return Path(os.environ["PACELINE_SOCKET"]).parents[1] / name
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+    return result
+
+
+def is_gone(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()[0] == "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+
+
+if __name__ == "__main__":
+    target = getattr(importlib.import_module(sys.argv[1]), sys.argv[2])
+    getattr(target, "on_rank", target)(paceline.connect(), *eval(sys.argv[3]))
+    print("passed", os.environ["RANK"])

@@ -1,0 +1,223 @@
+"""Ranks that die, freeze, leave or come late, as real processes."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import jobs
+import network
+import numpy as np
+import paceline
+import pytest
+from jobs import check, marker, on_ranks, run, wait_until
+
+needs_namespaces = pytest.mark.skipif(
+    bool(network.why_unavailable()), reason=f"no network namespaces: {network.why_unavailable()}"
+)
+
+
+def expect(error, ranks, call, text=""):
+    with pytest.raises(error, match=text) as caught:
+        call()
+    assert caught.value.ranks == ranks, caught.value
+
+
+def when_moving(x, action):
+    """Acts once an in-place sum of ones is under way."""
+    threading.Thread(target=lambda: wait_until(lambda: x[0] != 1) and action(), daemon=True).start()
+
+
+def reduce_forever(comm, x, **options):
+    while True:
+        comm.allreduce(x, out=x, **options)
+
+
+def killed(comm, victim, in_call):
+    x = np.ones(1 << 24, np.uint8)
+    side = comm.split(comm.rank == victim)
+    comm.barrier()
+    if comm.rank == victim:
+        die = lambda: os.kill(os.getpid(), signal.SIGKILL)  # noqa: E731
+        when_moving(x, die) if in_call else die()
+    expect(paceline.PeerLostError, [victim], lambda: reduce_forever(comm, x), f"rank {victim} .pod")
+    expect(paceline.PeerLostError, [victim], side.barrier)
+    expect(paceline.PeerLostError, [victim], comm.regroup, "cannot join a new epoch")
+
+
+@pytest.mark.parametrize("shape", [(4, 1), (2, 2)])
+@pytest.mark.parametrize(("victim", "in_call"), [(0, True), (2, False), (3, True)])
+def test_a_killed_trainer_is_named_by_all_others(shape, victim, in_call):
+    job = run(killed, *shape, arguments=(victim, in_call))
+    check(job, [rank for rank in range(4) if rank != victim], status=137)
+    assert f"rank {victim} failed first: it was killed by signal 9" in job.stderr
+
+
+def survive(comm, victim, how):
+    first, per_pod = comm, int(os.environ["LOCAL_WORLD_SIZE"])
+    pod = list(range(victim - victim % per_pod, victim - victim % per_pod + per_pod))
+    survivors = [rank for rank in range(comm.size) if rank not in pod]
+    comm.barrier()
+    if comm.rank == victim:
+        if how == "cut":
+            subprocess.run(["ip", "link", "set", network.INTERFACE, "down"], check=True)
+        else:
+            target = jobs.sidecar_pid() if how == "sidecar" else os.getpid()
+            os.kill(target, signal.SIGSTOP if how == "freeze" else signal.SIGKILL)
+        expect(paceline.PeerLostError, [victim], comm.barrier) if how == "sidecar" else time.sleep(
+            600
+        )
+        sys.exit(1)
+    error, timeout = (paceline.StallError, 1) if how == "freeze" else (paceline.PeerLostError, None)
+    expect(error, [victim], lambda: reduce_forever(comm, np.ones(100_000), timeout=timeout))
+    comm = comm.regroup()
+    assert (comm.epoch, comm.size) == (2, len(survivors))
+    assert comm.allgather(first.rank).tolist() == survivors and survivors[comm.rank] == first.rank
+    assert (comm.allreduce(np.ones(1 << 20)) == comm.size).all()
+    expect(paceline.UsageError, [], first.barrier, "use the one that regroup")
+
+
+@pytest.mark.parametrize(
+    ("victim", "how"), [(0, "kill"), (3, "kill"), (1, "sidecar"), (2, "freeze")]
+)
+def test_with_min_pods_the_survivors_regroup_and_go_on(victim, how):
+    job = run(survive, 4, flags=["--min-pods", "2", "--grace", "1"], arguments=(victim, how))
+    check(job, [rank for rank in range(4) if rank != victim])
+
+
+def test_a_pod_goes_with_any_of_its_ranks():
+    job = run(survive, 3, 2, flags=["--min-pods", "2"], arguments=(3, "kill"))
+    check(job, [0, 1, 4, 5])
+    assert "cannot join a new epoch: rank 3" in job.stderr
+
+
+@needs_namespaces
+def test_a_pod_that_is_cut_off_is_named_and_left_behind():
+    flags = ["--min-pods", "2", "--grace", "1"]
+    check(run(survive, 4, flags=flags, arguments=(2, "cut"), mtu=1500), [0, 1, 3])
+
+
+def big_sum(comm):
+    x = np.arange(3_000_001) + comm.rank
+    np.testing.assert_array_equal(comm.allreduce(x), np.arange(3_000_001) * 3 + 3)
+
+
+@needs_namespaces
+@pytest.mark.parametrize("mtu", [1280, 1500, 9000])
+def test_large_calls_cross_a_network_of_any_mtu(mtu):
+    check(run(big_sum, 3, flags=["--lanes", "2"], mtu=mtu), range(3))
+
+
+@on_ranks((4, 1), (2, 2))
+def test_a_timeout_names_the_rank_that_never_came_and_what_it_is_doing(comm):
+    other = comm.split(0)
+    if comm.rank == 2:
+        waiting = other.recv(0, async_op=True)
+        other.send(0, 0)
+        waiting.wait()
+    else:
+        if comm.rank == 0:
+            other.recv(2)
+        else:
+            wait_until(marker(f"in {comm.rank - 1 - (comm.rank == 3)}").exists)
+        handle = comm.allreduce(np.ones(3), timeout=1 if comm.rank == 3 else None, async_op=True)
+        marker(f"in {comm.rank}").touch()
+        expect(
+            paceline.StallError,
+            [2],
+            handle.wait,
+            "rank 2 .* never made the call; rank 2 is in recv",
+        )
+        if comm.rank == 0:
+            other.send(0, 2)
+    expect(paceline.StallError, [2], comm.barrier)
+    assert comm.regroup().allreduce(1) == 4
+
+
+def freezes_in_a_call(comm):
+    x = np.ones(1 << 27, np.uint8)
+    pids = comm.allgather(os.getpid())
+    if comm.rank == 1:
+        when_moving(x, lambda: os.kill(os.getpid(), signal.SIGSTOP))
+    # The first call goes on long after its first tile, so the freeze falls inside it.
+    expect(
+        paceline.StallError,
+        [1],
+        lambda: comm.allreduce(x, out=x, timeout=4),
+        "stopped in the middle",
+    )
+    os.kill(pids[1], signal.SIGCONT) if comm.rank == 0 else None
+
+
+def test_a_rank_that_freezes_inside_a_call_is_named():
+    check(run(freezes_in_a_call, 3), range(3))
+
+
+@on_ranks((3, 1), flags=["--timeout", "2"])
+def test_the_jobs_timeout_applies_to_messages_too(comm):
+    if comm.rank == 0:
+        expect(paceline.StallError, [2], lambda: comm.recv(2), "timed out after 2s")
+    else:
+        expect(paceline.StallError, [2], lambda: comm.recv(0, timeout=100))
+
+
+@on_ranks((4, 1), (2, 2))
+def test_a_rank_that_exits_cleanly_is_lost_only_to_calls_that_it_never_made(comm):
+    pids = comm.allgather(os.getpid())
+    assert (comm.allreduce(np.ones(1 << 20)) == 4).all()
+    if comm.rank == 1:
+        return comm.send(np.arange(3), 3)
+    wait_until(lambda: jobs.is_gone(pids[1]))
+    if comm.rank == 3:
+        assert comm.recv(1).tolist() == [0, 1, 2]
+    expect(paceline.PeerLostError, [1], lambda: comm.recv(1), "exited with status 0")
+    expect(paceline.PeerLostError, [1], lambda: comm.send(np.ones(1), 1))
+    expect(paceline.PeerLostError, [1], comm.barrier, "without making collective 3 of the world")
+
+
+@on_ranks((3, 1))
+def test_closing_a_group_or_regrouping_fails_the_others_later_calls(comm):
+    group = comm.split(0)
+    if comm.rank == 2:
+        group.close()
+    else:
+        expect(paceline.PeerLostError, [2], group.barrier, "closed the communicator")
+    comm.barrier()
+    if comm.rank != 0:
+        expect(paceline.PeerLostError, [0], comm.barrier, r"called regroup\(\)")
+    assert comm.regroup().allgather(comm.rank).tolist() == [0, 1, 2]
+
+
+def passes_on(comm):
+    trio = comm.split(None if comm.rank == 3 else 0)
+    if trio:
+        trio.allreduce(np.ones(1 + (comm.rank == 1)))
+    expect(paceline.MismatchError, [1], comm.barrier)
+
+
+def test_ranks_that_exit_because_of_a_verdict_pass_it_on():
+    job = run(passes_on, 4)
+    check(job, [3], status=1)
+    assert "at fault: rank 1" in job.stderr.split("failed first")[1]
+
+
+@on_ranks((3, 1))
+def test_ctrl_c_cancels_the_call_and_the_others_see_that_rank_as_lost(comm):
+    if comm.rank == 1:
+        handle = comm.recv(0, async_op=True)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.5)
+            handle.wait()
+    expect(paceline.PeerLostError, [1], comm.barrier, "was interrupted in recv")
+    assert comm.regroup().allreduce(1) == 3
+
+
+@on_ranks((1, 1))
+def test_a_frozen_sidecar_does_not_hang_its_rank(comm):
+    os.kill(jobs.sidecar_pid(), signal.SIGSTOP)
+    wait_until(lambda: " T " in open(f"/proc/{jobs.sidecar_pid()}/stat").read())  # noqa: SIM115
+    expect(paceline.StallError, [0], lambda: comm.barrier(timeout=0.1), "stopped answering")
+    os.kill(jobs.sidecar_pid(), signal.SIGCONT)

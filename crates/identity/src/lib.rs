@@ -5,8 +5,11 @@
 
 use std::{fmt, sync::Arc};
 
-use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
 use paceline_protocol::roster::PublicKey;
+use ring::{
+    rand::SystemRandom,
+    signature::{Ed25519KeyPair, KeyPair},
+};
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig,
     SignatureScheme,
@@ -14,7 +17,7 @@ use rustls::{
         AlwaysResolvesClientRawPublicKeys, Resumption,
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
     },
-    crypto::{CryptoProvider, aws_lc_rs as backend, verify_tls13_signature_with_raw_key},
+    crypto::{CryptoProvider, ring as backend, verify_tls13_signature_with_raw_key},
     pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime},
     server::{
         AlwaysResolvesServerRawPublicKeys,
@@ -40,13 +43,19 @@ pub struct Identity {
 
 impl Identity {
     pub fn generate() -> Result<Self, Error> {
-        let pair = Ed25519KeyPair::generate().map_err(|_| Error::FailedToGetRandomBytes)?;
-        let document = pair.to_pkcs8v1().map_err(|error| Error::General(error.to_string()))?;
+        let document = Ed25519KeyPair::generate_pkcs8(&SystemRandom::new())
+            .map_err(|_| Error::FailedToGetRandomBytes)?;
+        let pair = Ed25519KeyPair::from_pkcs8(document.as_ref())
+            .map_err(|error| Error::General(error.to_string()))?;
         let signer = backend::sign::any_eddsa_type(&PrivatePkcs8KeyDer::from(document.as_ref()))?;
         let info = CertificateDer::from([&KEY_PREFIX, pair.public_key().as_ref()].concat());
         let public = key_in(&info)?;
         // The fastest suite, and the one that QUIC's first packets need anyway.
         let cipher_suites = vec![backend::cipher_suite::TLS13_AES_128_GCM_SHA256];
+        #[allow(
+            deprecated,
+            reason = "the key exchange is X25519, not post-quantum; the docs say so"
+        )]
         let provider = Arc::new(CryptoProvider { cipher_suites, ..backend::default_provider() });
         Ok(Self { provider, key: Arc::new(CertifiedKey::new(vec![info], signer)), public })
     }

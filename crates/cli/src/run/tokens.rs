@@ -3,9 +3,10 @@
 
 use std::{net::IpAddr, sync::Arc};
 
-use aws_lc_rs::{constant_time::verify_slices_are_equal, rand};
 use paceline_coordinator::{Admission, Authenticator, Job};
 use paceline_core::PodIndex;
+use ring::rand::{SecureRandom, SystemRandom};
+use subtle::ConstantTimeEq;
 
 pub struct Tokens {
     job: Arc<Job>,
@@ -16,7 +17,8 @@ impl Tokens {
     pub fn new(job: Arc<Job>, pods: u32) -> anyhow::Result<Self> {
         let secret = |_| {
             let mut bytes = [0; 32];
-            rand::fill(&mut bytes)
+            SystemRandom::new()
+                .fill(&mut bytes)
                 .map_err(|_| anyhow::anyhow!("the system has no random numbers"))?;
             Ok(hex::encode(bytes))
         };
@@ -26,8 +28,7 @@ impl Tokens {
 
 impl Authenticator for Tokens {
     async fn admit(&self, token: &str, from: IpAddr) -> Result<Admission, String> {
-        let is_token =
-            |secret: &String| verify_slices_are_equal(secret.as_bytes(), token.as_bytes()).is_ok();
+        let is_token = |secret: &String| secret.as_bytes().ct_eq(token.as_bytes()).into();
         let index =
             self.secrets.iter().position(is_token).ok_or("its token is not one of this job's")?;
         let node = rustix::system::uname().nodename().to_string_lossy().into_owned();

@@ -1,0 +1,204 @@
+//! Random calls, and their results as a plain loop gives them.
+
+use std::time::Duration;
+
+use paceline_core::{ArraySpec, DType, Op, Rank};
+use paceline_protocol::{Fault, GroupId, Operation, Reply};
+use rand::{RngExt, seq::IndexedRandom};
+
+use crate::cluster::{Cluster, Ticket};
+
+/// On both sides of each change of algorithm, in elements of four bytes.
+const LENGTHS: [usize; 9] = [0, 1, 7, 300, 8192, 8193, 16_385, 70_001, 300_007];
+
+#[derive(Clone)]
+pub struct Group {
+    pub id: GroupId,
+    pub members: Vec<usize>,
+}
+
+/// One rank's call, and what it must give if it succeeds.
+pub struct Expected {
+    pub rank: usize,
+    pub ticket: Ticket,
+    values: Option<Vec<u32>>,
+}
+
+impl Expected {
+    pub fn settle(self, cluster: &mut Cluster) -> Result<(), Fault> {
+        let data = match cluster.wait(self.ticket)? {
+            Reply::Array { data, .. } => data,
+            _ => None,
+        };
+        assert!(
+            data.as_deref() == self.values.as_deref().map(bytes).as_deref(),
+            "rank {} got wrong data",
+            self.rank
+        );
+        Ok(())
+    }
+}
+
+fn bytes(values: &[u32]) -> Vec<u8> {
+    bytemuck::cast_slice(values).to_vec()
+}
+
+fn values(salt: u32, rank: usize, len: usize) -> Vec<u32> {
+    (0..len as u32)
+        .map(|index| (index ^ salt).wrapping_mul(2 * rank as u32 + 0x9e37_79b1))
+        .collect()
+}
+
+fn spec(len: usize) -> ArraySpec {
+    ArraySpec::new(DType::UInt32, &[len as u64])
+}
+
+impl Group {
+    pub fn world(cluster: &Cluster) -> Self {
+        Self { id: GroupId::WORLD, members: (0..cluster.size()).collect() }
+    }
+
+    pub fn without(&self, rank: usize) -> Vec<usize> {
+        self.members.iter().copied().filter(|member| *member != rank).collect()
+    }
+
+    /// An allreduce by some of the members, whose result counts all of them.
+    pub fn allreduce(
+        &self,
+        cluster: &mut Cluster,
+        callers: &[usize],
+        len: usize,
+        timeout: Option<Duration>,
+    ) -> Vec<Expected> {
+        let (salt, mut sum) = (cluster.rng.random(), vec![0u32; len]);
+        for &rank in &self.members {
+            sum.iter_mut()
+                .zip(values(salt, rank, len))
+                .for_each(|(total, value)| *total = total.wrapping_add(value));
+        }
+        let call = |&rank: &usize| {
+            let operation = Operation::Allreduce { array: spec(len), op: Op::Sum };
+            let ticket = cluster.call(
+                rank,
+                self.id,
+                operation,
+                Some(bytes(&values(salt, rank, len))),
+                timeout,
+            );
+            Expected { rank, ticket, values: Some(sum.clone()) }
+        };
+        callers.iter().map(call).collect()
+    }
+
+    /// Starts one collective, or one message, of any kind and size.
+    pub fn anything(&self, cluster: &mut Cluster) -> Vec<Expected> {
+        let length = |cluster: &mut Cluster| *LENGTHS.choose(&mut cluster.rng).expect("lengths");
+        let (len, salt) = (length(cluster), cluster.rng.random());
+        let [first, second] = [(); 2].map(|()| cluster.rng.random_range(0..self.members.len()));
+        let (source, data) = (Rank(first as u32), values(salt, first, len));
+        let call = |cluster: &mut Cluster, at: usize, operation, input: Option<&[u32]>, values| {
+            let rank = self.members[at];
+            Expected {
+                rank,
+                ticket: cluster.call(rank, self.id, operation, input.map(bytes), None),
+                values,
+            }
+        };
+        let everyone = 0..self.members.len();
+        match cluster.rng.random_range(0..6) {
+            0 => everyone.map(|at| call(cluster, at, Operation::Barrier, None, None)).collect(),
+            1 => everyone
+                .map(|at| {
+                    let array = (at == first || cluster.rng.random()).then(|| spec(len));
+                    let operation = Operation::Broadcast { root: source, array };
+                    call(cluster, at, operation, (at == first).then_some(&data), Some(data.clone()))
+                })
+                .collect(),
+            2 => {
+                let blocks: Vec<_> = everyone
+                    .clone()
+                    .map(|at| values(salt, at, length(cluster).min(len) / 2))
+                    .collect();
+                let joined = blocks.concat();
+                everyone
+                    .map(|at| {
+                        let out_rows = cluster.rng.random::<bool>().then_some(joined.len() as u64);
+                        let operation =
+                            Operation::Allgather { array: spec(blocks[at].len()), out_rows };
+                        call(cluster, at, operation, Some(&blocks[at]), Some(joined.clone()))
+                    })
+                    .collect()
+            }
+            3 => {
+                let (tag, out) = (
+                    cluster.rng.random_range(0..2),
+                    cluster.rng.random::<bool>().then(|| spec(len)),
+                );
+                vec![
+                    call(
+                        cluster,
+                        first,
+                        Operation::Send { array: spec(len), dst: Rank(second as u32), tag },
+                        Some(&data),
+                        None,
+                    ),
+                    call(
+                        cluster,
+                        second,
+                        Operation::Recv { src: Some(source), tag, array: out },
+                        None,
+                        Some(data.clone()),
+                    ),
+                ]
+            }
+            _ => self.allreduce(cluster, &self.members, len, None),
+        }
+    }
+
+    /// Splits into up to three groups in a random order. Each rank sends itself on its way as soon
+    /// as its own split is done, which may be before the others' are.
+    pub fn split(&self, cluster: &mut Cluster) -> Vec<Self> {
+        let mut choices: Vec<_> = (self.members.iter().enumerate())
+            .map(|(at, &rank)| {
+                let (color, key) = (cluster.rng.random_range(0..3), cluster.rng.random_range(0..4));
+                (
+                    color,
+                    key,
+                    at,
+                    rank,
+                    cluster.call(
+                        rank,
+                        self.id,
+                        Operation::Split { color: Some(color), key: Some(key) },
+                        None,
+                        None,
+                    ),
+                )
+            })
+            .collect();
+        choices.sort();
+        let mut barriers = Vec::new();
+        let groups = choices.chunk_by(|a, b| a.0 == b.0).map(|same| {
+            let mut id = None;
+            for (position, &(.., rank, ticket)) in same.iter().enumerate() {
+                let Ok(Reply::Group(info)) = cluster.wait(ticket) else {
+                    panic!("the split failed")
+                };
+                assert_eq!(
+                    (info.rank.index(), info.size as usize, *id.get_or_insert(info.id)),
+                    (position, same.len(), info.id)
+                );
+                barriers.push(cluster.call(rank, info.id, Operation::Barrier, None, None));
+            }
+            Self {
+                id: id.expect("a member"),
+                members: same.iter().map(|choice| choice.3).collect(),
+            }
+        });
+        let groups = groups.collect();
+        barriers
+            .into_iter()
+            .for_each(|ticket| assert_eq!(cluster.wait(ticket), Ok(Reply::Nothing)));
+        groups
+    }
+}

@@ -26,7 +26,7 @@ def command(function, pods, ranks_per_pod=1, flags=(), arguments=()):
 
 
 def finish(words, **options):
-    return subprocess.run(words, capture_output=True, text=True, timeout=TIME_LIMIT, **options)
+    return subprocess.run(words, capture_output=True, text=True, timeout=TIME_LIMIT, check=False, **options)
 
 
 def run(function, pods, ranks_per_pod=1, flags=(), arguments=(), mtu=None):
@@ -45,7 +45,7 @@ def check(job, ranks, status=0):
 
 
 def on_ranks(*shapes, flags=()):
-    """Makes a test of `function(comm)`, which must pass on every rank of each (pods, ranks a pod)."""
+    """Makes a test of `function(comm)` on every rank of each shape: (pods, ranks a pod)."""
 
     def decorate(function):
         def test():

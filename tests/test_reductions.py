@@ -129,7 +129,7 @@ def test_every_type_and_operator_agrees_with_numpy(comm):
                 assert comm.allgather(result).tobytes() == result.tobytes() * comm.size
                 if index % comm.size != comm.rank:
                     continue
-                if name in FLOATS + COMPLEX:
+                if name in FLOATS + COMPLEX and op not in ("land", "lor"):
                     assert_rounds_to(result, op, rows)
                 else:
                     np.testing.assert_array_equal(result, expected(op, rows), f"{op} of {name}")

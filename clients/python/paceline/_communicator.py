@@ -141,7 +141,7 @@ class Communicator:
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Any:
-        """Fills `x` with the root's, and returns it. Other ranks may pass `None` for a new array."""
+        """Fills `x` with the root's, and returns it. Others may pass `None` for a new array."""
 
         def prepare() -> Prepared:
             index = _integer("root", root)

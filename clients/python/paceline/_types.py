@@ -37,12 +37,13 @@ def name_of(dtype: np.dtype[Any]) -> str:
 def named(name: str) -> np.dtype[Any]:
     description = ast.literal_eval(name) if name[0] in "'[" else name
     try:
-        return np.lib.format.descr_to_dtype(description)
+        dtype: np.dtype[Any] = np.lib.format.descr_to_dtype(description)
     except TypeError:
         try:
-            return np.dtype(getattr(importlib.import_module("ml_dtypes"), description))
+            dtype = np.dtype(getattr(importlib.import_module("ml_dtypes"), description))
         except (ImportError, AttributeError):
             raise UsageError(f"NumPy needs the package ml_dtypes for {description}") from None
+    return dtype
 
 
 def parse(dtype: Any) -> np.dtype[Any]:

@@ -4,10 +4,10 @@ PYTHON ?= python3
 VENV := .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-SOURCES := Cargo.toml Cargo.lock pyproject.toml \
+SOURCES := Cargo.toml Cargo.lock pyproject.toml setup.cfg \
 	$(shell find crates sidecar clients -type f \( -name '*.rs' -o -name '*.py' -o -name '*.pyi' -o -name Cargo.toml \) -not -path '*/tests/*')
 
-.PHONY: demo test lint format bench clean
+.PHONY: demo test lint format openapi bench clean
 
 demo: $(VENV)/installed $(VENV)/group-demo
 	$(VENV)/bin/paceline run -n 4 -- python examples/digits.py
@@ -27,8 +27,13 @@ format: $(VENV)/group-test
 	cargo fmt --all
 	$(VENV)/bin/ruff format
 
+openapi: $(VENV)/installed
+	$(VENV)/bin/paceline run -n 1 -- sh -c 'curl -sS --unix-socket "$$PACELINE_SOCKET" http://paceline/openapi.json' \
+		| $(VENV)/bin/python -m json.tool --indent 1 > docs/openapi.json
+
 bench: $(VENV)/installed $(VENV)/group-bench
 	$(VENV)/bin/python bench/compare.py $(ARGS)
+	$(VENV)/bin/python bench/costs.py
 	$(VENV)/bin/python bench/footprint.py
 
 clean:

@@ -8,8 +8,6 @@ where cores are short, its threads otherwise spin on each other.
 import argparse
 import os
 import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -71,6 +69,7 @@ def measure(comm: paceline.Communicator, size: int, rounds: int) -> tuple[float,
 def rank_main(args: argparse.Namespace) -> None:
     import torch
 
+    os.environ["GLOO_SOCKET_IFNAME"] = network.INTERFACE
     torch.distributed.init_process_group("gloo")
     with paceline.connect() as comm:
         lines = print if comm.rank == 0 else lambda _: None
@@ -92,17 +91,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7, help="turns that each side gets")
     args = parser.parse_args()
     if "PACELINE_SOCKET" in os.environ:
-        return rank_main(args)
-    if reason := network.why_unavailable():
-        sys.exit(f"the benchmark needs network namespaces: {reason}")
-    shape = ["-n", str(args.pods), "--ranks-per-pod", str(args.ranks_per_pod)]
-    job = ["paceline", "run", *shape, *network.RUN_FLAGS, "--", sys.executable, *sys.argv]
-    environment = {
-        **os.environ,
-        "GLOO_SOCKET_IFNAME": network.INTERFACE,
-        "TORCH_CPP_LOG_LEVEL": "ERROR",
-    }
-    sys.exit(subprocess.call([*network.inside(args.pods, args.mtu), *job], env=environment))
+        rank_main(args)
+    else:
+        network.rerun_as_job(args.pods, args.ranks_per_pod, args.mtu)
 
 
 if __name__ == "__main__":

@@ -30,6 +30,16 @@ def inside(pods: int, mtu: int) -> list[str]:
     return [*_UNSHARE, sys.executable, __file__, str(pods), str(mtu)]
 
 
+def rerun_as_job(pods: int, ranks_per_pod: int, mtu: int) -> None:
+    """Runs this program again as every rank of a job in a new network. Exits if that fails."""
+    if reason := why_unavailable():
+        sys.exit(f"the benchmark needs network namespaces: {reason}")
+    shape = ["-n", str(pods), "--ranks-per-pod", str(ranks_per_pod)]
+    job = ["paceline", "run", *shape, *RUN_FLAGS, "--", sys.executable, *sys.argv]
+    if status := subprocess.call([*inside(pods, mtu), *job]):
+        sys.exit(status)
+
+
 def _build(pods: int, mtu: int) -> None:
     # `ip netns` keeps its names under /run, and these should be ours alone.
     subprocess.run(["mount", "-t", "tmpfs", "tmpfs", "/run"], check=True)

@@ -26,7 +26,9 @@ def command(function, pods, ranks_per_pod=1, flags=(), arguments=()):
 
 
 def finish(words, **options):
-    return subprocess.run(words, capture_output=True, text=True, timeout=TIME_LIMIT, check=False, **options)
+    return subprocess.run(
+        words, capture_output=True, text=True, timeout=TIME_LIMIT, check=False, **options
+    )
 
 
 def run(function, pods, ranks_per_pod=1, flags=(), arguments=(), mtu=None):

@@ -53,6 +53,19 @@ def test_an_output_may_overlap_its_input_in_any_way(comm):
         comm.allreduce(x, out=x.T)
         assert_array_equal(x.T, total(side, comm))
 
+        x = grid(side, comm.rank)
+        comm.allreduce_many([x, x], out=[x, x])
+        assert_array_equal(x, total(side, comm))
+
+        x = grid(side, comm.rank)
+        block = np.array_split(np.arange(side), 3)[comm.rank]
+        assert_array_equal(comm.reduce_scatter(x, out=x[: len(block)]), total(side, comm)[block])
+
+        x, third = grid(side, comm.rank)[: side // 3 * 3], side // 3
+        comm.alltoall(x, out=x)
+        mine = np.s_[comm.rank * third : (comm.rank + 1) * third]
+        assert_array_equal(x, np.concatenate([grid(side, rank)[mine] for rank in range(3)]))
+
         joined = np.zeros((3 * side, side), np.int32)
         joined[:side] = grid(side, comm.rank)
         comm.allgather(joined[:side], out=joined)
@@ -123,8 +136,8 @@ def test_calls_that_only_move_bytes_take_any_fixed_size_type(comm):
     ]
     for x in samples:
         received = comm.broadcast(x if comm.rank == 0 else None)
-        assert (received.dtype, received.tolist()) == (x.dtype, x.tolist())
-        assert comm.allgather(x).tolist() == x.tolist() * 2
+        assert_array_equal(received, x, strict=True)
+        assert_array_equal(comm.allgather(x), np.concatenate([x, x]))
         with pytest.raises(
             paceline.UsageError, match=r"cannot be reduced; the types are bool, int8"
         ):

@@ -2,10 +2,12 @@
 
 import gc
 import os
+import re
 import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jobs
 import numpy as np
@@ -186,20 +188,36 @@ def test_a_forked_child_cannot_use_or_end_its_parents_session(comm):
 
 
 @on_ranks((2, 1))
-def test_closed_groups_and_freed_arrays_leave_nothing_in_the_sidecar(comm):
-    def resources():
-        comm.barrier()
-        process = f"/proc/{jobs.sidecar_pid()}"
-        with open(f"{process}/maps") as maps:
-            return len(os.listdir(f"{process}/fd")), maps.read().count("memfd:")
+def test_closed_groups_and_freed_arrays_leave_descriptors_and_memory_level(comm):
+    def churn(times):
+        for _ in range(times):
+            with comm.split(0) as group:
+                group.allreduce(comm.empty(1, "int8"))
+                group.group(paceline.Grouping.all(2)).sendrecv(
+                    np.ones(9), 1 - comm.rank, 1 - comm.rank
+                )
+        with paceline.connect() as second:
+            second.barrier()
 
-    before = jobs.sidecar_pid() and resources()
-    for _ in range(4200):
-        with comm.split(0) as group:
-            group.allreduce(comm.empty(1, "int8"))
-    with paceline.connect() as second:
-        second.barrier()
-    jobs.wait_until(lambda: comm.allreduce(resources() <= before, "land"))
+    def resources():
+        """Descriptors, shared mappings and KiB of memory, of this process and of its sidecar."""
+        comm.barrier()
+        return np.array(
+            [
+                [
+                    len(list((process / "fd").iterdir())),
+                    (process / "maps").read_text().count("memfd:"),
+                    int(re.search(r"RssAnon:\s*(\d+)", (process / "status").read_text())[1]),
+                ]
+                for process in (Path("/proc/self"), Path(f"/proc/{jobs.sidecar_pid()}"))
+            ]
+        )
+
+    churn(500)
+    before = resources()
+    # More than the limit on open communicators, and enough that 300 bytes left by each would show.
+    churn(8000)
+    jobs.wait_until(lambda: comm.allreduce((resources() <= before + [0, 0, 2300]).all(), "land"))
 
 
 def test_outside_a_job_there_is_a_world_of_one():
@@ -211,6 +229,15 @@ def test_outside_a_job_there_is_a_world_of_one():
             test_messages_match_by_sender_and_tag_in_order,
         ):
             test.on_rank(comm)
+        x = np.arange(6.0).reshape(2, 3).T
+        for call in (comm.reduce, comm.reduce_scatter, comm.gather, comm.scatter, comm.alltoall):
+            assert_array_equal(call(x), x, strict=True)
+        for call in (comm.allreduce_many, comm.reduce_scatter_many, comm.allgather_many):
+            assert [each.tolist() for each in call([x, [1]])] == [x.tolist(), [1]]
+        assert_array_equal(comm.redistribute(x, 0, -1), x)
+        assert_array_equal(comm.reshape(x, (2, -1)), x.reshape(2, 3))
+        assert_array_equal(comm.sendrecv(x, 0, 0), x)
+        assert comm.group("data").size == comm.group(paceline.Grouping(1)).size == 1
         assert comm.allreduce(np.array([-3, 0]), "sum_squares").tolist() == [9, 0]
         assert comm.split(1).size == 1 and comm.split(None) is None and comm.regroup().epoch == 2
         with pytest.raises(paceline.StallError):

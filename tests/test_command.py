@@ -64,7 +64,7 @@ def test_a_job_fails_once_fewer_than_min_pods_remain():
         ("run -n 2 --timeout soon -- true", "a number of seconds"),
         ("run -n 2 --pod-wrapper no-such-wrapper -- true", 'cannot start "no-such-wrapper"'),
         ("run -n 2 --pod-wrapper false -- true", "its sidecar exited with status 1"),
-        ("bench alltogether", "allreduce, allgather, broadcast"),
+        ("bench alltogether", "allreduce, allgather, reduce_scatter"),
         ("bench --sizes 4X", "such as 8, 4K or 64M"),
     ],
 )
@@ -145,7 +145,14 @@ def test_launch_starts_ranks_beside_a_sidecar_and_reports_their_failure():
 
 
 @pytest.mark.parametrize(
-    ("collective", "factor"), [("allreduce", 4 / 3), ("AllGather", 2 / 3), ("broadcast", 1)]
+    ("collective", "factor"),
+    [
+        ("allreduce", 4 / 3),
+        ("AllGather", 2 / 3),
+        ("reduce_scatter", 2 / 3),
+        ("broadcast", 1),
+        ("alltoall", 2 / 3),
+    ],
 )
 def test_bench_reports_bandwidths_and_no_wrong_values(collective, factor):
     bench = [

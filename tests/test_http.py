@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 import paceline
 import pytest
-from jobs import on_ranks
+from jobs import ROOT, on_ranks
 from numpy.testing import assert_array_equal
 
 NPY, RAW = {"Content-Type": "application/x-npy"}, {"Content-Type": "application/octet-stream"}
@@ -69,7 +69,7 @@ def test_curl_meets_python_in_one_call(comm):
         assert json.loads(subprocess.check_output(line, shell=True)) == [6, 12, 18]
 
 
-@on_ranks((2, 2))
+@on_ranks((2, 2), flags=["--group", "data=:2"])
 def test_every_call_works_over_http(comm):
     rank = comm.rank
     me = value(request("GET", "/v1/self"))
@@ -79,11 +79,39 @@ def test_every_call_works_over_http(comm):
         "local_rank": rank % 2,
         "pod": rank // 2,
         "epoch": 1,
-        "groups": {"world": {"rank": rank, "size": 4}},
+        "groups": {"world": {"rank": rank, "size": 4}, "data": {"rank": rank // 2, "size": 2}},
     }
     assert value(post("allreduce?op=MAX&dtype=I32", f"[[{rank}], [0]]")) == [[3], [0]]
     assert value(post("allgather?dtype=uint8", json.dumps([rank] * rank))) == [1, 2, 2, 3, 3, 3]
     assert value(post("broadcast?root=3", "2.5" if rank == 3 else [None, "null", "0"][rank])) == 2.5
+    for call, whole in [("reduce?op=max&root=1", [3]), ("gather?root=1", [0, 1, 2, 3])]:
+        reply = post(call, f"[{rank}]")
+        assert value(reply) == whole if rank == 1 else reply.status == 204
+    assert (
+        value(post("reduce-scatter?reproducible=true", "[1, 2, 3]")) == [[4], [8], [12], []][rank]
+    )
+    assert value(post("allreduce?compress=bf16", "[1.5]", group="data")) == [3]
+    assert (
+        value(post("scatter?root=2", "[5, 6, 7, 8, 9]" if rank == 2 else None))
+        == [[5, 6], [7], [8], [9]][rank]
+    )
+    assert (
+        value(post("alltoall?counts=2,0,0,1", f"[{rank}, 8, 9]"))
+        == [[0, 8, 1, 8, 2, 8, 3, 8], [], [], [9] * 4][rank]
+    )
+    whole = np.arange(400_000.0).reshape(400, 1000)
+    shard = npy(np.array_split(whole, 4)[rank])
+    assert_array_equal(
+        value(post("redistribute?from_axis=0&to_axis=-1", shard, NPY)), np.hsplit(whole, 4)[rank]
+    )
+    assert_array_equal(
+        value(post("reshape?shape=10,-1", shard, NPY)),
+        np.array_split(whole.reshape(10, -1), 4)[rank],
+    )
+    assert_array_equal(
+        value(post(f"sendrecv?dst={3 - rank}&src={3 - rank}", shard, NPY)),
+        np.split(whole, 4)[3 - rank],
+    )
     assert post("barrier?label=a%20b&timeout=60").status == 204
 
     assert post(f"send?dst={3 - rank}&tag=5&dtype=bool", "[true, 0]").status == 204
@@ -151,9 +179,14 @@ def test_bad_requests_name_the_cause_and_the_choices(comm):
         ("allreduce?opp=sum", "[1]", None, "allreduce takes op, dtype"),
         ("allreduce?op=sum&op=max", "[1]", None, "given twice"),
         ("allreduce?timeout=soon", "[1]", None, "timeout must be a number of seconds"),
-        ("allreduse", "[1]", None, "the calls are allreduce, broadcast"),
+        ("allreduse", "[1]", None, "the calls are allreduce, reduce, reduce-scatter"),
         ("broadcast?root=1", "[1]", None, "root must be a rank from 0 to 0"),
         ("send", "[1]", None, "needs the parameter dst"),
+        ("sendrecv?dst=0", "[1]", None, "needs the parameter src"),
+        ("alltoall?counts=2", "[1]", None, "counts add up to 2"),
+        ("alltoall?counts=-1", "[1]", None, "counts must be lengths"),
+        ("redistribute?from_axis=1&to_axis=0", "[1]", None, "from_axis is 1"),
+        ("reduce?reproducible=maybe", "[1]", None, "true or false"),
         ("barrier", "[1]", None, "takes no body"),
         ("allreduce", "", None, "not JSON"),
         ("allreduce", "[1] [2]", None, "not JSON"),
@@ -182,7 +215,7 @@ def test_bad_requests_name_the_cause_and_the_choices(comm):
     for call, body, headers, text in cases:
         answer = problem(post(call, body, headers), 400)
         assert text in answer["detail"] and answer["ranks"] == [], (call, answer)
-    assert "use world" in problem(post("barrier", group="everyone"), 400)["detail"]
+    assert "the job's groups are world" in problem(post("barrier", group="everyone"), 400)["detail"]
     assert (
         "256 MiB"
         in problem(post("allreduce", None, {"Content-Length": str(1 << 40)}), 413)["detail"]
@@ -194,6 +227,25 @@ def test_bad_requests_name_the_cause_and_the_choices(comm):
         in problem(request("GET", "/v1/session", None, {"Upgrade": "x/9"}), 426)["detail"]
     )
     assert value(post("allreduce", "[1]")) == [1]
+
+
+@on_ranks((1, 1))
+def test_the_openapi_document_is_valid_current_and_names_only_real_routes(comm):
+    import openapi_spec_validator
+
+    document = value(request("GET", "/openapi.json"))
+    openapi_spec_validator.validate(document)
+    assert document == json.loads((ROOT / "docs/openapi.json").read_text()), "run `make openapi`"
+    calls = problem(post("unknown"), 400)["detail"].split("the calls are ")[1].split(", ")
+    python_only = {"allreduce_many", "reduce_scatter_many", "allgather_many", "group", "empty"}
+    public = {name for name in vars(paceline.Communicator) if not name.startswith("_")}
+    assert {call.replace("-", "_") for call in calls} == public - python_only
+    others = {"/v1/self", "/v1/session", "/openapi.json"}
+    assert set(document["paths"]) == others | {f"/v1/groups/{{group}}/{call}" for call in calls}
+    for path, methods in document["paths"].items():
+        for method in methods:
+            status = request(method.upper(), path.replace("{group}", "world") + "?unknown=1").status
+            assert status not in (404, 405), path
 
 
 @on_ranks((3, 1))

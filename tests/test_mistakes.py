@@ -77,6 +77,64 @@ def test_sizes_that_do_not_fit_together_are_a_mismatch(comm):
     expect_mismatch(comm, message, [0, 3], "float64[100000]", "float64[7]")
 
 
+@on_ranks((4, 1), (2, 2))
+def test_shards_lists_and_options_that_differ_name_the_rank_and_change_no_input(comm):
+    odd, everyone = comm.rank == 2, [0, 1, 2, 3]
+    for rows in (4, 40_000):
+        x = np.ones((rows, 4))
+        cases = [
+            (lambda g, x=x: g.reduce(x, root=int(odd)), [2], "root=1"),
+            (
+                lambda g, x=x: g.reduce_scatter(x[odd:]),
+                [2],
+                f"reduce_scatter(float64[{rows - 1}, 4]",
+            ),
+            (lambda g, x=x: g.allreduce(x, reproducible=odd), [2], "reproducible=True"),
+            (
+                lambda g, x=x: g.allreduce(x, compress="bf16" if odd else None),
+                [2],
+                "compress=bfloat16",
+            ),
+            (lambda g, x=x: g.gather(x[:, odd:]), [2], "gather(float64[any, 3], root=0)"),
+            (lambda g, x=x: g.scatter(x, root=2 * odd), [2], "root=2"),
+            (
+                lambda g, x=x: g.scatter(x, out=np.ones((len(x) // 4, 4), "f" if odd else "d")),
+                [2],
+                "float32",
+            ),
+            (
+                lambda g, x=x: g.alltoall(x, out=np.ones((len(x) + odd, 4))),
+                [2],
+                f"out is float64[{rows + 1}, 4]",
+            ),
+            (lambda g, x=x: g.redistribute(x, 0, 1 - odd), [2], "to_axis=0"),
+            (lambda g, x=x: g.redistribute(x[odd:], 1, 0), [2], f"float64[{rows - 1}, any]"),
+            (
+                lambda g, x=x: g.redistribute(x, 0, 1, out=np.ones((4 * len(x), 2))),
+                everyone,
+                "adds up to 8",
+            ),
+            (lambda g, x=x: g.reshape(x, (7, -1)), everyone, "do not fill the shape [7, -1]"),
+            (
+                lambda g, x=x: g.allreduce_many([x, x[0]][:: -1 if odd else 1]),
+                [2],
+                "fused from 2 arrays",
+            ),
+            (
+                lambda g, x=x: g.allreduce_many([x[0]] * 20 + [x.T if odd else x.ravel()]),
+                [2],
+                "21 arrays",
+            ),
+            (lambda g, x=x: g.allgather_many([x.view("i8") if odd else x]), [2], "int64[4]"),
+        ]
+        for call, ranks, text in cases:
+            expect_mismatch(comm, call, ranks, text)
+        assert (x == 1).all()
+    with pytest.raises(paceline.MismatchError, match=r"out\[0\] on rank 2") as caught:
+        comm.split(0, -comm.rank).allgather_many([np.ones(1)], out=[np.ones(4 + odd)])
+    assert caught.value.ranks == [2]
+
+
 @on_ranks((4, 1))
 def test_a_groups_error_names_world_ranks_and_spares_other_groups(comm):
     group = comm.split(None if comm.rank == 0 else 0, key=-comm.rank)
@@ -107,6 +165,24 @@ def test_usage_errors_name_the_choices_and_leave_the_communicator_usable(comm):
         "elements share memory": lambda: comm.allreduce(
             x, out=np.lib.stride_tricks.as_strided(x, strides=[0])
         ),
+        "counts add up to 4, but x has 3 rows": lambda: comm.alltoall(x, counts=[2, 2]),
+        "counts has 3 entries, but there are 2 ranks": lambda: comm.alltoall(x, counts=[1, 1, 1]),
+        "counts cannot hold -1": lambda: comm.alltoall(x, counts=[4, -1]),
+        "x has 3 rows, which 2 ranks do not divide": lambda: comm.alltoall(x),
+        "to_axis is -2, but x is": lambda: comm.redistribute(x, 0, -2),
+        "from_axis is 0, but x is": lambda: comm.redistribute(1.0, 0, 0),
+        "of which one may be -1": lambda: comm.reshape(x, (-1, -1)),
+        "root must be a rank from 0 to 1, not 3": lambda: comm.reduce(x, root=3),
+        "root must be a rank from 0 to 1, not 4": lambda: comm.gather(x, root=4),
+        "scatter needs an array": lambda: comm.scatter(None, root=comm.rank),
+        "src must be a rank": lambda: comm.sendrecv(x, 0, 2),
+        "cannot be the allgather": lambda: comm.allgather(x, out=np.ones((6, 1))),
+        r"out is float64.3., but the result is float64.[12]": lambda: comm.reduce_scatter(x, out=x),
+        "xs must be a list of arrays": lambda: comm.allreduce_many(x),
+        "out has 1 arrays, but xs has 2": lambda: comm.allreduce_many([x, x], out=[x]),
+        "mean is not defined for int64": lambda: comm.allreduce_many([x, [1]], "mean"),
+        "compress can only be bfloat16": lambda: comm.allreduce(x, compress="int8"),
+        "compress is for floats": lambda: comm.allreduce([1], compress="bfloat16"),
         "not NoneType": lambda: comm.allreduce(None),
         "vary in size": lambda: comm.allgather(np.array([{}])),
         "x is no array": lambda: comm.allreduce([[1], [2, 3]]),

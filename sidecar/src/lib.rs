@@ -20,6 +20,7 @@ use std::{
     time::Duration,
 };
 
+use paceline_core::NamedGrouping;
 use paceline_identity::Identity;
 use paceline_protocol::{
     LocalRank,
@@ -42,6 +43,7 @@ pub struct Config {
     pub coordinator: SocketAddr,
     pub coordinator_key: PublicKey,
     pub token_file: PathBuf,
+    pub groups: Vec<NamedGrouping>,
     pub lanes: usize,
     /// For calls that set none.
     pub timeout: Duration,
@@ -82,6 +84,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
             host: host.clone(),
             uploads: uploads.clone(),
             timeout: config.timeout,
+            groups: config.groups.as_slice().into(),
         };
         tasks.spawn(api::serve(socket, door));
     }

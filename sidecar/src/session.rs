@@ -9,7 +9,6 @@ use std::{
     sync::Arc,
 };
 
-use paceline_core::ArraySpec;
 use paceline_engine::{Call, CallId, ClientId, Engine, Input, Memory, Output};
 use paceline_protocol::{
     LocalRank, Malformed, limits,
@@ -35,6 +34,10 @@ struct Region {
 }
 
 impl Memory for Region {
+    fn bytes(&self) -> usize {
+        self.memory.bytes() - self.start
+    }
+
     fn read(&self, offset: usize, len: usize) -> &[u8] {
         self.memory.read(self.start + offset, len)
     }
@@ -151,25 +154,21 @@ impl Session {
     }
 
     fn call(&self, request: CallRequest) -> Result<Call, Ended> {
-        let CallRequest { call, epoch, group, operation, label, timeout, input, output } = request;
+        let CallRequest { call, epoch, group, operation, remarks, timeout, input, output } =
+            request;
         let input = match input {
             Place::Nowhere => Input::Nothing,
-            Place::Inline(data)
-                if operation.array().is_some_and(|array| array.bytes() == data.len() as u64) =>
-            {
-                Input::Owned(data)
-            }
-            Place::Inline(_) => return Err(malformed("an input of the wrong size")),
+            Place::Inline(data) => Input::Owned(data),
             Place::Private => Input::Streamed,
             Place::Shared { buffer, offset_bytes } => {
-                Input::Shared(self.region(buffer, offset_bytes, operation.array())?)
+                Input::Shared(self.region(buffer, offset_bytes)?)
             }
         };
         let output = match output {
             Place::Nowhere | Place::Inline(_) => Output::Nothing,
             Place::Private => Output::Streamed,
             Place::Shared { buffer, offset_bytes } => {
-                Output::Shared(self.region(buffer, offset_bytes, operation.output().as_ref())?)
+                Output::Shared(self.region(buffer, offset_bytes)?)
             }
         };
         let id = CallId { client: self.id, number: call };
@@ -179,21 +178,17 @@ impl Session {
             epoch: Some(epoch),
             group,
             operation,
-            label,
+            remarks,
             timeout,
             input,
             output,
         })
     }
 
-    fn region(
-        &self,
-        buffer: u64,
-        offset_bytes: u64,
-        array: Option<&ArraySpec>,
-    ) -> Result<Box<dyn Memory>, Ended> {
-        let end = array.map_or(u64::MAX, |array| offset_bytes.saturating_add(array.bytes()));
-        let memory = self.buffers.get(&buffer).filter(|memory| end <= memory.bytes() as u64);
+    /// The rest of a buffer. The engine checks that the call's array fits there.
+    fn region(&self, buffer: u64, offset_bytes: u64) -> Result<Box<dyn Memory>, Ended> {
+        let memory =
+            self.buffers.get(&buffer).filter(|memory| offset_bytes <= memory.bytes() as u64);
         let memory = memory.ok_or_else(|| malformed("an array outside its shared buffer"))?.clone();
         Ok(Box::new(Region { memory, start: offset_bytes as usize }))
     }

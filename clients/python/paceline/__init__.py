@@ -6,6 +6,7 @@
 
 from paceline._communicator import Communicator, connect
 from paceline._errors import Error, MismatchError, PeerLostError, StallError, UsageError
+from paceline._grouping import Grouping
 from paceline._handle import Handle
 from paceline._native import VERSION as _VERSION
 
@@ -14,6 +15,7 @@ __version__: str = _VERSION
 __all__ = [
     "Communicator",
     "Error",
+    "Grouping",
     "Handle",
     "MismatchError",
     "PeerLostError",

@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 import math
-import numbers
-import operator
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline import _arrays, _native, _types
+from paceline import _arrays, _native, _requests, _types
+from paceline._arguments import integer, lengths, method, optional, seconds, text
 from paceline._errors import UsageError
+from paceline._grouping import Grouping
 from paceline._handle import Handle
 from paceline._native import Request
+from paceline._requests import producing
 
 if TYPE_CHECKING:
-    # A request, and what makes the call's result of its outcome.
-    Prepared = tuple[Request, Callable[[_native.Outcome], Any]]
-
-A = TypeVar("A")
+    from paceline._requests import Prepared
 
 
 def connect(*, timeout: float | None = None) -> Communicator:
     """Joins the job that this process is a rank of. Outside a job, gives a world of one."""
-    communicator = _communicator(_native.connect(_seconds(timeout)).wait())
+    communicator = _communicator(_native.connect(seconds(timeout)).wait())
     assert communicator is not None
     return communicator
 
@@ -36,6 +34,7 @@ class Communicator:
     All ranks make a group's collectives in the same order. Each call takes a `timeout` in seconds.
     A collective also takes a `label` that all ranks must share. With `async_op=True`, a call
     returns a `Handle` at once. A call that returns an array takes `out`, and returns that.
+    A *block* is this rank's part of axis 0, as `numpy.array_split` cuts it.
     """
 
     __module__ = "paceline"
@@ -64,34 +63,14 @@ class Communicator:
         """Frees the communicator, once its running calls are done."""
         self._native = None
 
-    @overload
-    def allreduce(
-        self,
-        x: A,
-        op: str = ...,
-        *,
-        out: Any = ...,
-        label: str | None = ...,
-        timeout: float | None = ...,
-        async_op: Literal[False] = ...,
-    ) -> A: ...
-    @overload
-    def allreduce(
-        self,
-        x: A,
-        op: str = ...,
-        *,
-        out: Any = ...,
-        label: str | None = ...,
-        timeout: float | None = ...,
-        async_op: Literal[True],
-    ) -> Handle[A]: ...
     def allreduce(
         self,
         x: Any,
         op: str = "sum",
         *,
         out: Any = None,
+        reproducible: bool = False,
+        compress: str | None = None,
         label: str | None = None,
         timeout: float | None = None,
         async_op: bool = False,
@@ -99,38 +78,91 @@ class Communicator:
         """The reduction of all ranks' `x`, with the same bits on each. `out` may be `x`."""
 
         def prepare() -> Prepared:
-            source, name = _arrays.readable(x), op if type(op) is str else repr(op)
-            if out is None:
-                result = np.empty(source[0].shape, source[0].dtype)
-                request = Request.allreduce(source, (result, source[1]), name)
-                return request, lambda _: _arrays.like(x, result)
-            target, filled = _arrays.writable(out, "out")
-            return Request.allreduce(source, target, name), lambda _: filled()
+            return _requests.allreduce(x, out, method(op, reproducible, compress))
 
         return self._call(prepare, label, timeout, async_op)
 
-    @overload
-    def broadcast(
+    def reduce(
         self,
         x: Any,
+        op: str = "sum",
         *,
-        root: int = ...,
-        out: Any = ...,
-        label: str | None = ...,
-        timeout: float | None = ...,
-        async_op: Literal[True],
-    ) -> Handle[Any]: ...
-    @overload
-    def broadcast(
+        root: int = 0,
+        out: Any = None,
+        reproducible: bool = False,
+        compress: str | None = None,
+        label: str | None = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """The reduction at the root, and `None` elsewhere."""
+
+        def prepare() -> Prepared:
+            at, how = integer("root", root), method(op, reproducible, compress)
+            target = out if at == self.rank else None
+            return producing(x, target, Request.reduce, how, at, (self.rank, self.size))
+
+        return self._call(prepare, label, timeout, async_op)
+
+    def reduce_scatter(
         self,
         x: Any,
+        op: str = "sum",
         *,
-        root: int = ...,
-        out: Any = ...,
-        label: str | None = ...,
-        timeout: float | None = ...,
-        async_op: bool = ...,
-    ) -> Any: ...
+        out: Any = None,
+        reproducible: bool = False,
+        compress: str | None = None,
+        label: str | None = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """This rank's block of the reduction."""
+
+        def prepare() -> Prepared:
+            how = method(op, reproducible, compress)
+            return producing(x, out, Request.reduce, how, None, (self.rank, self.size))
+
+        return self._call(prepare, label, timeout, async_op)
+
+    def allreduce_many(
+        self,
+        xs: Iterable[Any],
+        op: str = "sum",
+        *,
+        out: Any = None,
+        reproducible: bool = False,
+        compress: str | None = None,
+        label: str | None = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """`allreduce` of each array, fused. `out` is a list too, and may be `xs`."""
+
+        def prepare() -> Prepared:
+            return _requests.reduce_many(xs, out, method(op, reproducible, compress), None)
+
+        return self._call(prepare, label, timeout, async_op)
+
+    def reduce_scatter_many(
+        self,
+        xs: Iterable[Any],
+        op: str = "sum",
+        *,
+        out: Any = None,
+        reproducible: bool = False,
+        compress: str | None = None,
+        label: str | None = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """`reduce_scatter` of each array, fused."""
+
+        def prepare() -> Prepared:
+            how = method(op, reproducible, compress)
+            return _requests.reduce_many(xs, out, how, (self.rank, self.size))
+
+        return self._call(prepare, label, timeout, async_op)
+
     def broadcast(
         self,
         x: Any,
@@ -144,35 +176,10 @@ class Communicator:
         """Fills `x` with the root's, and returns it. Others may pass `None` for a new array."""
 
         def prepare() -> Prepared:
-            index = _integer("root", root)
-            source = _arrays.readable(x) if index == self.rank and x is not None else None
-            if source and (out is None or out is x):
-                return Request.broadcast(source, None, index, self.size), lambda _: x
-            target, result = _output(x, "x") if out is None else _output(out, "out")
-            return Request.broadcast(source, target, index, self.size), result
+            return _requests.broadcast(x, out, integer("root", root), (self.rank, self.size))
 
         return self._call(prepare, label, timeout, async_op)
 
-    @overload
-    def allgather(
-        self,
-        x: A,
-        *,
-        out: Any = ...,
-        label: str | None = ...,
-        timeout: float | None = ...,
-        async_op: Literal[False] = ...,
-    ) -> A: ...
-    @overload
-    def allgather(
-        self,
-        x: A,
-        *,
-        out: Any = ...,
-        label: str | None = ...,
-        timeout: float | None = ...,
-        async_op: Literal[True],
-    ) -> Handle[A]: ...
     def allgather(
         self,
         x: Any,
@@ -183,55 +190,118 @@ class Communicator:
         async_op: bool = False,
     ) -> Any:
         """All ranks' `x`, joined on axis 0 in rank order. Their lengths may differ."""
+        return self._call(lambda: producing(x, out, Request.allgather), label, timeout, async_op)
+
+    def allgather_many(
+        self,
+        xs: Iterable[Any],
+        *,
+        out: Any = None,
+        label: str | None = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """`allgather` of each array, fused."""
+        return self._call(lambda: _requests.allgather_many(xs, out), label, timeout, async_op)
+
+    def gather(
+        self,
+        x: Any,
+        *,
+        root: int = 0,
+        out: Any = None,
+        label: str | None = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """What `allgather` gives, at the root, and `None` elsewhere."""
 
         def prepare() -> Prepared:
-            source = _arrays.readable(x)
-            if out is None:
-                dtype = source[0].dtype
-                return Request.allgather(source, None), lambda o: _arrays.like(x, _new(o, dtype))
-            target, result = _output(out, "out")
-            return Request.allgather(source, target), result
+            at = integer("root", root)
+            return producing(x, out if at == self.rank else None, Request.gather, at, self.size)
 
         return self._call(prepare, label, timeout, async_op)
 
-    @overload
-    def barrier(
+    def scatter(
         self,
+        x: Any,
         *,
-        label: str | None = ...,
-        timeout: float | None = ...,
-        async_op: Literal[False] = ...,
-    ) -> None: ...
-    @overload
-    def barrier(
-        self, *, label: str | None = ..., timeout: float | None = ..., async_op: Literal[True]
-    ) -> Handle[None]: ...
+        root: int = 0,
+        out: Any = None,
+        label: str | None = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """This rank's block of the root's `x`. Other ranks pass `None`."""
+
+        def prepare() -> Prepared:
+            return _requests.scatter(x, out, integer("root", root), (self.rank, self.size))
+
+        return self._call(prepare, label, timeout, async_op)
+
+    def alltoall(
+        self,
+        x: Any,
+        *,
+        counts: Iterable[int] | None = None,
+        out: Any = None,
+        label: str | None = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Sends `counts[i]` rows to rank i, or else equal parts. Returns the rows received."""
+
+        def prepare() -> Prepared:
+            rows = None if counts is None else lengths("counts", counts)
+            return producing(x, out, Request.alltoall, rows)
+
+        return self._call(prepare, label, timeout, async_op)
+
+    def redistribute(
+        self,
+        x: Any,
+        from_axis: int,
+        to_axis: int,
+        *,
+        out: Any = None,
+        label: str | None = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """An array that is sharded on one axis, as blocks of another or of the same.
+
+        Shards may have any lengths. If the ranks give `out`, those arrays' lengths are used.
+        """
+
+        def prepare() -> Prepared:
+            axes = integer("from_axis", from_axis), integer("to_axis", to_axis)
+            return producing(x, out, Request.redistribute, *axes)
+
+        return self._call(prepare, label, timeout, async_op)
+
+    def reshape(
+        self,
+        x: Any,
+        shape: int | Sequence[int],
+        *,
+        out: Any = None,
+        label: str | None = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """An array that is sharded on axis 0, as blocks of the global `shape`, in C order."""
+
+        def prepare() -> Prepared:
+            return producing(x, out, Request.reshape, lengths("shape", shape, least=-1))
+
+        return self._call(prepare, label, timeout, async_op)
+
     def barrier(
         self, *, label: str | None = None, timeout: float | None = None, async_op: bool = False
     ) -> Any:
         """Returns once every rank has called it."""
         return self._call(lambda: (Request.barrier(), lambda _: None), label, timeout, async_op)
 
-    @overload
-    def send(
-        self,
-        x: Any,
-        dst: int,
-        *,
-        tag: int = ...,
-        timeout: float | None = ...,
-        async_op: Literal[False] = ...,
-    ) -> None: ...
-    @overload
-    def send(
-        self,
-        x: Any,
-        dst: int,
-        *,
-        tag: int = ...,
-        timeout: float | None = ...,
-        async_op: Literal[True],
-    ) -> Handle[None]: ...
     def send(
         self,
         x: Any,
@@ -244,31 +314,11 @@ class Communicator:
         """Returns when `x` may be reused, which may be only when it has been received."""
 
         def prepare() -> Prepared:
-            address = _integer("dst", dst), _integer("tag", tag)
+            address = integer("dst", dst), integer("tag", tag)
             return Request.send(_arrays.readable(x), *address, self.size), lambda _: None
 
         return self._call(prepare, None, timeout, async_op)
 
-    @overload
-    def recv(
-        self,
-        src: int | None,
-        *,
-        tag: int = ...,
-        out: Any = ...,
-        timeout: float | None = ...,
-        async_op: Literal[True],
-    ) -> Handle[Any]: ...
-    @overload
-    def recv(
-        self,
-        src: int | None,
-        *,
-        tag: int = ...,
-        out: Any = ...,
-        timeout: float | None = ...,
-        async_op: bool = ...,
-    ) -> Any: ...
     def recv(
         self,
         src: int | None,
@@ -281,9 +331,26 @@ class Communicator:
         """The next message with this tag from `src`. For `None`, `(array, sender)` from anyone."""
 
         def prepare() -> Prepared:
-            target, result = _output(out, "out")
-            request = Request.recv(target, _optional("src", src), _integer("tag", tag), self.size)
-            return request, result if src is not None else lambda o: (result(o), o[1])
+            return _requests.recv(out, optional("src", src), integer("tag", tag), self.size)
+
+        return self._call(prepare, None, timeout, async_op)
+
+    def sendrecv(
+        self,
+        x: Any,
+        dst: int,
+        src: int,
+        *,
+        tag: int = 0,
+        out: Any = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """`send` and `recv` at once. `out` may be `x`."""
+
+        def prepare() -> Prepared:
+            address = integer("dst", dst), integer("src", src), integer("tag", tag)
+            return producing(x, out, Request.sendrecv, *address, self.size)
 
         return self._call(prepare, None, timeout, async_op)
 
@@ -319,9 +386,17 @@ class Communicator:
         """A communicator of the ranks with this color, ordered by key and then by rank."""
 
         def prepare() -> Prepared:
-            return Request.split(_optional("color", color), _optional("key", key)), _communicator
+            return Request.split(optional("color", color), optional("key", key)), _communicator
 
         return self._call(prepare, label, timeout, async_op)
+
+    def group(self, name_or_grouping: str | Grouping) -> Communicator:
+        """This rank's communicator in a named or given grouping. It waits for nobody."""
+        if isinstance(name_or_grouping, Grouping):
+            return Communicator(self._open().group(name_or_grouping._native))
+        if isinstance(name_or_grouping, str):
+            return Communicator(self._open().named_group(name_or_grouping))
+        raise UsageError(f"group takes a name or a Grouping, not {name_or_grouping!r}")
 
     def regroup(self, *, timeout: float | None = None) -> Communicator:
         """The world of a newer epoch, waiting for one if need be. It ends all older communicators.
@@ -335,12 +410,11 @@ class Communicator:
 
     def empty(self, shape: int | Sequence[int], dtype: Any = float) -> NDArray[Any]:
         """An array in memory that is shared with the sidecar, so that calls on it copy nothing."""
-        given = shape if isinstance(shape, Sequence) else [shape]
-        lengths, element = [_integer("shape", length) for length in given], _types.parse(dtype)
-        size = math.prod(lengths) * element.itemsize
-        if min(lengths, default=0) < 0 or size >= 2**63:
+        axes, element = lengths("shape", shape), _types.parse(dtype)
+        size = math.prod(axes) * element.itemsize
+        if size >= 2**63:
             raise UsageError(f"no array can have the shape {shape}")
-        return np.ndarray(lengths, element, self._open().empty(size))
+        return np.ndarray(axes, element, self._open().empty(size))
 
     def _open(self) -> _native.Communicator:
         if self._native is None:
@@ -358,7 +432,7 @@ class Communicator:
         try:
             request, finish = prepare()
             if async_op or label is not None or timeout is not None:
-                request.configure(_text("label", label), _seconds(timeout), bool(async_op))
+                request.configure(text("label", label), seconds(timeout), bool(async_op))
         except Exception:
             native.refuse()
             raise
@@ -366,50 +440,5 @@ class Communicator:
         return Handle(pending, finish) if async_op else finish(pending.wait())
 
 
-def _output(
-    out: Any, argument: str
-) -> tuple[_arrays.Operand | None, Callable[[_native.Outcome], Any]]:
-    if out is None:
-        return None, _new
-    target, filled = _arrays.writable(out, argument)
-    return target, lambda _: filled()
-
-
-def _new(outcome: _native.Outcome, dtype: np.dtype[Any] | None = None) -> NDArray[Any]:
-    assert outcome[0] is not None
-    memory, name, shape = outcome[0]
-    return np.ndarray(shape, _types.named(name) if dtype is None else dtype, memory)
-
-
 def _communicator(outcome: _native.Outcome) -> Communicator | None:
     return None if outcome[2] is None else Communicator(outcome[2])
-
-
-def _integer(name: str, value: Any) -> int:
-    try:
-        integer = operator.index(int(value) if isinstance(value, np.bool_) else value)
-    except TypeError:
-        raise UsageError(f"{name} must be an integer, not {value!r}") from None
-    if not -(2**63) <= integer < 2**63:
-        raise UsageError(f"{name} must fit in 64 bits, and {integer} does not")
-    return integer
-
-
-def _optional(name: str, value: Any) -> int | None:
-    return None if value is None else _integer(name, value)
-
-
-def _text(name: str, value: Any) -> str | None:
-    if value is None:
-        return None
-    if not isinstance(value, str):
-        raise UsageError(f"{name} must be text, not {value!r}")
-    return value.encode(errors="backslashreplace").decode()
-
-
-def _seconds(timeout: Any) -> float | None:
-    if timeout is None:
-        return None
-    if not isinstance(timeout, numbers.Real):
-        raise UsageError(f"timeout must be a number of seconds, not {timeout!r}")
-    return float(timeout)

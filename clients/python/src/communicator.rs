@@ -10,7 +10,7 @@ use paceline::{
 };
 use pyo3::prelude::*;
 
-use crate::{raise, request::Request};
+use crate::{grouping::Grouping, raise, request::Request};
 
 /// How often a wait gives Python's signal handlers a turn.
 const SIGNAL_CHECK: Duration = Duration::from_millis(50);
@@ -47,6 +47,14 @@ impl Communicator {
         Ok(Pending { raw, _arrays: std::mem::take(&mut request.arrays) })
     }
 
+    fn group(&self, grouping: &Grouping) -> PyResult<Self> {
+        self.0.group(grouping.0).map(Self).map_err(raise)
+    }
+
+    fn named_group(&self, name: &str) -> PyResult<Self> {
+        self.0.named_group(name).map(Self).map_err(raise)
+    }
+
     fn refuse(&self) {
         self.0.refuse();
     }
@@ -69,9 +77,9 @@ pub struct Pending {
     _arrays: Vec<Py<PyUntypedArray>>,
 }
 
-/// A new array as its memory, type and shape; the sender; and a new communicator.
+/// New arrays, each as its memory, type and shape; the sender; and a new communicator.
 type Outcome<'py> =
-    (Option<(Bound<'py, PyArray1<u64>>, String, Vec<u64>)>, Option<u32>, Option<Communicator>);
+    (Vec<(Bound<'py, PyArray1<u64>>, String, Vec<u64>)>, Option<u32>, Option<Communicator>);
 
 #[pymethods]
 impl Pending {
@@ -85,13 +93,17 @@ impl Pending {
             py.check_signals().inspect_err(|_| py.detach(|| self.raw.cancel()))?;
         }
         let outcome = self.raw.wait().map_err(raise)?;
-        let array = outcome.array.map(|array| {
+        let arrays = outcome.arrays.into_iter().map(|array| {
             let name = match array.spec.element {
                 Element::Number(dtype) => dtype.to_string(),
                 Element::Opaque { description, .. } => description,
             };
             (PyArray1::from_vec(py, array.words), name, array.spec.shape.to_vec())
         });
-        Ok((array, outcome.sender.map(|rank| rank.0), outcome.communicator.map(Communicator)))
+        Ok((
+            arrays.collect(),
+            outcome.sender.map(|rank| rank.0),
+            outcome.communicator.map(Communicator),
+        ))
     }
 }

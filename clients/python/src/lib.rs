@@ -4,13 +4,15 @@
 //! requests, and waits for calls without the GIL.
 
 mod communicator;
+mod grouping;
 mod request;
 
 use paceline::{Error, ErrorKind};
 use pyo3::prelude::*;
 
 /// Makes the package's exception for an error.
-fn raise(error: Error) -> PyErr {
+fn raise(error: impl Into<Error>) -> PyErr {
+    let error = error.into();
     let class = match error.kind {
         ErrorKind::Usage | ErrorKind::Limit => "UsageError",
         ErrorKind::Mismatch => "MismatchError",
@@ -32,6 +34,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         communicator::{Communicator, Pending, connect},
+        grouping::Grouping,
         request::{Request, type_name},
     };
 

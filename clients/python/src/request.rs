@@ -3,15 +3,20 @@
 
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use paceline::{
-    DType, Error, Op, Rank,
-    raw::{self, ArraySpec, Destination, Element, Layout, Operation, View},
+    DType, Error, Method, Rank,
+    raw::{
+        self, ArraySpec, Destination, Element, Layout, Movement, Operand, Operation, Target, View,
+        Work,
+    },
 };
-use pyo3::prelude::*;
+use pyo3::{prelude::*, pybacked::PyBackedStr, types::PyString};
 
 use crate::raise;
 
 /// An array and its type: a name, or for a type that cannot be reduced a Python literal.
-type Operand<'py> = (Bound<'py, PyUntypedArray>, Bound<'py, pyo3::types::PyString>);
+type Given<'py> = (Bound<'py, PyUntypedArray>, Bound<'py, PyString>);
+/// `op`, `reproducible` and `compress`.
+type How = (PyBackedStr, bool, Option<PyBackedStr>);
 
 #[pyclass(module = "paceline._native")]
 pub struct Request {
@@ -23,124 +28,259 @@ pub struct Request {
 /// The name that a type's alias stands for.
 #[pyfunction]
 pub fn type_name(alias: &str) -> PyResult<&'static str> {
-    alias.parse().map(DType::name).map_err(|invalid| raise(Error::from(invalid)))
-}
-
-fn spec((array, name): &Operand<'_>) -> PyResult<ArraySpec> {
-    let name = name.to_str()?;
-    let element = match name.parse::<DType>() {
-        Ok(dtype) => Element::Number(dtype),
-        Err(_) => Element::Opaque {
-            description: name.into(),
-            bytes: array.dtype().itemsize().try_into()?,
-        },
-    };
-    Ok(ArraySpec { element, shape: array.shape().iter().map(|len| *len as u64).collect() })
+    alias.parse().map(DType::name).map_err(raise)
 }
 
 fn rank(name: &str, value: i64, size: u32) -> PyResult<Rank> {
     Operation::rank_argument(name, value, size).map_err(raise)
 }
 
-impl Request {
-    fn new(operation: Operation) -> Self {
-        Self { raw: raw::Request::new(operation), arrays: Vec::new() }
-    }
+fn method((op, reproducible, compress): How) -> PyResult<Method> {
+    Method::parse(&op, reproducible, compress.as_deref()).map_err(raise)
+}
 
-    fn view(&mut self, (array, _): &Operand<'_>) -> View {
-        let shape: Vec<u64> = array.shape().iter().map(|len| *len as u64).collect();
-        let layout = Layout::strided(array.dtype().itemsize(), &shape, array.strides());
-        self.arrays.push(array.clone().unbind());
-        // SAFETY: the array is a live NumPy array with this layout, and the reference kept above
+/// The arrays of a request that is being built.
+#[derive(Default)]
+struct Arrays(Vec<Py<PyUntypedArray>>);
+
+impl Arrays {
+    fn take(&mut self, (array, name): Given<'_>) -> PyResult<Operand> {
+        let (name, bytes) = (name.to_str()?, array.dtype().itemsize());
+        let element = match DType::ALL.iter().find(|dtype| dtype.name() == name) {
+            Some(dtype) => Element::Number(*dtype),
+            None => Element::Opaque { description: name.into(), bytes: bytes.try_into()? },
+        };
+        let spec =
+            ArraySpec { element, shape: array.shape().iter().map(|len| *len as u64).collect() };
+        let layout = Layout::strided(bytes, &spec.shape, array.strides());
+        // SAFETY: the array is a live NumPy array with this layout, and the reference kept below
         // passes to the call's `Pending`. The package checks that outputs are writable, and its
         // users leave arrays alone during a call.
-        unsafe { View::new((*array.as_array_ptr()).fields.data.cast(), layout) }
+        let view = unsafe { View::new((*array.as_array_ptr()).fields.data.cast(), layout) };
+        self.0.push(array.unbind());
+        Ok(Operand { spec, view })
     }
 
-    fn reading(mut self, x: Option<&Operand<'_>>) -> Self {
-        self.raw.input = x.map(|x| self.view(x));
-        self
+    fn take_parts(
+        &mut self,
+        given: Option<Given<'_>>,
+    ) -> PyResult<(Option<ArraySpec>, Option<View>)> {
+        Ok(given
+            .map(|given| self.take(given))
+            .transpose()?
+            .map(|operand| (operand.spec, operand.view))
+            .unzip())
     }
 
-    /// Writes to `out`, which must be what the operation gives, or else to a new array.
-    fn writing(mut self, out: Option<&Operand<'_>>) -> PyResult<Self> {
-        self.raw.output = match out {
-            None => Destination::New,
-            Some(out) => {
-                let given = spec(out)?;
-                if let Some(result) = self.raw.operation.output().filter(|result| *result != given)
-                {
-                    return Err(raise(Error::usage(format!(
-                        "out is {given}, but the result is {result}"
-                    ))));
-                }
-                Destination::View(self.view(out))
-            }
-        };
-        Ok(self)
+    fn take_all(&mut self, given: Vec<Given<'_>>) -> PyResult<Vec<Operand>> {
+        given.into_iter().map(|given| self.take(given)).collect()
     }
+
+    fn request(self, work: impl Into<Work>) -> Request {
+        Request { raw: raw::Request::new(work), arrays: self.0 }
+    }
+
+    /// Without an output, the result is a new array.
+    fn one(self, operation: Operation, input: Option<View>, output: Option<View>) -> Request {
+        self.request(Work::One {
+            operation,
+            input,
+            output: output.map_or(Destination::New, Destination::View),
+        })
+    }
+}
+
+fn check_out(out: Option<&ArraySpec>, result: Option<&ArraySpec>) -> PyResult<()> {
+    match out.zip(result).filter(|(out, result)| out != result) {
+        Some((out, result)) => {
+            Err(raise(Error::usage(format!("out is {out}, but the result is {result}"))))
+        }
+        None => Ok(()),
+    }
+}
+
+fn reduction(
+    x: Given<'_>,
+    out: Option<Given<'_>>,
+    how: How,
+    to: Target,
+    (rank, size): (u32, u32),
+) -> PyResult<Request> {
+    let mut arrays = Arrays::default();
+    let (x, (out, output)) = (arrays.take(x)?, arrays.take_parts(out)?);
+    check_out(out.as_ref(), to.output(&x.spec, Rank(rank), size).as_ref())?;
+    Ok(arrays.one(
+        Operation::Reduce { array: x.spec, method: method(how)?, to },
+        Some(x.view),
+        output,
+    ))
+}
+
+fn movement(
+    x: Option<Given<'_>>,
+    out: Option<Given<'_>>,
+    how: impl FnOnce(Option<&ArraySpec>) -> PyResult<Movement>,
+) -> PyResult<Request> {
+    let mut arrays = Arrays::default();
+    let ((array, input), (out, output)) = (arrays.take_parts(x)?, arrays.take_parts(out)?);
+    Ok(arrays.one(Operation::Move { how: how(array.as_ref())?, array, out }, input, output))
 }
 
 #[pymethods]
 impl Request {
     #[staticmethod]
-    fn allreduce(x: Operand<'_>, out: Operand<'_>, op: &str) -> PyResult<Self> {
-        let op: Op = op.parse().map_err(|invalid| raise(Error::from(invalid)))?;
-        Self::new(Operation::Allreduce { array: spec(&x)?, op })
-            .reading(Some(&x))
-            .writing(Some(&out))
+    fn allreduce(x: Given<'_>, out: Given<'_>, method: How) -> PyResult<Self> {
+        reduction(x, Some(out), method, Target::All, (0, 1))
+    }
+
+    /// To a root, or without one to each rank's block. `place` is this rank and the group's size.
+    #[staticmethod]
+    fn reduce(
+        x: Given<'_>,
+        out: Option<Given<'_>>,
+        method: How,
+        root: Option<i64>,
+        place: (u32, u32),
+    ) -> PyResult<Self> {
+        let to = root
+            .map(|root| rank("root", root, place.1))
+            .transpose()?
+            .map_or(Target::Blocks, Target::Root);
+        reduction(x, out, method, to, place)
+    }
+
+    #[staticmethod]
+    fn reduce_many(
+        xs: Vec<Given<'_>>,
+        outs: Vec<Given<'_>>,
+        method: How,
+        scatter: bool,
+    ) -> PyResult<Self> {
+        let mut arrays = Arrays::default();
+        let (xs, outs) = (arrays.take_all(xs)?, arrays.take_all(outs)?);
+        Ok(arrays.request(Work::ReduceMany { method: self::method(method)?, scatter, xs, outs }))
     }
 
     /// The root gives `x`. A rank that gives neither array gets a new one.
     #[staticmethod]
     fn broadcast(
-        x: Option<Operand<'_>>,
-        out: Option<Operand<'_>>,
+        x: Option<Given<'_>>,
+        out: Option<Given<'_>>,
         root: i64,
         size: u32,
     ) -> PyResult<Self> {
-        let array = x.as_ref().or(out.as_ref()).map(spec).transpose()?;
-        let request = Self::new(Operation::Broadcast { root: rank("root", root, size)?, array })
-            .reading(x.as_ref());
-        if x.is_some() && out.is_none() { Ok(request) } else { request.writing(out.as_ref()) }
+        let mut arrays = Arrays::default();
+        let ((array, input), (out, output)) = (arrays.take_parts(x)?, arrays.take_parts(out)?);
+        check_out(out.as_ref(), array.as_ref())?;
+        let operation =
+            Operation::Broadcast { root: rank("root", root, size)?, array: array.or(out) };
+        Ok(match (&input, &output) {
+            (Some(_), None) => {
+                arrays.request(Work::One { operation, input, output: Destination::Nowhere })
+            }
+            _ => arrays.one(operation, input, output),
+        })
     }
 
     #[staticmethod]
-    fn allgather(x: Operand<'_>, out: Option<Operand<'_>>) -> PyResult<Self> {
-        let out_rows = out.as_ref().map(spec).transpose()?.map(|out| out.rows());
-        Self::new(Operation::Allgather { array: spec(&x)?, out_rows })
-            .reading(Some(&x))
-            .writing(out.as_ref())
+    fn allgather(x: Given<'_>, out: Option<Given<'_>>) -> PyResult<Self> {
+        movement(Some(x), out, |_| Ok(Movement::Allgather))
+    }
+
+    #[staticmethod]
+    fn allgather_many(xs: Vec<Given<'_>>, outs: Option<Vec<Given<'_>>>) -> PyResult<Self> {
+        let mut arrays = Arrays::default();
+        let (xs, outs) =
+            (arrays.take_all(xs)?, outs.map(|outs| arrays.take_all(outs)).transpose()?);
+        Ok(arrays.request(Work::AllgatherMany { xs, outs }))
+    }
+
+    #[staticmethod]
+    fn gather(x: Given<'_>, out: Option<Given<'_>>, root: i64, size: u32) -> PyResult<Self> {
+        movement(Some(x), out, |_| Ok(Movement::Gather { root: rank("root", root, size)? }))
+    }
+
+    #[staticmethod]
+    fn scatter(
+        x: Option<Given<'_>>,
+        out: Option<Given<'_>>,
+        root: i64,
+        size: u32,
+    ) -> PyResult<Self> {
+        movement(x, out, |_| Ok(Movement::Scatter { root: rank("root", root, size)? }))
+    }
+
+    #[staticmethod]
+    fn alltoall(x: Given<'_>, out: Option<Given<'_>>, counts: Option<Vec<u64>>) -> PyResult<Self> {
+        movement(Some(x), out, |_| Ok(Movement::Alltoall { counts }))
+    }
+
+    #[staticmethod]
+    fn redistribute(
+        x: Given<'_>,
+        out: Option<Given<'_>>,
+        from_axis: i64,
+        to_axis: i64,
+    ) -> PyResult<Self> {
+        movement(Some(x), out, |array| {
+            Movement::redistribute(from_axis, to_axis, array.expect("x is given")).map_err(raise)
+        })
+    }
+
+    #[staticmethod]
+    fn reshape(x: Given<'_>, out: Option<Given<'_>>, shape: Vec<i64>) -> PyResult<Self> {
+        movement(Some(x), out, |_| Ok(Movement::Reshape { shape }))
     }
 
     #[staticmethod]
     fn barrier() -> Self {
-        Self::new(Operation::Barrier)
+        Arrays::default().request(Operation::Barrier)
     }
 
     #[staticmethod]
-    fn send(x: Operand<'_>, dst: i64, tag: i64, size: u32) -> PyResult<Self> {
-        Ok(Self::new(Operation::Send { array: spec(&x)?, dst: rank("dst", dst, size)?, tag })
-            .reading(Some(&x)))
+    fn send(x: Given<'_>, dst: i64, tag: i64, size: u32) -> PyResult<Self> {
+        let mut arrays = Arrays::default();
+        let Operand { spec, view } = arrays.take(x)?;
+        let operation = Operation::Send { array: spec, dst: rank("dst", dst, size)?, tag };
+        Ok(arrays.request(Work::One { operation, input: Some(view), output: Destination::Nowhere }))
     }
 
     #[staticmethod]
-    fn recv(out: Option<Operand<'_>>, src: Option<i64>, tag: i64, size: u32) -> PyResult<Self> {
-        let (src, array) = (
-            src.map(|src| rank("src", src, size)).transpose()?,
-            out.as_ref().map(spec).transpose()?,
-        );
-        Self::new(Operation::Recv { src, tag, array }).writing(out.as_ref())
+    fn recv(out: Option<Given<'_>>, src: Option<i64>, tag: i64, size: u32) -> PyResult<Self> {
+        let mut arrays = Arrays::default();
+        let (src, (array, output)) =
+            (src.map(|src| rank("src", src, size)).transpose()?, arrays.take_parts(out)?);
+        Ok(arrays.one(Operation::Recv { src, tag, array }, None, output))
+    }
+
+    #[staticmethod]
+    fn sendrecv(
+        x: Given<'_>,
+        out: Option<Given<'_>>,
+        dst: i64,
+        src: i64,
+        tag: i64,
+        size: u32,
+    ) -> PyResult<Self> {
+        let mut arrays = Arrays::default();
+        let (x, out) = (arrays.take(x)?, out.map(|out| arrays.take(out)).transpose()?);
+        Ok(arrays.request(Work::SendRecv {
+            x,
+            dst: rank("dst", dst, size)?,
+            src: rank("src", src, size)?,
+            tag,
+            out,
+        }))
     }
 
     #[staticmethod]
     fn split(color: Option<i64>, key: Option<i64>) -> Self {
-        Self::new(Operation::Split { color, key })
+        Arrays::default().request(Operation::Split { color, key })
     }
 
     #[staticmethod]
     fn regroup() -> Self {
-        Self::new(Operation::Regroup)
+        Arrays::default().request(Operation::Regroup)
     }
 
     fn configure(

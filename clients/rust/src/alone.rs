@@ -8,7 +8,7 @@ use std::{
 
 use bytes::Bytes;
 use paceline_core::{ArraySpec, Rank, RankSet, Reduction};
-use paceline_protocol::{Epoch, GroupId, GroupInfo, Operation, Reply};
+use paceline_protocol::{Epoch, GroupId, GroupInfo, Misfit, Operation, Reply};
 use rustc_hash::FxHashMap;
 
 use crate::{Error, ErrorKind, Result, entry::Entry};
@@ -55,20 +55,27 @@ impl Alone {
             Operation::Join | Operation::Regroup => {
                 communicator(Epoch(group.epoch.0 + 1), GroupId::WORLD)
             }
-            Operation::Split { color: Some(_), .. } => communicator(group.epoch, GroupId(number)),
+            Operation::Split { color: Some(_), .. } => {
+                communicator(group.epoch, GroupId { base: number, part: None })
+            }
             Operation::Barrier
             | Operation::Split { .. }
             | Operation::Broadcast { array: None, .. } => Some(Ok(Reply::Nothing)),
-            Operation::Allreduce { array: spec, op } => {
-                match Reduction::new(spec.element.number()?, op, 1)? {
-                    Some(reduction) => array(spec, reduction.finish(reduction.lift(&input))),
-                    None => array(spec, input),
-                }
+            Operation::Reduce { array: spec, method, to } => {
+                let reduction = Reduction::new(spec.element.number()?, method, 1)?;
+                let values = reduction.map(|reduction| reduction.finish(reduction.lift(&input)));
+                array(to.output(&spec, Rank(0), 1).unwrap_or(spec), values.unwrap_or(input))
             }
             Operation::Broadcast { array: Some(spec), .. } => array(spec, input),
-            Operation::Allgather { array: ref spec, .. } => {
-                let joined = spec.row().stacked(spec.rows());
-                misfit(&joined, operation.output()).map(Err).or_else(|| array(joined, input))
+            Operation::Move { how, array: spec, out } => {
+                let (how, template, shard) = how.divide(spec.as_ref(), out.as_ref());
+                match how.resolve(&template.expect("the only rank has an array"), &[shard]) {
+                    Ok(mut resolved) => array(
+                        resolved.outputs.remove(0).expect("the only rank gets the result"),
+                        input,
+                    ),
+                    Err(Misfit(_, cause)) => Some(Err(mismatch(cause))),
+                }
             }
             Operation::Send { array, tag, .. } => {
                 state
@@ -130,11 +137,13 @@ impl State {
         for ((array, data), (number, out)) in
             mailbox.messages.drain(..pairs).zip(mailbox.receives.drain(..pairs))
         {
-            let reply =
-                Reply::Array { array: array.clone(), sender: Some(Rank(0)), data: Some(data) };
+            let misfit = out
+                .filter(|out| *out != array)
+                .map(|out| mismatch(format!("out is {out}, but the message is {array}")));
+            let reply = Reply::Array { array, sender: Some(Rank(0)), data: Some(data) };
             self.calls
                 .entry(number)
-                .and_modify(|entry| entry.finish(misfit(&array, out).map_or(Ok(reply), Err)));
+                .and_modify(|entry| entry.finish(misfit.map_or(Ok(reply), Err)));
         }
         if mailbox.messages.is_empty() && mailbox.receives.is_empty() {
             self.mailboxes.remove(&key);
@@ -151,11 +160,6 @@ impl State {
     }
 }
 
-fn misfit(result: &ArraySpec, out: Option<ArraySpec>) -> Option<Error> {
-    let out = out.filter(|out| out != result)?;
-    Some(Error::new(
-        ErrorKind::Mismatch,
-        RankSet::of(Rank(0)),
-        format!("the result is {result}, but out is {out}"),
-    ))
+fn mismatch(cause: String) -> Error {
+    Error::new(ErrorKind::Mismatch, RankSet::of(Rank(0)), cause)
 }

@@ -1,5 +1,4 @@
 //! Communicators, and the one way in that every call takes.
-#![allow(unsafe_code)]
 
 use std::{
     env, fmt,
@@ -8,74 +7,20 @@ use std::{
     time::{Duration, Instant},
 };
 
-use paceline_core::{Rank, Scalar, Shape};
+use paceline_core::{Grouping, Scalar, Shape};
 use paceline_protocol::{
-    GroupId, GroupInfo, Operation, limits,
+    GroupId, GroupInfo, Operation, Remarks, limits,
     session::{self, CallRequest, Place},
 };
 
 use crate::{
     Error, Result, SharedArray,
     alone::{self, Alone},
-    buffer::OwnedArray,
     entry::Entry,
-    pending::Pending,
+    pending::{Pending, Started},
+    request::{Expanded, Piece, Request},
     session::Session,
-    view::View,
 };
-
-#[derive(Debug, Clone)]
-pub enum Destination {
-    Nowhere,
-    View(View),
-    /// An array that the library makes once it knows the size.
-    New,
-}
-
-#[derive(Debug, Clone)]
-pub struct Request {
-    pub operation: Operation,
-    pub label: Option<String>,
-    pub timeout: Option<Duration>,
-    pub input: Option<View>,
-    pub output: Destination,
-    /// Whether the call must make progress while nobody waits for it.
-    pub background: bool,
-}
-
-impl Request {
-    pub fn new(operation: Operation) -> Self {
-        Self {
-            operation,
-            label: None,
-            timeout: None,
-            input: None,
-            output: Destination::Nowhere,
-            background: false,
-        }
-    }
-
-    fn check(&self, group: &GroupInfo) -> Result<()> {
-        let operation = &self.operation;
-        operation.check(group.rank, group.size, self.label.as_deref())?;
-        let bytes = |view: &View| view.layout().bytes() as u64;
-        if self.input.as_ref().map(bytes) != operation.input(group.rank).map(|array| array.bytes())
-        {
-            return Err(Error::usage(format!("the input does not fit {operation}")));
-        }
-        match &self.output {
-            Destination::View(view) if view.layout().repeats() => {
-                Err(Error::usage("the output is a broadcast view, in which elements share memory"))
-            }
-            Destination::View(view)
-                if Some(bytes(view)) != operation.output().map(|array| array.bytes()) =>
-            {
-                Err(Error::usage(format!("the output does not fit {operation}")))
-            }
-            _ => Ok(()),
-        }
-    }
-}
 
 #[derive(Clone)]
 pub(crate) enum Backend {
@@ -90,54 +35,54 @@ impl Backend {
         request: Request,
         communicator: Option<Communicator>,
     ) -> Result<Pending> {
-        let Request { operation, label, timeout, mut input, output, background } = request;
-        // Tiles are written while others are still to be read, which is safe only exactly in place.
-        let mut snapshot = None;
-        if let (Some(from), Destination::View(to), Some(array)) =
-            (&mut input, &output, operation.array())
-            && from.may_overlap(to)
-            && from != to
-        {
-            let copy = snapshot.insert(OwnedArray::zeroed(array.clone())?);
-            // SAFETY: the copy is new and as large as the input, and the entry keeps it alive.
-            *from = unsafe {
-                from.read(0..from.layout().bytes(), copy.bytes_mut().as_mut_ptr());
-                copy.view()
+        let Request { work, label, timeout, background } = request;
+        let Expanded { pieces, fused, unpack } = work.expand(group)?;
+        let remarks = Remarks { label, fused };
+        remarks.check()?;
+        let start = |Piece { operation, input, owned, output }| {
+            let entry =
+                Entry { input, _owned: owned, output, made: None, result: None, background };
+            let (number, job_timeout) = match self {
+                Self::Alone(alone) => (alone.submit(group, operation, entry)?, alone::TIMEOUT),
+                Self::Sidecar(session) => {
+                    let (remarks, input, output) =
+                        (remarks.clone(), Place::Nowhere, Place::Nowhere);
+                    let request = CallRequest {
+                        call: 0,
+                        epoch: group.epoch,
+                        group: group.id,
+                        operation,
+                        remarks,
+                        timeout,
+                        input,
+                        output,
+                    };
+                    (session.submit(request, entry)?, session.timeout)
+                }
             };
-        }
-        let entry =
-            Entry { input, _snapshot: snapshot, output, made: None, result: None, background };
-        let (number, job_timeout) = match self {
-            Self::Alone(alone) => (alone.submit(group, operation, entry)?, alone::TIMEOUT),
-            Self::Sidecar(session) => {
-                let (input, output) = (Place::Nowhere, Place::Nowhere);
-                let request = CallRequest {
-                    call: 0,
-                    epoch: group.epoch,
-                    group: group.id,
-                    operation,
-                    label,
-                    timeout,
-                    input,
-                    output,
-                };
-                (session.submit(request, entry)?, session.timeout)
-            }
+            let deadline = Instant::now() + timeout.unwrap_or(job_timeout).min(limits::TIMEOUT);
+            Ok(Started { backend: self.clone(), number, deadline })
         };
-        let deadline = Instant::now() + timeout.unwrap_or(job_timeout).min(limits::TIMEOUT);
-        Ok(Pending { backend: self.clone(), number, deadline, _group: communicator })
+        Ok(Pending {
+            calls: pieces.into_iter().map(start).collect::<Result<_>>()?,
+            unpack: unpack.into(),
+            _group: communicator,
+        })
     }
 }
 
 struct Group {
     backend: Backend,
     info: GroupInfo,
+    /// A group of a grouping lasts as long as the group that it divides.
+    _parent: Option<Arc<Group>>,
 }
 
 impl Drop for Group {
     fn drop(&mut self) {
         if let Backend::Sidecar(session) = &self.backend
             && self.info.id != GroupId::WORLD
+            && self.info.id.part.is_none()
         {
             session.tell(&session::Request::Close(self.info.epoch, self.info.id));
         }
@@ -183,13 +128,31 @@ pub fn start_connect(timeout: Option<Duration>) -> Result<Pending> {
         }
     };
     let (epoch, rank, pod, local_rank) = Default::default();
-    let nowhere = GroupInfo { epoch, id: GroupId::WORLD, rank, size: 1, pod, local_rank };
+    let nowhere =
+        GroupInfo { epoch, id: GroupId::WORLD, rank, size: 1, world_rank: rank, pod, local_rank };
     backend.start(&nowhere, Request { timeout, ..Request::new(Operation::Join) }, None)
 }
 
 impl Communicator {
-    pub(crate) fn new(backend: Backend, info: GroupInfo) -> Self {
-        Self { group: Arc::new(Group { backend, info }), label: None, timeout: None, shape: None }
+    pub(crate) fn new(backend: Backend, info: GroupInfo, parent: Option<&Self>) -> Self {
+        let group =
+            Arc::new(Group { backend, info, _parent: parent.map(|parent| parent.group.clone()) });
+        Self { group, label: None, timeout: None, shape: None }
+    }
+
+    /// This rank's communicator in a grouping of this one's ranks. It waits for nobody.
+    pub fn group(&self, grouping: Grouping) -> Result<Self> {
+        Ok(Self::new(self.group.backend.clone(), self.group.info.within(grouping)?, Some(self)))
+    }
+
+    /// This rank's communicator in one of the job's named groupings. It waits for nobody.
+    pub fn named_group(&self, name: &str) -> Result<Self> {
+        let known = match &self.group.backend {
+            Backend::Sidecar(session) => &session.groups[..],
+            // Any grouping of one rank is the same, so a job's program also runs by itself.
+            Backend::Alone(_) => return self.group(Grouping::all(1)?),
+        };
+        Ok(Self::new(self.group.backend.clone(), self.group.info.named(name, known)?, Some(self)))
     }
 
     pub fn rank(&self) -> u32 {
@@ -234,21 +197,18 @@ impl Communicator {
 
     /// Starts any call. See [`raw`](crate::raw).
     pub fn start(&self, request: Request) -> Result<Pending> {
-        let Group { backend, info } = &*self.group;
-        (request.check(info).and_then(|()| backend.start(info, request, Some(self.clone()))))
+        self.group
+            .backend
+            .start(&self.group.info, request, Some(self.clone()))
             .inspect_err(|_| self.refuse())
     }
 
     /// Counts a call that a binding refused before [`start`](Self::start). Unless all ranks had as
     /// many refused, the next collective is a mismatch instead of pairing with the wrong call.
     pub fn refuse(&self) {
-        if let Group { backend: Backend::Sidecar(session), info } = &*self.group {
+        if let Group { backend: Backend::Sidecar(session), info, .. } = &*self.group {
             session.tell(&session::Request::Refused(info.epoch, info.id));
         }
-    }
-
-    pub(crate) fn is(&self, rank: Rank) -> bool {
-        self.group.info.rank == rank
     }
 }
 

@@ -3,13 +3,13 @@
 use paceline_core::ArraySpec;
 use paceline_protocol::Reply;
 
-use crate::{Result, buffer::OwnedArray, communicator::Destination, view::View};
+use crate::{Result, buffer::OwnedArray, request::Destination, view::View};
 
 /// A call's arrays, and its result once it has one.
 pub struct Entry {
     pub input: Option<View>,
-    /// Keeps alive a copy of an input that overlaps the output.
-    pub _snapshot: Option<OwnedArray>,
+    /// Memory of the library's own that `input` points into.
+    pub _owned: Vec<OwnedArray>,
     pub output: Destination,
     pub made: Option<Result<OwnedArray>>,
     pub result: Option<Result<Reply>>,

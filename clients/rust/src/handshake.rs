@@ -7,8 +7,11 @@ use std::{
     time::Duration,
 };
 
+use paceline_core::NamedGrouping;
 use paceline_protocol::{
-    session::{self, PATH, SESSION_BYTES, Shared, TIMEOUT_HEADER, VERSION, upgrade_token},
+    session::{
+        self, GROUPS_HEADER, PATH, SESSION_BYTES, Shared, TIMEOUT_HEADER, VERSION, upgrade_token,
+    },
     timeout_from_seconds,
 };
 
@@ -20,6 +23,7 @@ pub struct Connected {
     pub memory: Shared,
     /// The job's timeout for calls that set none.
     pub timeout: Duration,
+    pub groups: Vec<NamedGrouping>,
 }
 
 pub fn connect(path: &Path) -> io::Result<Connected> {
@@ -31,14 +35,14 @@ pub fn connect(path: &Path) -> io::Result<Connected> {
     );
     // A sidecar that turns us away may hang up first. Its reason can still be read.
     let sent = socket.write_all(request.as_bytes());
-    let timeout = read_answer(&mut socket)?;
+    let (timeout, groups) = read_answer(&mut socket)?;
     sent?;
     let (memory, memfd) = Shared::create(SESSION_BYTES)?;
     session::pass(&socket, memfd.as_fd())?;
-    Ok(Connected { socket, memory, timeout })
+    Ok(Connected { socket, memory, timeout, groups })
 }
 
-fn read_answer(socket: &mut UnixStream) -> io::Result<Duration> {
+fn read_answer(socket: &mut UnixStream) -> io::Result<(Duration, Vec<NamedGrouping>)> {
     let (mut answer, mut filled) = ([0; ANSWER_BYTES], 0);
     loop {
         match socket.read(&mut answer[filled..]) {
@@ -54,13 +58,17 @@ fn read_answer(socket: &mut UnixStream) -> io::Result<Duration> {
         else {
             continue;
         };
-        let number = |name: &str| {
+        let text = |name: &str| {
             let header =
                 response.headers.iter().find(|header| header.name.eq_ignore_ascii_case(name))?;
-            str::from_utf8(header.value).ok()?.parse::<f64>().ok()
+            str::from_utf8(header.value).ok()
         };
+        let number = |name| text(name)?.parse::<f64>().ok();
         if let (Some(101), Some(seconds)) = (response.code, number(TIMEOUT_HEADER)) {
-            return timeout_from_seconds(seconds).map_err(io::Error::other);
+            let groups =
+                text(GROUPS_HEADER).unwrap_or_default().split_terminator(',').map(str::parse);
+            let groups = groups.collect::<Result<_, _>>().map_err(io::Error::other)?;
+            return Ok((timeout_from_seconds(seconds).map_err(io::Error::other)?, groups));
         }
         if (filled - head) as f64 >= number("content-length").unwrap_or(0.0) {
             let (status, body) =

@@ -17,15 +17,19 @@ mod alone;
 mod buffer;
 mod communicator;
 mod entry;
+mod fused;
 mod handshake;
 mod pending;
+mod request;
 mod session;
 mod typed;
 mod view;
 
 pub use buffer::{Array, SharedArray};
 pub use communicator::{Communicator, connect};
-pub use paceline_core::{Complex32, Complex64, DType, Op, Rank, RankSet, Scalar, bf16, f16};
+pub use paceline_core::{
+    Complex32, Complex64, DType, Grouping, Method, Op, Rank, RankSet, Scalar, bf16, f16,
+};
 pub use paceline_protocol::{Fault as Error, FaultKind as ErrorKind};
 pub use typed::Handle;
 
@@ -34,12 +38,13 @@ pub type Result<T> = std::result::Result<T, Error>;
 /// Calls on memory that Rust does not own.
 pub mod raw {
     pub use paceline_core::{ArraySpec, Element, Layout};
-    pub use paceline_protocol::{Operation, timeout_from_seconds};
+    pub use paceline_protocol::{Movement, Operation, Target, timeout_from_seconds};
 
     pub use crate::{
         buffer::OwnedArray,
-        communicator::{Destination, Request, start_connect},
+        communicator::start_connect,
         pending::{Outcome, Pending},
+        request::{Destination, Operand, Request, Work},
         view::View,
     };
 }

@@ -1,7 +1,7 @@
 //! A call that has been started.
 
 use std::{
-    sync::Arc,
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
@@ -11,8 +11,10 @@ use paceline_protocol::{Reply, session::Request};
 use crate::{
     Communicator, Error, ErrorKind, Result,
     buffer::OwnedArray,
-    communicator::{Backend, Destination},
+    communicator::Backend,
     entry::Entry,
+    fused::Unpack,
+    request::Destination,
     session::{Session, State},
 };
 
@@ -23,8 +25,8 @@ const CANCEL_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Outcome {
-    /// Set if the destination was [`Destination::New`].
-    pub array: Option<OwnedArray>,
+    /// The arrays that the library made.
+    pub arrays: Vec<OwnedArray>,
     /// Set by `recv`.
     pub sender: Option<Rank>,
     /// Set by `connect`, `split` and `regroup`.
@@ -33,16 +35,45 @@ pub struct Outcome {
 
 /// Dropping it before it has finished cancels the call, and the other ranks see this one as lost.
 pub struct Pending {
-    pub(crate) backend: Backend,
-    pub(crate) number: u64,
-    pub(crate) deadline: Instant,
+    pub(crate) calls: Vec<Started>,
+    pub(crate) unpack: Mutex<Option<Unpack>>,
     /// Keeps the call's communicator open.
     pub(crate) _group: Option<Communicator>,
 }
 
 impl Pending {
-    /// Waits for at most `patience`, and returns whether the call has finished.
+    /// Waits for at most `patience` on each of its parts, and returns whether it has finished.
     pub fn wait_for(&self, patience: Duration) -> bool {
+        self.calls.iter().all(|call| call.wait_for(patience))
+    }
+
+    pub fn wait(&self) -> Result<Outcome> {
+        while !self.wait_for(Duration::from_secs(1)) {}
+        let mut outcome = Outcome::default();
+        self.calls.iter().try_for_each(|call| call.collect(&mut outcome))?;
+        if let Some(unpack) = self.unpack.lock().ok().and_then(|mut unpack| unpack.take())
+            && let Some(mut gathered) = outcome.arrays.pop()
+        {
+            outcome.arrays = unpack.unpack(gathered.bytes_mut())?;
+        }
+        Ok(outcome)
+    }
+
+    /// Gives the call up, if it has not finished. Its arrays are not touched after this.
+    pub fn cancel(&self) {
+        self.calls.iter().for_each(Started::cancel);
+    }
+}
+
+/// One call to the sidecar.
+pub(crate) struct Started {
+    pub backend: Backend,
+    pub number: u64,
+    pub deadline: Instant,
+}
+
+impl Started {
+    fn wait_for(&self, patience: Duration) -> bool {
         let session = match &self.backend {
             Backend::Alone(alone) => return alone.wait_for(self.number, patience, self.deadline),
             Backend::Sidecar(session) => session,
@@ -62,8 +93,7 @@ impl Pending {
         state.calls.get(&self.number).is_none_or(|entry| entry.result.is_some())
     }
 
-    pub fn wait(&self) -> Result<Outcome> {
-        while !self.wait_for(Duration::from_secs(1)) {}
+    fn collect(&self, outcome: &mut Outcome) -> Result<()> {
         let entry = match &self.backend {
             Backend::Alone(alone) => alone.remove(self.number),
             Backend::Sidecar(session) => session.lock()?.remove(self.number),
@@ -71,20 +101,20 @@ impl Pending {
         let Some(Entry { result: Some(result), made, .. }) = entry else {
             return Err(Error::usage("the call's result has already been taken"));
         };
-        Ok(match result? {
-            Reply::Nothing => Outcome::default(),
+        match result? {
+            Reply::Nothing => {}
             Reply::Array { sender, .. } => {
-                Outcome { array: made.transpose()?, sender, communicator: None }
+                outcome.arrays.extend(made.transpose()?);
+                outcome.sender = sender;
             }
-            Reply::Group(info) => Outcome {
-                communicator: Some(Communicator::new(self.backend.clone(), info)),
-                ..Outcome::default()
-            },
-        })
+            Reply::Group(info) => {
+                outcome.communicator = Some(Communicator::new(self.backend.clone(), info, None))
+            }
+        }
+        Ok(())
     }
 
-    /// Gives the call up, if it has not finished. Its arrays are not touched after this.
-    pub fn cancel(&self) {
+    fn cancel(&self) {
         match &self.backend {
             Backend::Alone(alone) => alone.cancel(self.number),
             Backend::Sidecar(session) => self.cancel_in(session),
@@ -112,7 +142,7 @@ impl Pending {
     }
 }
 
-impl Drop for Pending {
+impl Drop for Started {
     fn drop(&mut self) {
         self.cancel();
         match &self.backend {

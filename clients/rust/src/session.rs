@@ -18,9 +18,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use paceline_core::{RankSet, schedule::TILE_BYTES};
+use paceline_core::{NamedGrouping, RankSet, schedule::TILE_BYTES};
 use paceline_protocol::{
-    GroupId, GroupInfo, Reply, limits,
+    GroupInfo, Reply, limits,
     session::{
         self, CallRequest, Channel, Direction, Heard, Notice, Place, Request, SPIN, Shared, Side,
         TileCopy, WINDOW_OFFSET,
@@ -29,9 +29,7 @@ use paceline_protocol::{
 use rustc_hash::FxHashMap;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use crate::{
-    Error, ErrorKind, Result, communicator::Destination, entry::Entry, handshake, view::View,
-};
+use crate::{Error, ErrorKind, Result, entry::Entry, handshake, request::Destination, view::View};
 
 pub struct State {
     channel: Channel,
@@ -63,13 +61,14 @@ pub struct Pump {
 pub struct Session {
     pub pump: Arc<Pump>,
     pub timeout: Duration,
+    pub groups: Vec<NamedGrouping>,
     process: u32,
 }
 
 impl Session {
     pub fn open(path: &Path) -> Result<Arc<Self>> {
-        let handshake::Connected { socket, memory, timeout } =
-            handshake::connect(path).map_err(|error| {
+        let handshake::Connected { socket, memory, timeout, groups } = handshake::connect(path)
+            .map_err(|error| {
                 let detail = format!(
                     "cannot open a session with the sidecar at {} (PACELINE_SOCKET): {error}",
                     path.display()
@@ -97,7 +96,7 @@ impl Session {
             progress: Condvar::new(),
             demand: Condvar::new(),
         });
-        Ok(Arc::new(Self { pump, timeout, process: std::process::id() }))
+        Ok(Arc::new(Self { pump, timeout, groups, process: std::process::id() }))
     }
 
     /// A forked child shares the socket and the memory with its parent, so it must not touch them.
@@ -122,7 +121,7 @@ impl Session {
         state.broken.clone().map_or(Ok(()), Err)?;
         request.input = match &entry.input {
             None => Place::Nowhere,
-            Some(view) if view.layout().bytes() as u64 <= limits::INLINE_BYTES => {
+            Some(view) if view.bytes() as u64 <= limits::INLINE_BYTES => {
                 Place::Inline(view.to_vec().into())
             }
             Some(view) => state.place(view),
@@ -199,11 +198,9 @@ impl State {
     }
 
     fn place(&self, view: &View) -> Place {
-        let span = view.addresses();
+        let Some(span) = view.contiguous() else { return Place::Private };
         match self.buffers.range(..=span.start).next_back() {
-            Some((start, &(buffer, len)))
-                if view.layout().is_contiguous() && span.end <= start + len =>
-            {
+            Some((start, &(buffer, len))) if span.end <= start + len => {
                 Place::Shared { buffer, offset_bytes: (span.start - start) as u64 }
             }
             _ => Place::Private,
@@ -211,8 +208,8 @@ impl State {
     }
 
     pub fn finish(&mut self, number: u64, result: Result<Reply>) {
-        if let Ok(Reply::Group(GroupInfo { id: GroupId::WORLD, rank, .. })) = result {
-            self.world_rank = RankSet::of(rank);
+        if let Ok(Reply::Group(GroupInfo { world_rank, .. })) = result {
+            self.world_rank = RankSet::of(world_rank);
         }
         if let Some(entry) = self.calls.get_mut(&number).filter(|entry| entry.result.is_none()) {
             self.background_calls -= usize::from(entry.background);
@@ -351,16 +348,22 @@ impl Pump {
     fn copy(
         &self,
         entry: &mut Entry,
-        TileCopy { direction, offset_bytes, len_bytes, slot }: TileCopy,
+        TileCopy { direction, stripes, offset_bytes, len_bytes, slot }: TileCopy,
     ) {
-        let (start, in_window) = (offset_bytes as usize, WINDOW_OFFSET + slot * TILE_BYTES);
-        match (direction, &entry.input) {
-            (Direction::ToOutput, _) => entry.write(start, self.memory.read(in_window, len_bytes)),
-            // SAFETY: `pointer` checks that the bytes are in the window, which is no one's array.
-            (Direction::FromInput, Some(view)) => unsafe {
-                view.read(start..start + len_bytes, self.memory.pointer(in_window, len_bytes));
-            },
-            (Direction::FromInput, None) => {}
+        let mut in_window = WINDOW_OFFSET + slot * TILE_BYTES;
+        for run in stripes.runs(offset_bytes, len_bytes as u64) {
+            let len = run.len();
+            match (direction, &entry.input) {
+                (Direction::ToOutput, _) => {
+                    entry.write(run.start, self.memory.read(in_window, len))
+                }
+                // SAFETY: `pointer` checks that the bytes are in the window, which is no one's array.
+                (Direction::FromInput, Some(view)) => unsafe {
+                    view.read(run, self.memory.pointer(in_window, len))
+                },
+                (Direction::FromInput, None) => {}
+            }
+            in_window += len;
         }
     }
 

@@ -4,12 +4,30 @@
 use std::{ops::Range, ptr::copy_nonoverlapping};
 
 use paceline_core::Layout;
+use smallvec::{SmallVec, smallvec};
 
+/// Some of one array's bytes, counted in C order.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct View {
+struct Segment {
     first: *mut u8,
     layout: Layout,
+    range: Range<usize>,
+    /// Where it ends in the view.
+    end: usize,
 }
+
+impl Segment {
+    fn addresses(&self) -> Range<usize> {
+        let (start, end) = (self.range.start as isize, self.range.end as isize);
+        let span = if self.layout.is_contiguous() { start..end } else { self.layout.span() };
+        self.first.addr().wrapping_add_signed(span.start)
+            ..self.first.addr().wrapping_add_signed(span.end)
+    }
+}
+
+/// An array's bytes in C order, or for a fused call those of several arrays, one after another.
+#[derive(Debug, Default, Clone, PartialEq, Eq)]
+pub struct View(SmallVec<[Segment; 1]>);
 
 // SAFETY: whoever made the view promised that the memory may be used from any thread.
 unsafe impl Send for View {}
@@ -23,50 +41,105 @@ impl View {
     /// call that takes this view has finished or its `Pending` has been dropped. Until then
     /// nothing else may write them, nor read those of an output.
     pub unsafe fn new(first: *mut u8, layout: Layout) -> Self {
-        Self { first, layout }
+        let end = layout.bytes();
+        Self(smallvec![Segment { first, layout, range: 0..end, end }])
     }
 
-    pub fn layout(&self) -> &Layout {
-        &self.layout
+    pub fn bytes(&self) -> usize {
+        self.0.last().map_or(0, |segment| segment.end)
     }
 
-    pub(crate) fn addresses(&self) -> Range<usize> {
-        let span = self.layout.span();
-        self.first.addr().wrapping_add_signed(span.start)
-            ..self.first.addr().wrapping_add_signed(span.end)
+    /// Whether an axis repeats the same memory, as in a broadcast view.
+    pub(crate) fn repeats(&self) -> bool {
+        self.0.iter().any(|segment| segment.layout.repeats())
     }
 
-    pub(crate) fn may_overlap(&self, other: &Self) -> bool {
-        let (ours, theirs) = (self.addresses(), other.addresses());
-        ours.start < theirs.end && theirs.start < ours.end
+    /// Its addresses, if it is one run of memory.
+    pub(crate) fn contiguous(&self) -> Option<Range<usize>> {
+        match &self.0[..] {
+            [only] if only.layout.is_contiguous() => Some(only.addresses()),
+            _ => None,
+        }
     }
 
-    /// Copies `range` of the array's bytes, counted in C order.
-    ///
+    /// Appends `range` of another view's bytes.
+    pub(crate) fn push(&mut self, other: &Self, range: Range<usize>) {
+        for (segment, range) in other.segments(range) {
+            let end = self.bytes() + range.len();
+            self.0.push(Segment { range, end, ..segment.clone() });
+        }
+    }
+
+    /// Whether writing `output` could change bytes of this input that are still to be read.
+    /// `in_place` allows each byte to be written where it was read.
+    pub(crate) fn is_spoiled_by(&self, output: &Self, in_place: bool) -> bool {
+        let (inputs, same) =
+            (self.0.iter().map(|segment| (segment, false)), in_place && self == output);
+        let all = output.0.iter().map(|segment| (segment, true)).chain(inputs.filter(|_| !same));
+        let mut spans: SmallVec<[_; 2]> =
+            all.map(|(segment, written)| (segment.addresses(), written)).collect();
+        spans.sort_unstable_by_key(|(span, _)| span.start);
+        // How far the inputs so far reach, and the outputs.
+        let mut reach = [0, 0];
+        spans.into_iter().filter(|(span, _)| !span.is_empty()).any(|(span, written)| {
+            let (ours, theirs) = (usize::from(written), usize::from(written == same));
+            let overlaps = span.start < reach[theirs];
+            reach[ours] = reach[ours].max(span.end);
+            overlaps
+        })
+    }
+
+    /// The segments that hold `range`, each with the range of its own array.
+    fn segments(&self, range: Range<usize>) -> impl Iterator<Item = (&Segment, Range<usize>)> {
+        assert!(range.end <= self.bytes(), "the range lies outside the view");
+        self.0[self.0.partition_point(|segment| segment.end <= range.start)..].iter().map_while(
+            move |segment| {
+                let start = segment.end - segment.range.len();
+                let own = |at: usize| segment.range.start + at - start;
+                (start < range.end).then(|| {
+                    (segment, own(range.start.max(start))..own(range.end.min(segment.end)))
+                })
+            },
+        )
+    }
+
+    #[inline]
+    fn for_each_run(&self, range: Range<usize>, mut visit: impl FnMut(*mut u8, usize)) {
+        for (segment, range) in self.segments(range) {
+            segment.layout.for_each_run(range, |offset, len| {
+                visit(segment.first.wrapping_offset(offset), len)
+            });
+        }
+    }
+
     /// # Safety
-    /// `to` must be valid for `range.len()` bytes, and no part of the array.
+    /// `to` must be valid for `range.len()` bytes, and no part of the view.
     pub(crate) unsafe fn read(&self, range: Range<usize>, mut to: *mut u8) {
-        self.layout.for_each_run(range, |offset, len| {
-            // SAFETY: the run is part of the array, and the runs add up to `range.len()` bytes.
-            unsafe { copy(self.first.offset(offset), to, len) };
+        self.for_each_run(range, |from, len| {
+            // SAFETY: the run is part of the view, and the runs add up to `range.len()` bytes.
+            unsafe { copy(from, to, len) };
             to = to.wrapping_add(len);
         });
     }
 
+    pub(crate) fn read_all(&self, to: &mut [u8]) {
+        // SAFETY: nothing else may write the view's memory, so it cannot be part of `to`.
+        unsafe { self.read(0..to.len(), to.as_mut_ptr()) };
+    }
+
     pub(crate) fn to_vec(&self) -> Vec<u8> {
-        let mut bytes = vec![0; self.layout.bytes()];
-        // SAFETY: `bytes` is new, and as long as the array.
-        unsafe { self.read(0..bytes.len(), bytes.as_mut_ptr()) };
+        let mut bytes = vec![0; self.bytes()];
+        self.read_all(&mut bytes);
         bytes
     }
 
-    /// Copies `data` to `start` in the array's bytes, counted in C order. Only for outputs.
+    /// Only for outputs.
     pub(crate) fn write(&self, start: usize, data: &[u8]) {
         let mut from = data.as_ptr();
-        self.layout.for_each_run(start..start + data.len(), |offset, len| {
-            // SAFETY: the run is part of the array, and the runs add up to `data.len()` bytes.
-            // `data` cannot be in the array, which nothing else may read.
-            unsafe { copy(from, self.first.offset(offset), len) };
+        self.for_each_run(start..start + data.len(), |to, len| {
+            // SAFETY: the run is part of the view, and the runs add up to `data.len()` bytes.
+            // `data` cannot be in the view, which nothing else may read.
+            unsafe { copy(from, to, len) };
             from = from.wrapping_add(len);
         });
     }

@@ -18,7 +18,11 @@ enum Collective {
     Allreduce,
     #[value(alias = "all_gather", alias = "all-gather")]
     Allgather,
+    #[value(name = "reduce_scatter", alias = "reduce-scatter")]
+    ReduceScatter,
     Broadcast,
+    #[value(alias = "all_to_all", alias = "all-to-all")]
+    Alltoall,
 }
 
 #[derive(clap::Args)]
@@ -26,7 +30,7 @@ pub struct Args {
     #[arg(default_value = "allreduce", ignore_case = true)]
     collective: Collective,
 
-    /// Sizes of the result in bytes, with K, M or G for powers of 1024
+    /// Sizes of the larger of input and result, in bytes, with K, M or G for powers of 1024
     #[arg(long, value_delimiter = ',', default_value = "8,4K,256K,4M,64M", value_parser = size)]
     sizes: Vec<u64>,
 
@@ -126,17 +130,23 @@ const PERIOD: usize = 251;
 
 fn measure(comm: &Communicator, args: &Args, bytes: u64) -> anyhow::Result<Row> {
     let (rank, ranks) = (comm.rank() as usize, comm.size() as usize);
-    let (parts, bus_factor) = match args.collective {
-        Collective::Allreduce => (1, 2.0 * (ranks - 1) as f64 / ranks as f64),
-        Collective::Allgather => (ranks, (ranks - 1) as f64 / ranks as f64),
-        Collective::Broadcast => (1, 1.0),
+    let others = (ranks - 1) as f64 / ranks as f64;
+    let elements = (bytes as usize).div_ceil(4);
+    let block = elements.div_ceil(ranks);
+    let (count, result_count, bus_factor) = match args.collective {
+        Collective::Allreduce => (elements, elements, 2.0 * others),
+        Collective::Allgather => (block, block * ranks, others),
+        Collective::ReduceScatter => (block * ranks, block, others),
+        Collective::Broadcast => (elements, elements, 1.0),
+        Collective::Alltoall => (block * ranks, block * ranks, others),
     };
-    let count = (bytes as usize).div_ceil(4 * parts);
     let mut x: Box<dyn DerefMut<Target = [f32]>> =
         if args.shared { Box::new(comm.empty(count)?) } else { Box::new(vec![0.0; count]) };
     let call = |x: &mut [f32]| match args.collective {
         Collective::Allreduce => comm.allreduce(x, Op::Sum).map(|()| None),
         Collective::Allgather => comm.allgather(x).map(Some),
+        Collective::ReduceScatter => comm.reduce_scatter(x, Op::Sum).map(Some),
+        Collective::Alltoall => comm.alltoall(x, None).map(Some),
         Collective::Broadcast => comm.broadcast(x, 0).map(|()| None),
     };
     let timed = |x: &mut [f32], calls: u32| {
@@ -157,15 +167,17 @@ fn measure(comm: &Communicator, args: &Args, bytes: u64) -> anyhow::Result<Row> 
     let expected = |index: usize| match args.collective {
         Collective::Allreduce => sums[index % PERIOD],
         Collective::Allgather => input(index / count, index % count),
+        Collective::ReduceScatter => sums[(rank * block + index) % PERIOD],
+        Collective::Alltoall => input(index / block, rank * block + index % block),
         Collective::Broadcast => input(0, index),
     };
     let result = gathered.as_deref().unwrap_or(&x);
-    let mut wrong = [(0..count * parts)
+    let mut wrong = [(0..result_count)
         .filter(|index| result.get(*index) != Some(&expected(*index)))
         .count() as u64];
     comm.allreduce(&mut wrong, Op::Sum)?;
 
-    let size_bytes = 4 * count * parts;
+    let size_bytes = 4 * count.max(result_count);
     let algbw = size_bytes as f64 / seconds / 1e9;
     Ok(Row {
         size_bytes,

@@ -3,6 +3,7 @@
 use std::{ffi::OsString, net::SocketAddr, path::PathBuf, process::ExitCode, time::Duration};
 
 use clap::value_parser;
+use paceline_core::NamedGrouping;
 use paceline_protocol::{limits, roster::PublicKey};
 use paceline_sidecar::Config;
 use tokio::signal::unix::{SignalKind, signal};
@@ -13,6 +14,11 @@ pub struct JobArgs {
     /// Ranks in each pod
     #[arg(long, value_name = "K", default_value_t = 1, value_parser = value_parser!(u32).range(1..=i64::from(limits::RANKS_PER_POD)))]
     pub ranks_per_pod: u32,
+
+    /// A named grouping of the world, such as tensor=2 or data=:2; the size defaults to all that
+    /// the stride allows
+    #[arg(long = "group", value_name = "NAME=[SIZE][:STRIDE]")]
+    pub groups: Vec<NamedGrouping>,
 
     /// How long a call waits for other ranks, unless it sets its own timeout
     #[arg(long, value_name = "SECONDS", default_value = "1800", value_parser = crate::positive_seconds)]
@@ -25,6 +31,21 @@ pub struct JobArgs {
     /// QUIC connections between two pods, each with its own thread
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u8).range(1..=limits::LANES as i64))]
     pub lanes: u8,
+}
+
+impl JobArgs {
+    pub fn check(&self) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            self.groups.len() <= limits::NAMED_GROUPS,
+            "a job has at most {} named groups",
+            limits::NAMED_GROUPS
+        );
+        for (at, NamedGrouping { name, .. }) in self.groups.iter().enumerate() {
+            let twice = self.groups[..at].iter().any(|other| other.name.eq_ignore_ascii_case(name));
+            anyhow::ensure!(!twice, "the group {name} is defined twice");
+        }
+        Ok(())
+    }
 }
 
 fn peer_timeout(text: &str) -> Result<Duration, String> {
@@ -67,6 +88,7 @@ impl Args {
             format!("--peer-timeout={}", self.job.peer_timeout.as_secs_f64()),
             format!("--lanes={}", self.job.lanes),
         ];
+        let groups = self.job.groups.iter().map(|group| format!("--group={group}"));
         let paths = [
             "--sockets".as_ref(),
             self.sockets.as_os_str(),
@@ -76,20 +98,22 @@ impl Args {
         ["sidecar".into()]
             .into_iter()
             .chain(paths.map(OsString::from))
-            .chain(texts.map(OsString::from))
+            .chain(texts.into_iter().chain(groups).map(OsString::from))
             .collect()
     }
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let Args { sockets, coordinator, coordinator_key, token_file, job } = args;
-    let JobArgs { ranks_per_pod, timeout, peer_timeout, lanes } = job;
+    job.check()?;
+    let JobArgs { ranks_per_pod, groups, timeout, peer_timeout, lanes } = job;
     let config = Config {
         sockets,
         ranks_per_pod,
         coordinator,
         coordinator_key,
         token_file,
+        groups,
         lanes: lanes.into(),
         timeout,
         peer_timeout,

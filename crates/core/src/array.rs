@@ -112,6 +112,13 @@ impl ArraySpec {
         Self::new(self.element.clone(), self.shape.get(1..).unwrap_or_default())
     }
 
+    /// The same array with another length on one axis.
+    pub fn with_length(&self, axis: usize, len: u64) -> Self {
+        let mut changed = self.clone();
+        changed.shape[axis] = len;
+        changed
+    }
+
     /// An array of `rows` rows that each look like this array.
     pub fn stacked(&self, rows: u64) -> Self {
         let mut stacked = self.clone();

@@ -1,22 +1,26 @@
-//! What Paceline computes, apart from how bytes travel: element types, reduction kernels, array
-//! layouts and schedules. Nothing here does I/O.
+//! What Paceline computes, apart from how bytes travel: element types, reduction kernels,
+//! groupings, array layouts and schedules. Nothing here does I/O.
 
 mod array;
 mod dtype;
+mod grouping;
 mod ids;
 mod layout;
 mod op;
 mod reduce;
 pub mod schedule;
+mod stripes;
 
 pub use array::{ArraySpec, Element, MAX_AXES, Shape};
 pub use dtype::{DType, Scalar};
+pub use grouping::{Grouping, NamedGrouping, Progression};
 pub use half::{bf16, f16};
 pub use ids::{PodIndex, Rank, RankSet};
 pub use layout::Layout;
 pub use num_complex::{Complex32, Complex64};
-pub use op::Op;
+pub use op::{Method, Op};
 pub use reduce::Reduction;
+pub use stripes::Stripes;
 
 /// An argument that no call could accept. The text names the valid choices.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

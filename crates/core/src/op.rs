@@ -93,6 +93,56 @@ impl FromStr for Op {
     }
 }
 
+/// An operator, and how floats are rounded on the way.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Method {
+    pub op: Op,
+    /// Values are combined one by one in rank order, so the bits depend on nothing else.
+    pub reproducible: bool,
+    /// Values cross the network as `bfloat16`.
+    pub compress: bool,
+}
+
+impl From<Op> for Method {
+    fn from(op: Op) -> Self {
+        Self { op, reproducible: false, compress: false }
+    }
+}
+
+impl Method {
+    /// Reads the arguments of a reduction as users write them.
+    pub fn parse(op: &str, reproducible: bool, compress: Option<&str>) -> Result<Self, Invalid> {
+        if let Some(name) = compress.filter(|name| name.parse() != Ok(DType::BFloat16)) {
+            return Err(Invalid(format!("compress can only be bfloat16, not {name:?}")));
+        }
+        Ok(Self { op: op.parse()?, reproducible, compress: compress.is_some() })
+    }
+
+    pub fn check(self, dtype: DType) -> Result<(), Invalid> {
+        if self.compress && self.reproducible {
+            return Err(Invalid("reproducible cannot be combined with compress".into()));
+        }
+        if self.compress && !dtype.is_float() && !dtype.is_complex() {
+            return Err(Invalid(format!(
+                "compress is for floats and complex numbers, not {dtype}"
+            )));
+        }
+        self.op.check(dtype)
+    }
+}
+
+impl fmt::Display for Method {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let reproducible = if self.reproducible { ", reproducible=True" } else { "" };
+        write!(
+            f,
+            "op={}{reproducible}{}",
+            self.op,
+            if self.compress { ", compress=bfloat16" } else { "" }
+        )
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

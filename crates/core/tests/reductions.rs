@@ -6,7 +6,7 @@ use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed
 
 fn reduce<T: Scalar>(op: Op, inputs: &[T]) -> T {
     let reduction =
-        Reduction::new(T::DTYPE, op, inputs.len() as u32).ok().flatten().expect("valid");
+        Reduction::new(T::DTYPE, op.into(), inputs.len() as u32).ok().flatten().expect("valid");
     let mut partial = reduction.lift(cast_slice(&inputs[..1]));
     inputs[1..].iter().for_each(|x| reduction.fold(&mut partial, bytemuck::bytes_of(x)));
     pod_collect_to_vec(&reduction.finish(partial))[0]
@@ -38,7 +38,7 @@ proptest! {
     ) {
         let (a, b) = bytes[1..].split_at(16 * 37);
         for (&dtype, op) in DType::ALL.iter().flat_map(|dtype| Op::all().map(move |op| (dtype, op))) {
-            let Ok(Some(reduction)) = Reduction::new(dtype, op, 2) else { continue };
+            let Ok(Some(reduction)) = Reduction::new(dtype, op.into(), 2) else { continue };
             let (mut one, mut two) = (reduction.lift(a), reduction.lift(b));
             reduction.fold(&mut one, b);
             reduction.merge(&mut two, &reduction.lift(a));

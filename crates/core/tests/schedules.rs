@@ -9,18 +9,24 @@ use std::{
 
 use paceline_core::{
     PodIndex, Rank,
-    schedule::{self, LINK_TILES, Placement, Step, Steps},
+    schedule::{
+        self, CREDIT_TILES, LINK_TILES, Part, Placement, Routes, Shards, Step, Steps, end_to_end,
+    },
 };
 
 #[derive(Debug, Default, Clone, PartialEq)]
 struct Symbol {
-    /// (rank, index in that rank's input), sorted.
+    /// (rank, index in that rank's input), in the order in which they were combined.
     terms: Vec<(u32, u64)>,
     finished: u32,
 }
 
 fn input(rank: u32, index: u64) -> Symbol {
     Symbol { terms: vec![(rank, index)], finished: 0 }
+}
+
+fn places(part: Part, elements: u64) -> impl Iterator<Item = u64> {
+    part.stripes.runs(part.offset_elements, elements).flatten().map(|at| at as u64)
 }
 
 struct Pod {
@@ -62,7 +68,7 @@ impl Run {
         if let Some(step) = pod.blocked {
             if let Some(to) = step.send {
                 let link = self.links.entry((me, to)).or_default();
-                if link.len() as u64 == LINK_TILES {
+                if link.len() as u64 > LINK_TILES - CREDIT_TILES {
                     return false;
                 }
                 assert_ne!(to, me);
@@ -85,15 +91,13 @@ impl Run {
         }
         for rank in placement.ranks_in(me) {
             if let Some(part) = step.read.filter(|part| part.includes(*rank)) {
-                sources.push(
-                    (0..step.elements).map(|i| input(rank.0, part.offset_elements + i)).collect(),
-                );
+                sources.push(places(part, step.elements).map(|at| input(rank.0, at)).collect());
             }
         }
         assert!(sources.iter().all(|tile| tile.len() as u64 == step.elements));
         let combine = |i: usize| {
-            let mut terms: Vec<_> = sources.iter().flat_map(|tile| tile[i].terms.clone()).collect();
-            terms.sort_unstable();
+            let terms: Vec<_> = sources.iter().flat_map(|tile| tile[i].terms.clone()).collect();
+
             let finished: u32 = sources.iter().map(|tile| tile[i].finished).sum();
             assert!(finished == 0 || !step.combines(), "a finished tile was combined");
             Symbol { terms, finished: finished + u32::from(step.finish) }
@@ -101,7 +105,7 @@ impl Run {
         pod.last = (0..step.elements as usize).map(combine).collect();
         for rank in placement.ranks_in(me) {
             if let Some(part) = step.write.filter(|part| part.includes(*rank)) {
-                for (at, symbol) in (part.offset_elements..).zip(&pod.last) {
+                for (at, symbol) in places(part, step.elements).zip(&pod.last) {
                     let before = self.outputs.entry(rank.0).or_default().insert(at, symbol.clone());
                     assert_eq!(before, None, "an element was written twice");
                 }
@@ -109,6 +113,15 @@ impl Run {
         }
         pod.blocked = pod.steps.next();
         true
+    }
+
+    /// Forgets the order in which terms were combined.
+    fn sorted(mut self) -> Self {
+        self.outputs
+            .values_mut()
+            .flat_map(BTreeMap::values_mut)
+            .for_each(|symbol| symbol.terms.sort_unstable());
+        self
     }
 
     fn assert_output(&self, rank: u32, expected: &[Symbol]) {
@@ -125,18 +138,28 @@ fn placements() -> impl Iterator<Item = Arc<Placement>> {
     })
 }
 
+fn sums(ranks: u32, range: std::ops::Range<u64>) -> Vec<Symbol> {
+    range
+        .map(|i| Symbol { terms: (0..ranks).map(|rank| (rank, i)).collect(), finished: 1 })
+        .collect()
+}
+
 fn assert_reduced(run: &Run, ranks: u32, elements: u64) {
-    let sum = |i| Symbol { terms: (0..ranks).map(|rank| (rank, i)).collect(), finished: 1 };
-    let expected: Vec<_> = (0..elements).map(sum).collect();
+    let expected = sums(ranks, 0..elements);
     (0..ranks).for_each(|rank| run.assert_output(rank, &expected));
 }
+
+/// Lengths of blocks: all empty, even, uneven, and a few long ones.
+const LENGTHS: [fn(u64) -> u64; 4] =
+    [|_| 0, |_| 3, |r| r * 7 % 5, |r| if r % 9 == 1 { 75 } else { 0 }];
 
 #[test]
 fn the_ring_reduces_every_input_once_and_sends_one_copy_a_pod() {
     for placement in placements() {
         let pods = placement.pods().len() as u64;
         for elements in [0, 1, pods - 1, pods + 1, 16 * pods, 16 * pods + 1, 35 * pods + 3] {
-            let run = Run::new(&placement, |pod| schedule::ring(&placement, pod, elements, 2));
+            let run =
+                Run::new(&placement, |pod| schedule::ring(&placement, pod, elements, 2)).sorted();
             assert_reduced(&run, placement.size(), elements);
             assert_eq!(run.sent_elements.values().sum::<u64>(), 2 * (pods - 1) * elements);
         }
@@ -151,7 +174,8 @@ fn doubling_reduces_every_input_once_in_logarithmic_steps() {
                 let steps = schedule::doubling(&placement, pod, elements);
                 assert!(steps.len() as u32 <= placement.pods().len().ilog2() + 1);
                 Box::new(steps.into_iter())
-            });
+            })
+            .sorted();
             assert_reduced(&run, placement.size(), elements);
         }
     }
@@ -159,12 +183,12 @@ fn doubling_reduces_every_input_once_in_logarithmic_steps() {
 
 #[test]
 fn allgather_joins_uneven_and_empty_blocks_in_rank_order() {
-    let ways: [fn(u64) -> u64; 4] =
-        [|_| 0, |_| 3, |r| r * 7 % 5, |r| if r % 4 == 1 { 75 } else { 0 }];
     for placement in placements() {
-        for length_of in ways {
+        for length_of in LENGTHS {
             let lengths: Vec<u64> = (0..placement.size().into()).map(length_of).collect();
-            let run = Run::new(&placement, |pod| schedule::allgather(&placement, pod, &lengths, 2));
+            let run = Run::new(&placement, |pod| {
+                schedule::allgather(&placement, pod, &end_to_end(lengths.clone()), 2)
+            });
             let expected: Vec<_> = ((0..).zip(&lengths))
                 .flat_map(|(rank, &len)| (0..len).map(move |i| input(rank, i)))
                 .collect();
@@ -186,7 +210,8 @@ fn broadcast_message_and_local_copy_the_right_input() {
             });
             (0..ranks).for_each(|rank| run.assert_output(rank, &array(src, elements)));
 
-            let run = Run::new(&placement, |pod| schedule::local(&placement, pod, elements, 2));
+            let run =
+                Run::new(&placement, |pod| schedule::local(&placement, pod, |_| 0..elements, 2));
             (0..ranks).for_each(|rank| run.assert_output(rank, &array(rank, elements)));
 
             let ends = (Rank(src), Rank((src + 1) % ranks));
@@ -197,6 +222,115 @@ fn broadcast_message_and_local_copy_the_right_input() {
             for rank in 0..ranks {
                 run.assert_output(rank, &array(src, if rank == ends.1.0 { elements } else { 0 }));
             }
+        }
+    }
+}
+
+#[test]
+fn blocks_are_reduced_in_any_order_or_in_rank_order() {
+    for (placement, length_of) in
+        placements().flat_map(|placement| LENGTHS.map(|way| (placement.clone(), way)))
+    {
+        let (ranks, hops) = (placement.size(), placement.pods().len() as u64 - 1);
+        let blocks = end_to_end((0..ranks.into()).map(length_of));
+        let elements = blocks[blocks.len() - 1].end;
+        let ring =
+            Run::new(&placement, |pod| schedule::reduce_scatter(&placement, pod, &blocks, 2))
+                .sorted();
+        assert_eq!(ring.sent_elements.values().sum::<u64>(), hops * elements);
+        let ordered = Run::new(&placement, |pod| {
+            schedule::ordered(&placement, pod, elements, Some(&blocks), 2)
+        });
+        for (rank, block) in (0..).zip(&blocks) {
+            ring.assert_output(rank, &sums(ranks, block.clone()));
+            ordered.assert_output(rank, &sums(ranks, block.clone()));
+        }
+        assert_reduced(
+            &Run::new(&placement, |pod| schedule::ordered(&placement, pod, elements, None, 2)),
+            ranks,
+            elements,
+        );
+    }
+}
+
+/// Checks each rank's output, and that nothing crossed the network twice or without need.
+fn assert_exchange(
+    placement: &Arc<Placement>,
+    routes: &Routes,
+    expected: impl Fn(u32) -> Vec<Symbol>,
+) {
+    let run = Run::new(placement, |pod| schedule::exchange(placement, pod, routes, 2));
+    let mut crossing = 0;
+    for rank in 0..placement.size() {
+        let expected = expected(rank);
+        run.assert_output(rank, &expected);
+        let is_remote = |symbol: &&Symbol| {
+            placement.pod_of(Rank(symbol.terms[0].0)) != placement.pod_of(Rank(rank))
+        };
+        crossing += expected.iter().filter(is_remote).count() as u64;
+    }
+    assert_eq!(run.sent_elements.values().sum::<u64>(), crossing);
+}
+
+#[test]
+fn alltoall_delivers_uneven_runs_in_rank_order() {
+    for (placement, length_of) in
+        placements().flat_map(|placement| LENGTHS.map(|way| (placement.clone(), way)))
+    {
+        let ranks = u64::from(placement.size());
+        let runs: Vec<_> = (0..ranks)
+            .map(|src| end_to_end((0..ranks).map(|dst| length_of(2 * src + dst))))
+            .collect();
+        let cuts = runs
+            .iter()
+            .map(|runs| Some([0].into_iter().chain(runs.iter().map(|run| run.end)).collect()));
+        let routes = Routes::Rows { row_bytes: 1, rows: vec![0; runs.len()], cuts: cuts.collect() };
+        assert_exchange(&placement, &routes, |dst| {
+            (0..)
+                .zip(&runs)
+                .flat_map(|(src, runs)| runs[dst as usize].clone().map(move |at| input(src, at)))
+                .collect()
+        });
+    }
+}
+
+#[test]
+fn slabs_move_between_any_two_axes() {
+    for placement in placements().step_by(5) {
+        let ranks = u64::from(placement.size());
+        for (from, to) in [0, 1, 2].into_iter().flat_map(|from| [0, 1, 2].map(|to| (from, to))) {
+            let have = end_to_end((0..ranks).map(|rank| (rank * 7 + 4) % 5));
+            let mut shape = vec![3, 11, 4];
+            shape[from] = have[have.len() - 1].end;
+            let want: Vec<_> =
+                (0..ranks).map(|rank| schedule::block(shape[to], ranks, rank)).collect();
+            let all = || {
+                (0..shape.iter().product()).map(|i: u64| {
+                    [i / (shape[1] * shape[2]), i / shape[2] % shape[1], i % shape[2]]
+                })
+            };
+            let mut source = BTreeMap::new();
+            for (rank, range) in (0..).zip(&have) {
+                source.extend(
+                    all()
+                        .filter(|index| range.contains(&index[from]))
+                        .zip((0..).map(|at| input(rank, at))),
+                );
+            }
+            let (from_shards, to_shards) =
+                (Shards { axis: from, ranges: have }, Shards { axis: to, ranges: want.clone() });
+            let routes = Routes::Slabs {
+                shape: shape.clone(),
+                element_bytes: 1,
+                from: from_shards,
+                to: to_shards,
+            };
+            assert_exchange(&placement, &routes, |dst| {
+                all()
+                    .filter(|index| want[dst as usize].contains(&index[to]))
+                    .map(|index| source[&index].clone())
+                    .collect()
+            });
         }
     }
 }

@@ -5,17 +5,17 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use paceline_core::{ArraySpec, PodIndex, Rank};
 use paceline_protocol::{
-    Epoch, Fault, GroupId, LocalRank, Operation, Reply, limits, peer::Frame, roster::Standing,
-    session::TileCopy,
+    Epoch, Fault, GroupId, LocalRank, Operation, Remarks, Reply, limits, peer::Frame,
+    roster::Standing, session::TileCopy,
 };
 
 /// Bytes that the engine reads and writes where they lie.
 pub trait Memory: Send {
+    fn bytes(&self) -> usize;
     fn read(&self, offset: usize, len: usize) -> &[u8];
     fn write(&mut self, offset: usize, data: &[u8]);
 }
 
-/// The host sees to it that an input or an output has the size that the operation gives it.
 pub enum Input {
     Nothing,
     Owned(Bytes),
@@ -52,7 +52,7 @@ pub struct Call {
     pub epoch: Option<Epoch>,
     pub group: GroupId,
     pub operation: Operation,
-    pub label: Option<String>,
+    pub remarks: Remarks,
     pub timeout: Option<Duration>,
     pub input: Input,
     pub output: Output,

@@ -16,6 +16,7 @@ use paceline_protocol::{
 
 use crate::{
     Call, CallId, ClientId, Event, Memory,
+    admission::{admit, no_such_group},
     budget::{Budget, Held},
     call::Open,
     context::{Context, RankState},
@@ -200,7 +201,7 @@ impl Engine {
             Operation::Join | Operation::Regroup => {
                 let group =
                     if call.operation == Operation::Join { call.group } else { GroupId::WORLD };
-                let result = match world.groups.get_mut(&group) {
+                let result = match world.group(cx, group) {
                     Some(group) => {
                         group.seat(rank).map(|(rank, _)| rank).map(|rank| group.members.info(rank))
                     }
@@ -209,7 +210,7 @@ impl Engine {
                 cx.answer(open, result.map(Reply::Group).ok_or_else(no_such_group));
             }
             _ if epoch != cx.epoch => cx.finish(open, Err(ended_epoch(epoch, cx.epoch))),
-            _ => match admit(world, rank, &mut open) {
+            _ => match admit(cx, world, rank, &mut open) {
                 Ok(()) => world.act(cx, open.call.group, |group, cx| group.submit(cx, open)),
                 Err(fault) => cx.finish(open, Err(fault)),
             },
@@ -220,16 +221,18 @@ impl Engine {
     pub fn refuse(&mut self, local: LocalRank, epoch: Option<Epoch>, group: GroupId) {
         if epoch.is_none_or(|epoch| epoch == self.cx.epoch)
             && let Some((world, rank)) = locate(&mut self.world, &self.cx, local)
-            && let Some((_, seat)) = world.groups.get_mut(&group).and_then(|group| group.seat(rank))
+            && let Some((_, seat)) =
+                world.group(&mut self.cx, group).and_then(|group| group.seat(rank))
         {
             seat.refused += 1;
         }
     }
 
-    /// Frees a rank's part in a group, once its calls there are done. The world stays: other
-    /// connections of the same rank may use it.
+    /// Frees a rank's part in a group, once its calls there are done. The world and the groups of
+    /// groupings stay: other connections of the same rank may use them.
     pub fn close_group(&mut self, local: LocalRank, epoch: Option<Epoch>, group: GroupId) {
         if group != GroupId::WORLD
+            && group.part.is_none()
             && epoch.is_none_or(|epoch| epoch == self.cx.epoch)
             && let Some((world, rank)) = locate(&mut self.world, &self.cx, local)
         {
@@ -320,37 +323,6 @@ fn locate<'a>(
     let world = world.as_mut()?;
     let rank = world.roster.rank(cx.pod, local)?;
     Some((world, rank))
-}
-
-/// Places a call in its group, or refuses it.
-fn admit(world: &mut World, world_rank: Rank, open: &mut Open) -> Result<(), Fault> {
-    let call = &open.call;
-    let too_many = matches!(call.operation, Operation::Split { .. })
-        && world.groups.values_mut().filter_map(|group| group.seat(world_rank)).count()
-            > limits::OPEN_GROUPS;
-    let group = world.groups.get_mut(&call.group).ok_or_else(no_such_group)?;
-    let size = group.members.size();
-    let (rank, seat) = group.seat(world_rank).ok_or_else(no_such_group)?;
-    let mut verdict = call.operation.check(rank, size, call.label.as_deref());
-    if too_many {
-        let limit = limits::OPEN_GROUPS;
-        verdict =
-            Err(Fault::limit(format!("a rank may have {limit} open communicators; close some")));
-    }
-    if verdict.is_ok()
-        && call.operation.input(rank).is_some() == matches!(call.input, crate::Input::Nothing)
-    {
-        verdict = Err(Fault::usage(format!("the input does not fit {}", call.operation)));
-    }
-    seat.refused += u64::from(verdict.is_err());
-    (open.rank, open.refused) = (rank, seat.refused);
-    verdict
-}
-
-fn no_such_group() -> Fault {
-    Fault::usage(
-        "this rank has no such communicator: it was closed, ended by regroup(), or never made",
-    )
 }
 
 fn ended_epoch(old: Epoch, new: Epoch) -> Fault {

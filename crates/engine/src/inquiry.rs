@@ -39,13 +39,10 @@ impl Inquiry {
         let (_, late) = group.collective_calls().find(|(_, open)| open.deadline <= cx.now)?;
         let (seq, oldest) = group.collective_calls().next()?;
         let (operation, call) = (&oldest.call.operation, group.members.name_call(seq));
-        let label = oldest
-            .call
-            .label
-            .as_ref()
-            .map(|label| format!(" with label {label:?}"))
-            .unwrap_or_default();
-        let subject = format!("{operation}{label}, {call}, timed out after {:?}", late.timeout);
+        let subject = format!(
+            "{operation}{}, {call}, timed out after {:?}",
+            oldest.call.remarks, late.timeout
+        );
         let pods = group.members.placement.pods().iter().copied();
         let unanswered: BTreeSet<_> =
             pods.filter(|pod| *pod != cx.pod && !has_left(*pod)).collect();

@@ -12,6 +12,7 @@
 //!     └ Mailbox    send and recv, then a Transfer
 //! ```
 
+mod admission;
 mod budget;
 mod call;
 mod context;

@@ -7,14 +7,15 @@
 //! 3. *Deliver*, once the next pod has credit and the clients' windows have room.
 
 use std::{
+    borrow::Cow,
     collections::{BTreeMap, VecDeque},
     iter::Peekable,
 };
 
 use bytes::Bytes;
 use paceline_core::{
-    PodIndex, Reduction,
-    schedule::{LINK_TILES, Part, Step, Steps},
+    PodIndex, Reduction, Stripes,
+    schedule::{CREDIT_TILES, LINK_TILES, Part, Step, Steps},
 };
 use paceline_protocol::{
     GroupId,
@@ -29,12 +30,11 @@ use crate::{
     context::{Breach, Context},
 };
 
-/// Steps between start and delivery. Half a window, so that one call cannot take all of it.
-const DEPTH: usize = 8;
+/// Steps between start and delivery. Few, so that they stay in the cache, and so that one call
+/// cannot take a whole window.
+const DEPTH: usize = 4;
 /// Steps computed in one turn, so that a long reduction delays no heartbeat and no other call.
 const STEPS_A_TURN: usize = 2;
-/// Tiles read before the sender is told.
-const CREDIT_TILES: u64 = LINK_TILES / 4;
 
 /// The tiles of one call from each pod. They may come before the call's plan is known, and lanes
 /// may bring them out of order.
@@ -85,6 +85,25 @@ struct Started {
     loans: SmallVec<[Loan; 2]>,
 }
 
+/// A step's part of an array, in bytes.
+#[derive(Clone, Copy)]
+struct Extent {
+    stripes: Stripes,
+    offset: u64,
+    len: usize,
+}
+
+impl Extent {
+    /// Copies only if the bytes lie in several runs.
+    fn read<'a>(self, read: impl Fn(usize, usize) -> &'a [u8]) -> Cow<'a, [u8]> {
+        let mut runs =
+            self.stripes.runs(self.offset, self.len as u64).map(|run| read(run.start, run.len()));
+        let mut bytes = Cow::from(runs.next().unwrap_or_default());
+        runs.for_each(|run| bytes.to_mut().extend_from_slice(run));
+        bytes
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Advance {
     Blocked,
@@ -98,7 +117,9 @@ pub struct Transfer {
     reduction: Reduction,
     steps: Peekable<Steps>,
     started: VecDeque<Started>,
-    computed: VecDeque<(Step, Bytes)>,
+    /// With the tile for the next pod, and the tile for this pod's outputs.
+    computed: VecDeque<(Step, Bytes, Bytes)>,
+    /// The last result, in its form on the wire.
     last: Bytes,
     pub inbox: Inbox,
     credit: BTreeMap<PodIndex, Credit>,
@@ -134,7 +155,7 @@ impl Transfer {
 
     /// The pod whose credit or tile comes next.
     pub fn waits_for(&mut self) -> Option<PodIndex> {
-        let delivery = self.computed.front().and_then(|(step, _)| step.send);
+        let delivery = self.computed.front().and_then(|(step, ..)| step.send);
         delivery.or_else(|| self.steps.peek()?.receive)
     }
 
@@ -164,10 +185,13 @@ impl Transfer {
         self.started.into_iter().for_each(|started| release(cx, &started.loans));
     }
 
-    /// The offset and length, in bytes, of a step's part of an array.
-    fn extent(&self, step: &Step, part: Part) -> (u64, usize) {
+    fn extent(&self, step: &Step, part: Part) -> Extent {
         let element_bytes = self.reduction.element_bytes() as u64;
-        (part.offset_elements * element_bytes, (step.elements * element_bytes) as usize)
+        Extent {
+            stripes: part.stripes,
+            offset: part.offset_elements * element_bytes,
+            len: (step.elements * element_bytes) as usize,
+        }
     }
 
     fn start(&mut self, cx: &mut Context, calls: &[Open]) -> Result<bool, Breach> {
@@ -182,12 +206,7 @@ impl Transfer {
         let mut received = None;
         if let Some(from) = step.receive {
             let Some((tile, read)) = self.inbox.take(from) else { return Ok(false) };
-            let element_bytes = if step.combines() {
-                self.reduction.partial_bytes()
-            } else {
-                self.reduction.element_bytes()
-            };
-            if tile.len() != step.elements as usize * element_bytes {
+            if tile.len() != step.elements as usize * self.reduction.wire_bytes(!step.combines()) {
                 return Err(Breach(from, "a tile of the wrong length"));
             }
             if read.is_multiple_of(CREDIT_TILES) {
@@ -195,8 +214,10 @@ impl Transfer {
             }
             received = Some(tile);
         }
-        let extent = step.read.map(|part| self.extent(&step, part)).unwrap_or_default();
-        let loans = streamed().map(|open| ask(cx, open, Direction::FromInput, extent)).collect();
+        let extent = step.read.map(|part| self.extent(&step, part));
+        let loans = streamed()
+            .filter_map(|open| Some(ask(cx, open, Direction::FromInput, extent?)))
+            .collect();
         self.started.push_back(Started { step, received, loans });
         self.steps.next();
         Ok(true)
@@ -209,12 +230,24 @@ impl Transfer {
         let Some(Started { step, received, loans }) = self.started.pop_front_if(ready) else {
             return false;
         };
+        let mut plain = None;
         self.last = match received {
             Some(tile) if !step.combines() => tile,
-            received => self.combine(cx, calls, &step, received, &loans).into(),
+            received => {
+                let result = self.combine(cx, calls, &step, received, &loans);
+                // A result that other pods hold too must be rounded here as it was for them.
+                if step.send.is_some() || step.carry {
+                    self.reduction.pack(result).into()
+                } else {
+                    Bytes::clone(plain.insert(result.into()))
+                }
+            }
         };
         release(cx, &loans);
-        self.computed.push_back((step, self.last.clone()));
+        let unpacked =
+            || self.reduction.unpack(&self.last).map_or_else(|| self.last.clone(), Bytes::from);
+        let output = step.write.map(|_| plain.unwrap_or_else(unpacked)).unwrap_or_default();
+        self.computed.push_back((step, self.last.clone(), output));
         true
     }
 
@@ -227,20 +260,27 @@ impl Transfer {
         loans: &[Loan],
     ) -> Vec<u8> {
         // The received buffer is ours alone, so it becomes the result without a copy.
-        let mut result: Option<Vec<u8>> = received.map(Vec::from);
-        match &mut result {
-            Some(partial) if step.carry => self.reduction.merge(partial, &self.last),
-            None if step.carry => result = Some(self.last.to_vec()),
-            _ => {}
+        let mut result =
+            received.map(|tile| self.reduction.unpack(&tile).unwrap_or_else(|| tile.into()));
+        if step.carry {
+            let last =
+                self.reduction.unpack(&self.last).map_or(Cow::from(&self.last[..]), Cow::from);
+            match &mut result {
+                Some(partial) => self.reduction.merge(partial, &last),
+                None => result = Some(last.into_owned()),
+            }
         }
         if let Some(part) = step.read {
-            let (offset, len) = self.extent(step, part);
-            let mut slots = loans.iter().map(|loan| cx.windows[&loan.client].read(loan.slot, len));
+            let extent = self.extent(step, part);
+            let mut slots =
+                loans.iter().map(|loan| cx.windows[&loan.client].read(loan.slot, extent.len));
             for open in calls.iter().filter(|open| part.includes(open.rank)) {
-                let input = match &open.call.input {
-                    Input::Owned(data) => &data[offset as usize..][..len],
-                    Input::Shared(memory) => memory.read(offset as usize, len),
-                    Input::Streamed => slots.next().expect("one loan for each streamed input"),
+                let input = &match &open.call.input {
+                    Input::Owned(data) => extent.read(|at, len| &data[at..][..len]),
+                    Input::Shared(memory) => extent.read(|at, len| memory.read(at, len)),
+                    Input::Streamed => {
+                        slots.next().expect("one loan for each streamed input").into()
+                    }
                     Input::Nothing => continue,
                 };
                 match &mut result {
@@ -254,7 +294,7 @@ impl Transfer {
     }
 
     fn deliver(&mut self, cx: &mut Context, calls: &mut [Open]) -> bool {
-        let Some((step, tile)) = self.computed.front_mut() else { return false };
+        let Some((step, tile, output)) = self.computed.front_mut() else { return false };
         let mut moved = false;
         if let Some(to) = step.send {
             let credit = self.credit.entry(to).or_default();
@@ -267,7 +307,7 @@ impl Transfer {
             credit.sent += 1;
             (step.send, moved) = (None, true);
         }
-        let (step, tile) = (*step, tile.clone());
+        let (step, tile) = (*step, output.clone());
         if let Some(part) = step.write {
             let streamed = |open: &&Open| {
                 open.gathered.is_none() && matches!(open.call.output, Output::Streamed)
@@ -290,11 +330,17 @@ fn have_room<'a>(cx: &Context, mut calls: impl Iterator<Item = &'a Open>) -> boo
     calls.all(|open| cx.windows.get(&open.call.id.client).is_some_and(|window| window.has_room()))
 }
 
-fn ask(cx: &mut Context, open: &Open, direction: Direction, extent: (u64, usize)) -> Loan {
+fn ask(cx: &mut Context, open: &Open, direction: Direction, extent: Extent) -> Loan {
     let client = open.call.id.client;
     let taken = cx.windows.get_mut(&client).and_then(|window| window.ask(cx.now));
     let (slot, ticket) = taken.expect("the window has room");
-    let copy = TileCopy { direction, offset_bytes: extent.0, len_bytes: extent.1, slot };
+    let copy = TileCopy {
+        direction,
+        stripes: extent.stripes,
+        offset_bytes: extent.offset,
+        len_bytes: extent.len,
+        slot,
+    };
     cx.events.push_back(Event::Copy(open.call.id, copy));
     Loan { client, slot, ticket }
 }
@@ -307,10 +353,16 @@ fn release(cx: &mut Context, loans: &[Loan]) {
     }
 }
 
-fn write(cx: &mut Context, open: &mut Open, extent: (u64, usize), tile: &[u8]) {
+fn write(cx: &mut Context, open: &mut Open, extent: Extent, tile: &[u8]) {
     match (&mut open.gathered, &mut open.call.output) {
-        (Some(gathered), _) => gathered[extent.0 as usize..][..extent.1].copy_from_slice(tile),
-        (None, Output::Shared(memory)) => memory.write(extent.0 as usize, tile),
+        (Some(gathered), _) => {
+            extent.stripes.scatter(extent.offset, tile, |at, run| {
+                gathered[at..][..run.len()].copy_from_slice(run)
+            });
+        }
+        (None, Output::Shared(memory)) => {
+            extent.stripes.scatter(extent.offset, tile, |at, run| memory.write(at, run))
+        }
         (None, Output::Streamed) => {
             // The client hears of the copy only when the host next takes the events.
             let loan = ask(cx, open, Direction::ToOutput, extent);

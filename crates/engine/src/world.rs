@@ -9,8 +9,8 @@ use std::{
 use bytes::Bytes;
 use paceline_core::{PodIndex, Rank, RankSet};
 use paceline_protocol::{
-    Fault, FaultKind, GroupId, Operation, Seq,
-    peer::{Body, Departure, Fact, GroupBody, Manner, Testimony, wire_bytes},
+    Fault, FaultKind, GroupId, Operation, Seq, limits,
+    peer::{Body, Departure, Fact, GroupBody, Manner, Tally, Testimony, wire_bytes},
     roster::Roster,
 };
 
@@ -53,6 +53,34 @@ impl World {
 
     pub fn calls(&self) -> impl Iterator<Item = &Open> {
         self.groups.values().flat_map(Group::calls)
+    }
+
+    /// Finds a group, or sets up one of a grouping that has ranks in this pod.
+    pub fn group(&mut self, cx: &mut Context, id: GroupId) -> Option<&mut Group> {
+        if let Some(part) = id.part.filter(|_| !self.groups.contains_key(&id)) {
+            let room =
+                self.family(id).len() <= limits::OPEN_GROUPS * self.roster.ranks_per_pod as usize;
+            let mut group =
+                self.groups.get(&id.base()).filter(|_| room)?.subgroup(cx, id, part.ranks)?;
+            self.fault.iter().for_each(|fault| group.fail(cx, fault));
+            self.groups.insert(id, group);
+        }
+        self.groups.get_mut(&id)
+    }
+
+    /// A group's base, and then the groups of that one's groupings.
+    fn family(&self, id: GroupId) -> Vec<GroupId> {
+        self.groups
+            .range(id.base()..)
+            .map(|(id, _)| *id)
+            .take_while(|other| other.base == id.base)
+            .collect()
+    }
+
+    pub fn splits_held_by(&mut self, rank: Rank) -> usize {
+        let splits =
+            self.groups.iter_mut().filter(|(id, _)| **id != GroupId::WORLD && id.part.is_none());
+        splits.filter_map(|(_, group)| group.seat(rank)).count()
     }
 
     /// Does something to a group, and then all that follows from it.
@@ -104,11 +132,16 @@ impl World {
                 .map(|(rank, _)| *rank)
         {
             group.seats.entry(rank).or_default().closed = true;
-            let (world_rank, tallies) =
-                (group.members.world_ranks[rank.index()], vec![group.tally(rank)]);
-            if group.seats.values().all(|seat| seat.closed) {
+            let (world_rank, last) = (
+                group.members.world_ranks[rank.index()],
+                group.seats.values().all(|seat| seat.closed),
+            );
+            let family = self.family(id);
+            let tallies =
+                family.iter().filter_map(|id| self.groups[id].tally(world_rank)).collect();
+            for mut group in family.iter().filter(|_| last).filter_map(|id| self.groups.remove(id))
+            {
                 group.fail(cx, &Fault::usage("the communicator is closed"));
-                self.groups.remove(&id);
             }
             self.depart(cx, world_rank, Manner::Closed, tallies);
         }
@@ -149,6 +182,7 @@ impl World {
             }
             Body::Refund { bytes } => cx.budget.refunded(from, bytes),
             Body::Inquiry { group, seq } => {
+                self.group(cx, group);
                 let testimony = self.testimony(cx, group, seq);
                 cx.send(from, Body::Testimony { group, seq, testimony });
             }
@@ -188,8 +222,8 @@ impl World {
         body: GroupBody,
         payload: Bytes,
     ) {
-        match self.groups.get(&id) {
-            Some(group) if group.fault.is_none() => {
+        match self.group(cx, id).map(|group| group.fault.is_none()) {
+            Some(true) => {
                 self.act(cx, id, |group, cx| group.receive(cx, from, body, payload));
             }
             None if self.is_splitting() => {
@@ -212,20 +246,29 @@ impl World {
         let mut unknown = None;
         match fact {
             Fact::Verdict { group: None, fault } => self.fail(cx, &fault),
-            Fact::Verdict { group: Some(id), ref fault } if self.groups.contains_key(&id) => {
+            Fact::Verdict { group: Some(id), ref fault } if self.group(cx, id).is_some() => {
                 self.act(cx, id, |_, _| Err(Trouble::Common(fault.clone())));
             }
             Fact::Verdict { .. } => unknown = Some(fact),
             Fact::Departure(Departure { rank, manner, cause, tallies }) => {
-                let (known, tallies): (Vec<_>, _) =
-                    tallies.into_iter().partition(|tally| self.groups.contains_key(&tally.group));
+                let (mut known, tallies): (Vec<_>, _) = tallies
+                    .into_iter()
+                    .partition(|tally| self.groups.contains_key(&tally.group.base()));
+                // It made no call in those groups of a grouping that its own pod never set up.
+                let families = known
+                    .iter()
+                    .filter(|tally| tally.group.part.is_none())
+                    .flat_map(|tally| self.family(tally.group));
+                known.extend(families.map(Tally::empty).collect::<Vec<_>>());
+                // A base comes last, or its new groups would take the rank to have made no call.
+                known.sort_by_key(|tally| tally.group.part.is_none());
                 for tally in known {
-                    self.act(cx, tally.group, |group, cx| {
-                        if let Some(rank) = group.members.rank_of(rank) {
+                    if self.group(cx, tally.group).is_some() {
+                        self.act(cx, tally.group, |group, cx| {
                             group.depart(cx, rank, manner, cause.clone(), tally);
-                        }
-                        Ok(())
-                    });
+                            Ok(())
+                        });
+                    }
                 }
                 unknown = (!tallies.is_empty()).then_some(Fact::Departure(Departure {
                     rank,
@@ -274,20 +317,11 @@ impl World {
 
     /// Announces that a local rank will make no more calls in any group.
     pub fn leave(&mut self, cx: &mut Context, rank: Rank, manner: Manner) {
-        let tally = |group: &mut Group| {
-            group.seat(rank).map(|(rank, _)| rank).map(|rank| group.tally(rank))
-        };
-        let tallies = self.groups.values_mut().filter_map(tally).collect();
+        let tallies = self.groups.values().filter_map(|group| group.tally(rank)).collect();
         self.depart(cx, rank, manner, tallies);
     }
 
-    fn depart(
-        &mut self,
-        cx: &mut Context,
-        rank: Rank,
-        manner: Manner,
-        tallies: Vec<paceline_protocol::peer::Tally>,
-    ) {
+    fn depart(&mut self, cx: &mut Context, rank: Rank, manner: Manner, tallies: Vec<Tally>) {
         if self.fault.is_none() {
             let cause = cx.ranks[self.roster.local_rank(rank).index()].last_fault.clone();
             self.announce(cx, Fact::Departure(Departure { rank, manner, cause, tallies }));

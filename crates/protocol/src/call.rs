@@ -1,9 +1,11 @@
-//! What a rank can ask for, and what it gets back. Both of the sidecar's doors use these values.
+//! What surrounds a call: where it is made, and what it gives back.
 
 use std::{fmt, time::Duration};
 
 use bytes::Bytes;
-use paceline_core::{ArraySpec, Op, PodIndex, Rank, number};
+use paceline_core::{
+    ArraySpec, Grouping, NamedGrouping, PodIndex, Progression, Rank, list, number,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{Fault, limits};
@@ -23,13 +25,30 @@ number! {
     LocalRank(u32)
 }
 
-number! {
-    /// Names a group. All members derive it from the call that made the group.
-    GroupId(u64)
+/// Names a group.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Hash)]
+pub struct GroupId {
+    /// The world, or a group that a split made. All members derive the number from that call.
+    pub base: u64,
+    pub part: Option<Subgroup>,
+}
+
+/// A group of a grouping. Its id says who is in it, so it needs no call to make it: a pod sets it
+/// up when a rank or a peer first uses it. It lasts as long as its base.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Hash)]
+pub struct Subgroup {
+    /// Ranks of the base.
+    pub ranks: Progression,
+    /// Counts the job's named groupings from 1, which keeps two with the same members apart.
+    pub name: u8,
 }
 
 impl GroupId {
-    pub const WORLD: Self = Self(0);
+    pub const WORLD: Self = Self { base: 0, part: None };
+
+    pub fn base(self) -> Self {
+        Self { part: None, ..self }
+    }
 }
 
 impl Seq {
@@ -44,135 +63,39 @@ impl LocalRank {
     }
 }
 
-/// Ranks in arguments count within the group.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Operation {
-    /// Asks for this rank's view of a group in the current epoch, waiting for the first epoch.
-    Join,
-    /// Asks for the world of a newer epoch.
-    Regroup,
-    Barrier,
-    Allreduce {
-        array: ArraySpec,
-        op: Op,
-    },
-    /// A rank other than the root need not know the array.
-    Broadcast {
-        root: Rank,
-        array: Option<ArraySpec>,
-    },
-    /// `out_rows` is set by a rank that has already made its output.
-    Allgather {
-        array: ArraySpec,
-        out_rows: Option<u64>,
-    },
-    Split {
-        color: Option<i64>,
-        key: Option<i64>,
-    },
-    Send {
-        array: ArraySpec,
-        dst: Rank,
-        tag: i64,
-    },
-    /// No `src` means any sender; `array` is set by a rank that has already made its output.
-    Recv {
-        src: Option<Rank>,
-        tag: i64,
-        array: Option<ArraySpec>,
-    },
+/// What ranks must agree on besides the operation.
+#[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Remarks {
+    pub label: Option<String>,
+    /// The arrays of a `_many` call, which the operation shows only as one.
+    pub fused: Option<String>,
 }
 
-impl Operation {
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::Join => "connect",
-            Self::Regroup => "regroup",
-            Self::Barrier => "barrier",
-            Self::Allreduce { .. } => "allreduce",
-            Self::Broadcast { .. } => "broadcast",
-            Self::Allgather { .. } => "allgather",
-            Self::Split { .. } => "split",
-            Self::Send { .. } => "send",
-            Self::Recv { .. } => "recv",
+impl Remarks {
+    pub fn check(&self) -> Result<(), Fault> {
+        match self
+            .label
+            .iter()
+            .chain(&self.fused)
+            .map(String::len)
+            .find(|bytes| *bytes > limits::LABEL_BYTES)
+        {
+            Some(bytes) => Err(Fault::limit(format!(
+                "a label has at most {} bytes, not {bytes}",
+                limits::LABEL_BYTES
+            ))),
+            None => Ok(()),
         }
-    }
-
-    /// The array that the call names, be it an input or an output.
-    pub fn array(&self) -> Option<&ArraySpec> {
-        match self {
-            Self::Allreduce { array, .. }
-            | Self::Allgather { array, .. }
-            | Self::Send { array, .. } => Some(array),
-            Self::Broadcast { array, .. } | Self::Recv { array, .. } => array.as_ref(),
-            Self::Join | Self::Regroup | Self::Barrier | Self::Split { .. } => None,
-        }
-    }
-
-    /// The array that `rank` puts in.
-    pub fn input(&self, rank: Rank) -> Option<&ArraySpec> {
-        match self {
-            Self::Broadcast { root, .. } if *root != rank => None,
-            Self::Recv { .. } => None,
-            _ => self.array(),
-        }
-    }
-
-    /// The array that comes out, where the caller knows it beforehand.
-    pub fn output(&self) -> Option<ArraySpec> {
-        match self {
-            Self::Allgather { array, out_rows } => out_rows.map(|rows| array.row().stacked(rows)),
-            Self::Send { .. } => None,
-            _ => self.array().cloned(),
-        }
-    }
-
-    /// Refuses what is wrong whatever the other ranks do.
-    pub fn check(&self, rank: Rank, size: u32, label: Option<&str>) -> Result<(), Fault> {
-        if let Some(bytes) = label.map(str::len).filter(|bytes| *bytes > limits::LABEL_BYTES) {
-            let limit = limits::LABEL_BYTES;
-            return Err(Fault::limit(format!("a label has at most {limit} bytes, not {bytes}")));
-        }
-        self.array().map_or(Ok(()), ArraySpec::check)?;
-        match self {
-            Self::Allreduce { array, op } => Ok(op.check(array.element.number()?)?),
-            Self::Allgather { .. } => {
-                Ok(self.output().as_ref().map_or(Ok(()), ArraySpec::check)?)
-            }
-            Self::Broadcast { root, array: None } if *root == rank => {
-                Err(Fault::usage("the root of a broadcast must give an array"))
-            }
-            Self::Broadcast { root, .. } => Self::rank_argument("root", root.0, size).map(drop),
-            Self::Send { dst, .. } => Self::rank_argument("dst", dst.0, size).map(drop),
-            Self::Recv { src: Some(src), .. } => Self::rank_argument("src", src.0, size).map(drop),
-            _ => Ok(()),
-        }
-    }
-
-    /// Reads the argument `name` as a rank of a group of `size`.
-    pub fn rank_argument<T>(name: &str, value: T, size: u32) -> Result<Rank, Fault>
-    where
-        T: TryInto<u32> + fmt::Display + Copy,
-    {
-        value.try_into().ok().filter(|rank| *rank < size).map(Rank).ok_or_else(|| {
-            Fault::usage(format!("{name} must be a rank from 0 to {}, not {value}", size - 1))
-        })
     }
 }
 
-/// The call as its user wrote it.
-impl fmt::Display for Operation {
+/// To follow the operation in a message.
+impl fmt::Display for Remarks {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let named = match self {
-            Self::Allreduce { op, .. } => Some(format!("op={op}")),
-            Self::Broadcast { root, .. } => Some(format!("root={root}")),
-            Self::Send { dst, tag, .. } => Some(format!("dst={dst}, tag={tag}")),
-            Self::Recv { src: Some(src), tag, .. } => Some(format!("src={src}, tag={tag}")),
-            Self::Recv { src: None, tag, .. } => Some(format!("src=any, tag={tag}")),
-            _ => None,
-        };
-        let arguments = self.array().map(ArraySpec::to_string).into_iter().chain(named);
-        write!(f, "{}({})", self.name(), paceline_core::list(arguments))
+        self.fused.iter().try_for_each(|arrays| {
+            write!(f, " fused from {}", arrays.replace(char::is_control, " "))
+        })?;
+        self.label.iter().try_for_each(|label| write!(f, " with label {label:?}"))
     }
 }
 
@@ -183,8 +106,55 @@ pub struct GroupInfo {
     pub id: GroupId,
     pub rank: Rank,
     pub size: u32,
+    pub world_rank: Rank,
     pub pod: PodIndex,
     pub local_rank: LocalRank,
+}
+
+impl GroupInfo {
+    /// The same rank's view of its group in a grouping of this group's ranks.
+    pub fn within(&self, grouping: Grouping) -> Result<Self, Fault> {
+        if grouping.replicas() != self.size {
+            return Err(Fault::usage(format!(
+                "{grouping} does not fit a communicator of {} ranks",
+                self.size
+            )));
+        }
+        Ok(self.subgroup(grouping, self.id.part.map_or(0, |part| part.name)))
+    }
+
+    /// The same rank's view of its group in one of the job's named groupings.
+    pub fn named(&self, name: &str, known: &[NamedGrouping]) -> Result<Self, Fault> {
+        if self.id != GroupId::WORLD {
+            return Err(Fault::usage(
+                "named groups divide the world, so only its communicator has them",
+            ));
+        }
+        if name.eq_ignore_ascii_case("world") {
+            return Ok(*self);
+        }
+        let (number, named) = (1..)
+            .zip(known)
+            .find(|(_, named)| named.name.eq_ignore_ascii_case(name))
+            .ok_or_else(|| {
+                let names = list(
+                    ["world"].into_iter().chain(known.iter().map(|named| named.name.as_str())),
+                );
+                Fault::usage(format!("unknown group {name:?}; the job's groups are {names}"))
+            })?;
+        Ok(self.subgroup(named.over(self.size)?, number))
+    }
+
+    fn subgroup(&self, grouping: Grouping, name: u8) -> Self {
+        let (inner, rank) = grouping.locate(self.rank);
+        let ranks = self.id.part.map_or(inner, |outer| outer.ranks.then(inner));
+        Self {
+            id: GroupId { part: Some(Subgroup { ranks, name }), ..self.id },
+            rank,
+            size: ranks.size,
+            ..*self
+        }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -16,12 +16,18 @@ pub mod launch;
 pub mod limits;
 #[cfg(feature = "lines")]
 pub mod lines;
+mod movement;
+mod operation;
 pub mod peer;
 pub mod roster;
 pub mod session;
 
-pub use call::{Epoch, GroupId, GroupInfo, LocalRank, Operation, Reply, Seq, timeout_from_seconds};
+pub use call::{
+    Epoch, GroupId, GroupInfo, LocalRank, Remarks, Reply, Seq, Subgroup, timeout_from_seconds,
+};
 pub use fault::{Fault, FaultKind};
+pub use movement::{Misfit, Movement, Resolved, Shard};
+pub use operation::{Operation, Target};
 
 /// Bytes from another process that do not follow the protocol.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

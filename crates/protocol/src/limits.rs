@@ -4,6 +4,9 @@ use std::time::Duration;
 
 pub const RANKS: u32 = 16_384;
 pub const RANKS_PER_POD: u32 = 256;
+/// Every pod learns every rank's counts, so their size grows with the square of the group's.
+pub const RANKS_WITH_COUNTS: u32 = 2048;
+pub const NAMED_GROUPS: usize = 64;
 pub const LANES: usize = 16;
 pub const LABEL_BYTES: usize = 1024;
 /// Unfinished calls of one rank.

@@ -16,7 +16,7 @@ use paceline_core::{ArraySpec, DType, Rank};
 use paceline_protocol::Fault;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::{json, npy, parameters::Parameters};
+use super::{json, npy};
 
 /// The most in one request or reply. Larger arrays need a client library, which streams them.
 pub const BODY_BYTES: usize = 1 << 30;
@@ -33,7 +33,9 @@ pub enum Format {
 }
 
 impl Format {
-    fn media_type(self) -> &'static str {
+    pub const ALL: [Self; 3] = [Self::Json, Self::Npy, Self::Raw];
+
+    pub fn media_type(self) -> &'static str {
         match self {
             Self::Json => "application/json",
             Self::Npy => "application/x-npy",
@@ -43,9 +45,7 @@ impl Format {
 
     fn named(header: &str) -> Option<Self> {
         let media_type = header.split(';').next().unwrap_or_default().trim();
-        [Self::Json, Self::Npy, Self::Raw]
-            .into_iter()
-            .find(|format| format.media_type().eq_ignore_ascii_case(media_type))
+        Self::ALL.into_iter().find(|format| format.media_type().eq_ignore_ascii_case(media_type))
     }
 
     /// A result that JSON cannot hold comes as `.npy`, since it has arrived and must not be lost.
@@ -136,17 +136,20 @@ impl Upload {
     }
 
     /// The array, as bytes in C order and this machine's byte order.
-    pub fn array(&mut self, parameters: &Parameters) -> Result<(ArraySpec, Bytes), Fault> {
-        let (dtype, bytes) =
-            (parameters.choice::<DType>("dtype")?, std::mem::take(&mut self.bytes));
+    pub fn array(
+        &mut self,
+        dtype: Option<DType>,
+        shape: Option<Vec<u64>>,
+    ) -> Result<(ArraySpec, Bytes), Fault> {
+        let bytes = std::mem::take(&mut self.bytes);
         let (mut array, data) = match self.format {
             Format::Json => json::read(&bytes, dtype.unwrap_or(DType::Float64))?,
             Format::Npy => npy::read(bytes, dtype)?,
             Format::Raw => raw(bytes, dtype)?,
         };
-        if let Some(shape) = parameters.shape()? {
+        if let Some(shape) = shape {
             let (given, shaped) =
-                (array.to_string(), ArraySpec { element: array.element.clone(), shape });
+                (array.to_string(), ArraySpec::new(array.element.clone(), &shape));
             if shaped.elements() != array.elements() {
                 return Err(Fault::usage(format!(
                     "the body holds {given}, which does not fill {shaped}"

@@ -3,36 +3,26 @@
 use axum::{
     Json,
     extract::{self, Path, State, rejection::PathRejection},
-    http::StatusCode,
+    http::{StatusCode, Uri},
     response::{IntoResponse, Response},
 };
-use paceline_core::{Op, Rank, list};
+use paceline_core::{Method, Rank, list};
 use paceline_engine::Input;
-use paceline_protocol::{Fault, GroupId, GroupInfo, Operation, Reply, timeout_from_seconds};
-use serde_json::json;
+use paceline_protocol::{
+    Fault, GroupId, GroupInfo, Movement, Operation, Remarks, Reply, Target, timeout_from_seconds,
+};
+use serde_json::{Map, json};
 
 use super::{
     Door, Problem, Request,
-    body::{Format, Upload},
-    parameters::Parameters,
+    body::Upload,
+    catalogue::{CALLS, Takes},
+    parameters::{Parameters, required},
 };
 use crate::host::Command;
 
-/// Each call, and the parameters that it takes.
-const CALLS: &[(&str, &[&str])] = &[
-    ("allreduce", &["op", "dtype", "shape", "label", "timeout"]),
-    ("broadcast", &["root", "dtype", "shape", "label", "timeout"]),
-    ("allgather", &["dtype", "shape", "label", "timeout"]),
-    ("barrier", &["label", "timeout"]),
-    ("send", &["dst", "tag", "dtype", "shape", "timeout"]),
-    ("recv", &["src", "tag", "timeout"]),
-    ("split", &["color", "key", "label", "timeout"]),
-    ("regroup", &["timeout"]),
-    ("close", &[]),
-];
-
 pub async fn describe_self(State(door): State<Door>) -> Result<Response, Problem> {
-    Ok(describe(&join(&door, GroupId::WORLD).await?))
+    Ok(describe(&door, &join(&door, GroupId::WORLD).await?))
 }
 
 async fn join(door: &Door, group: GroupId) -> Result<GroupInfo, Fault> {
@@ -42,25 +32,31 @@ async fn join(door: &Door, group: GroupId) -> Result<GroupInfo, Fault> {
     }
 }
 
-fn describe(info: &GroupInfo) -> Response {
-    let GroupInfo { epoch, id, rank, size, pod, local_rank } = *info;
+fn describe(door: &Door, info: &GroupInfo) -> Response {
+    let GroupInfo { epoch, id, rank, size, pod, local_rank, .. } = *info;
     let mut json =
         json!({"rank": rank, "size": size, "local_rank": local_rank, "pod": pod, "epoch": epoch});
     if id == GroupId::WORLD {
-        json["groups"] = json!({"world": {"rank": rank, "size": size}});
+        let names =
+            ["world"].into_iter().chain(door.groups.iter().map(|group| group.name.as_str()));
+        let place = |name: &str| {
+            let group = info.named(name, &door.groups).ok()?;
+            Some((name.to_owned(), json!({"rank": group.rank, "size": group.size})))
+        };
+        json["groups"] = names.filter_map(place).collect::<Map<_, _>>().into();
     } else {
-        json["id"] = json!(format!("{:016x}", id.0));
+        json["id"] = json!(format!("{:016x}", id.base));
     }
     Json(json).into_response()
 }
 
-fn group_id(name: &str) -> Result<GroupId, Fault> {
+async fn find_group(door: &Door, name: &str) -> Result<GroupInfo, Fault> {
+    let named = join(door, GroupId::WORLD).await?.named(name, &door.groups);
     match u64::from_str_radix(name, 16) {
-        _ if name.eq_ignore_ascii_case("world") => Ok(GroupId::WORLD),
-        Ok(id) if name.len() == 16 => Ok(GroupId(id)),
-        _ => Err(Fault::usage(format!(
-            "unknown group {name:?}; use world, or the id that split replied with"
-        ))),
+        Ok(base) if named.is_err() && name.len() == 16 => {
+            join(door, GroupId { base, part: None }).await
+        }
+        _ => named,
     }
 }
 
@@ -74,93 +70,117 @@ pub async fn call(
     // The body is read before anything is refused, or a client that is still sending would see
     // a broken pipe instead of the reason.
     let upload = door.uploads.read(&head.headers, body).await;
-    let group = group_id(&group)?;
-    let info = join(&door, group).await?;
-    let prepared = upload.and_then(|mut upload| {
-        let request = prepare(&name.to_ascii_lowercase(), &head.uri, &info, &mut upload)?;
-        Ok((request, upload))
-    });
-    let (request, upload) =
-        prepared.inspect_err(|_| door.host.send(Command::Refuse(door.rank, group)))?;
-    let Some(request) = request else {
-        door.host.send(Command::Close(door.rank, group));
-        return Ok(StatusCode::NO_CONTENT.into_response());
+    let info = find_group(&door, &group).await?;
+    let name = name.to_ascii_lowercase().replace('_', "-");
+    let prepared =
+        upload.and_then(|mut upload| Ok((prepare(&name, &head.uri, &info, &mut upload)?, upload)));
+    let (action, upload) =
+        prepared.inspect_err(|_| door.host.send(Command::Refuse(door.rank, info.id)))?;
+    let reply = match action {
+        Action::Close => {
+            door.host.send(Command::Close(door.rank, info.id));
+            Reply::Nothing
+        }
+        Action::One(request) => door.submit(info.id, request).await?,
+        Action::SendRecv(send, recv) => {
+            let (sent, received) =
+                tokio::join!(door.submit(info.id, send), door.submit(info.id, *recv));
+            sent.and(received)?
+        }
     };
-    Ok(match door.submit(group, request).await? {
-        Reply::Group(info) => describe(&info),
+    Ok(match reply {
+        Reply::Group(info) => describe(&door, &info),
         Reply::Array { array, sender, data: Some(data) } => {
-            Format::respond(upload.format, &array, data, sender)
+            upload.format.respond(&array, data, sender)
         }
         Reply::Array { data: None, .. } | Reply::Nothing => StatusCode::NO_CONTENT.into_response(),
     })
 }
 
-/// Returns `None` for `close`, which waits for nobody.
-fn prepare(
-    name: &str,
-    uri: &axum::http::Uri,
-    info: &GroupInfo,
-    upload: &mut Upload,
-) -> Result<Option<Request>, Fault> {
-    let (_, known) = CALLS.iter().find(|(call, _)| *call == name).ok_or_else(|| {
+#[expect(clippy::large_enum_variant, reason = "one short-lived value for each request")]
+enum Action {
+    One(Request),
+    SendRecv(Request, Box<Request>),
+    Close,
+}
+
+fn prepare(name: &str, uri: &Uri, info: &GroupInfo, upload: &mut Upload) -> Result<Action, Fault> {
+    let call = CALLS.iter().find(|call| call.name == name).ok_or_else(|| {
         Fault::usage(format!(
             "unknown call {name:?}; the calls are {}",
-            list(CALLS.iter().map(|(call, _)| call))
+            list(CALLS.iter().map(|call| call.name))
         ))
     })?;
-    let parameters = Parameters::parse(uri, name, known)?;
-    let mut input = Input::Nothing;
-    let absent = upload.is_absent();
-    let mut array = || {
-        let (array, data) = upload.array(&parameters)?;
-        input = Input::Owned(data);
-        Ok::<_, Fault>(array)
-    };
-    let tag = parameters.integer("tag")?.unwrap_or(0);
-    let operation = match name {
-        "allreduce" => Operation::Allreduce {
-            op: parameters.choice("op")?.unwrap_or(Op::Sum),
-            array: array()?,
-        },
-        "allgather" => Operation::Allgather { array: array()?, out_rows: None },
-        "broadcast" => {
-            let root = parameters.rank("root", info.size)?.unwrap_or(Rank(0));
-            Operation::Broadcast {
-                root,
-                array: (root == info.rank || !absent).then(array).transpose()?,
-            }
-        }
-        "send" => {
-            let dst = parameters
-                .rank("dst", info.size)?
-                .ok_or_else(|| Fault::usage("send needs the parameter dst"))?;
-            Operation::Send { array: array()?, dst, tag }
-        }
-        _ if !absent => {
+    let parameters =
+        Parameters::parse(uri, name, &call.parameters().map(|(name, _)| name).collect::<Vec<_>>())?;
+    let root = parameters.rank("root", info.size)?.unwrap_or(Rank(0));
+    let body = match call.takes {
+        Takes::Nothing if !upload.is_absent() => {
             return Err(Fault::usage(format!(
                 "{name} takes no body; its arguments go in the query"
             )));
         }
-        "recv" => Operation::Recv { src: parameters.rank("src", info.size)?, tag, array: None },
+        Takes::Nothing => None,
+        Takes::RootsArray if root != info.rank && (upload.is_absent() || name == "scatter") => None,
+        Takes::Array | Takes::RootsArray => {
+            let shape = if name == "reshape" { None } else { parameters.lengths("shape")? };
+            Some(upload.array(parameters.choice("dtype")?, shape)?)
+        }
+    };
+    let (given, data) = body.unzip();
+    let array = || given.clone().expect("the catalogue says that this call takes an array");
+    let reduce = |to| {
+        let (op, compress) = (parameters.text("op").unwrap_or("sum"), parameters.text("compress"));
+        Ok::<_, Fault>(Operation::Reduce {
+            array: array(),
+            method: Method::parse(op, parameters.flag("reproducible")?, compress)?,
+            to,
+        })
+    };
+    let rearrange = |how| Operation::Move { how, array: given.clone(), out: None };
+    let (tag, src) = (parameters.integer("tag")?.unwrap_or(0), parameters.rank("src", info.size)?);
+    let operation = match name {
+        "allreduce" => reduce(Target::All)?,
+        "reduce" => reduce(Target::Root(root))?,
+        "reduce-scatter" => reduce(Target::Blocks)?,
+        "broadcast" => Operation::Broadcast { root, array: given.clone() },
+        "allgather" => rearrange(Movement::Allgather),
+        "gather" => rearrange(Movement::Gather { root }),
+        "scatter" => rearrange(Movement::Scatter { root }),
+        "alltoall" => rearrange(Movement::Alltoall { counts: parameters.lengths("counts")? }),
+        "redistribute" => {
+            let axis = |name| required(name, parameters.integer(name)?);
+            rearrange(Movement::redistribute(axis("from_axis")?, axis("to_axis")?, &array())?)
+        }
+        "reshape" => {
+            rearrange(Movement::Reshape { shape: required("shape", parameters.lengths("shape")?)? })
+        }
+        "send" | "sendrecv" => Operation::Send {
+            array: array(),
+            dst: required("dst", parameters.rank("dst", info.size)?)?,
+            tag,
+        },
+        "recv" => Operation::Recv { src, tag, array: None },
         "split" => Operation::Split {
             color: parameters.integer("color")?,
             key: parameters.integer("key")?,
         },
         "barrier" => Operation::Barrier,
         "regroup" => Operation::Regroup,
-        _ => return Ok(None),
+        _ => return Ok(Action::Close),
     };
-    if operation.input(info.rank).is_none() {
-        input = Input::Nothing;
-    }
+    operation.check(info.rank, info.size)?;
+    let input =
+        data.filter(|_| operation.input(info.rank).is_some()).map_or(Input::Nothing, Input::Owned);
     let timeout = parameters
         .number("timeout", "a number of seconds")?
         .map(timeout_from_seconds)
         .transpose()?;
-    Ok(Some(Request {
-        operation,
-        label: parameters.text("label").map(str::to_owned),
-        timeout,
-        input,
-    }))
+    let remarks = Remarks { label: parameters.text("label").map(str::to_owned), fused: None };
+    let request = Request { operation, remarks, timeout, input };
+    if name != "sendrecv" {
+        return Ok(Action::One(request));
+    }
+    let recv = Operation::Recv { src: Some(required("src", src)?), tag, array: None };
+    Ok(Action::SendRecv(request, Box::new(Request { timeout, ..recv.into() })))
 }

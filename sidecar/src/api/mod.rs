@@ -2,8 +2,10 @@
 
 mod body;
 mod calls;
+mod catalogue;
 mod json;
 mod npy;
+mod openapi;
 mod parameters;
 mod problem;
 mod upgrade;
@@ -13,12 +15,12 @@ use std::{sync::Arc, time::Duration};
 use axum::{
     Router,
     http::{Method, StatusCode, Uri},
-    routing::{get, post},
 };
 use hyper::server::conn::http1;
 use hyper_util::{rt::TokioIo, service::TowerToHyperService};
+use paceline_core::NamedGrouping;
 use paceline_engine::{Call, CallId, ClientId, Input, Output};
-use paceline_protocol::{Fault, FaultKind, GroupId, LocalRank, Operation, Reply, session};
+use paceline_protocol::{Fault, FaultKind, GroupId, LocalRank, Operation, Remarks, Reply};
 use tokio::{
     io::AsyncWriteExt,
     sync::{OwnedSemaphorePermit, Semaphore, oneshot},
@@ -43,6 +45,7 @@ pub struct Door {
     pub host: Sender<Command>,
     pub uploads: Uploads,
     pub timeout: Duration,
+    pub groups: Arc<[NamedGrouping]>,
 }
 
 /// Counts a connection against the limit, also once it has become a session.
@@ -50,10 +53,8 @@ pub struct Door {
 struct Connection(Arc<OwnedSemaphorePermit>);
 
 pub async fn serve(socket: Socket, door: Door) {
-    let router = Router::new()
-        .route("/v1/self", get(calls::describe_self))
-        .route("/v1/groups/{group}/{call}", post(calls::call))
-        .route(session::PATH, get(upgrade::to_session))
+    let router = (catalogue::routes().into_iter())
+        .fold(Router::new(), |router, route| router.route(route.path, route.handler))
         .fallback(async |uri: Uri| {
             no_route(StatusCode::NOT_FOUND, format!("there is no {}", uri.path()))
         })
@@ -92,20 +93,20 @@ fn no_route(status: StatusCode, cause: String) -> Problem {
 /// A call apart from who makes it.
 struct Request {
     operation: Operation,
-    label: Option<String>,
+    remarks: Remarks,
     timeout: Option<Duration>,
     input: Input,
 }
 
 impl From<Operation> for Request {
     fn from(operation: Operation) -> Self {
-        Self { operation, label: None, timeout: None, input: Input::Nothing }
+        Self { operation, remarks: Remarks::default(), timeout: None, input: Input::Nothing }
     }
 }
 
 impl Door {
     async fn submit(&self, group: GroupId, request: Request) -> Result<Reply, Fault> {
-        let Request { operation, label, timeout, input } = request;
+        let Request { operation, remarks, timeout, input } = request;
         let output = match operation {
             Operation::Send { .. } => Output::Nothing,
             _ => Output::Returned { limit_bytes: body::BODY_BYTES as u64 },
@@ -117,7 +118,7 @@ impl Door {
             epoch: None,
             group,
             operation,
-            label,
+            remarks,
             timeout,
             input,
             output,

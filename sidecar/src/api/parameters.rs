@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fmt::Display, str::FromStr};
 
 use axum::{extract::Query, http::Uri};
-use paceline_core::{Rank, Shape, list};
+use paceline_core::{Rank, list};
 use paceline_protocol::{Fault, Operation};
 
 pub struct Parameters(BTreeMap<String, String>);
@@ -59,16 +59,30 @@ impl Parameters {
         value.map(|value| Operation::rank_argument(name, value, size)).transpose()
     }
 
-    pub fn shape(&self) -> Result<Option<Shape>, Fault> {
+    pub fn flag(&self, name: &str) -> Result<bool, Fault> {
+        match self.text(name).map(|text| text.trim().to_ascii_lowercase()).as_deref() {
+            None | Some("false" | "0") => Ok(false),
+            Some("true" | "1" | "") => Ok(true),
+            Some(other) => {
+                Err(Fault::usage(format!("{name} must be true or false, not {other:?}")))
+            }
+        }
+    }
+
+    pub fn lengths<T: FromStr>(&self, name: &str) -> Result<Option<Vec<T>>, Fault> {
         let parse = |text: &str| {
-            let lengths: Result<Shape, _> =
+            let lengths: Result<_, _> =
                 text.split_terminator(',').map(|len| len.trim().parse()).collect();
             lengths.map_err(|_| {
                 Fault::usage(format!(
-                    "shape must be lengths with commas, such as 3,4, not {text:?}"
+                    "{name} must be lengths with commas, such as 3,4, not {text:?}"
                 ))
             })
         };
-        self.text("shape").map(parse).transpose()
+        self.text(name).map(parse).transpose()
     }
+}
+
+pub fn required<T>(name: &str, value: Option<T>) -> Result<T, Fault> {
+    value.ok_or_else(|| Fault::usage(format!("this call needs the parameter {name}")))
 }

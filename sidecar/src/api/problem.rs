@@ -7,7 +7,7 @@ use axum::{
 use paceline_core::Rank;
 use paceline_protocol::{Fault, FaultKind};
 
-const MEDIA_TYPE: &str = "application/problem+json";
+pub const MEDIA_TYPE: &str = "application/problem+json";
 
 pub struct Problem {
     status: StatusCode,

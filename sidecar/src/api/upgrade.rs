@@ -10,7 +10,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use hyper_util::rt::TokioIo;
-use paceline_protocol::session::{TIMEOUT_HEADER, VERSION, upgrade_token};
+use paceline_protocol::session::{GROUPS_HEADER, TIMEOUT_HEADER, VERSION, upgrade_token};
 use tokio::net::UnixStream;
 
 use super::{Connection, Door, Problem};
@@ -33,7 +33,10 @@ pub async fn to_session(
         return ([(UPGRADE, ours)], Problem::new(StatusCode::UPGRADE_REQUIRED, detail))
             .into_response();
     }
-    let timeout = [(TIMEOUT_HEADER, door.timeout.as_secs_f64().to_string())];
+    let job = [
+        (TIMEOUT_HEADER, door.timeout.as_secs_f64().to_string()),
+        (GROUPS_HEADER, paceline_core::list(door.groups.iter())),
+    ];
     // The task ends as soon as the response below has been written, or the connection has closed.
     tokio::spawn(async move {
         if let Ok(upgraded) = hyper::upgrade::on(request).await
@@ -43,10 +46,6 @@ pub async fn to_session(
             door.host.send(Command::Session(door.rank, socket, connection.0));
         }
     });
-    (
-        StatusCode::SWITCHING_PROTOCOLS,
-        [(CONNECTION, "upgrade".to_owned()), (UPGRADE, ours)],
-        timeout,
-    )
+    (StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade".to_owned()), (UPGRADE, ours)], job)
         .into_response()
 }

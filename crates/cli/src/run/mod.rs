@@ -67,6 +67,8 @@ impl Args {
         let min_pods = self.min_pods.unwrap_or(pods);
         ensure!(min_pods <= pods, "--min-pods is {min_pods}, but the job has only {pods} pods");
         ensure!(pods * ranks_per_pod <= limits::RANKS, "a job has at most {} ranks", limits::RANKS);
+        self.job.check()?;
+        self.job.groups.iter().try_for_each(|group| group.over(pods * ranks_per_pod).map(drop))?;
         Ok(Shape { pods, ranks_per_pod, min_pods })
     }
 

@@ -2,7 +2,7 @@
 //!
 //! An input is *lifted* into a partial result (squared, scaled, or made 0 or 1), partial results
 //! *merge* in any order, and the last one is *finished* into the output. A partial result may
-//! have a wider type than the input.
+//! have a wider type than the input. Between pods, either may be *packed* into `bfloat16`.
 
 mod half;
 mod number;
@@ -11,9 +11,9 @@ mod simd;
 use self::{
     half::{BLOCK_ELEMENTS, Wide},
     number::{Number, Ordered},
-    simd::{map, zip},
+    simd::{convert, map, zip},
 };
-use crate::{Complex32, Complex64, DType, Invalid, Op, bf16};
+use crate::{Complex32, Complex64, DType, Invalid, Method, Op, bf16};
 
 /// Evaluates `$body` with `$T` as the Rust type that computes `$dtype`.
 macro_rules! with_type {
@@ -64,6 +64,8 @@ pub struct Reduction {
     merge: Merge,
     /// What finishes a mean.
     divisor: Option<f64>,
+    ordered: bool,
+    packed: bool,
 }
 
 impl Reduction {
@@ -74,12 +76,20 @@ impl Reduction {
         lift: Lift::Nothing,
         merge: Merge::Or,
         divisor: None,
+        ordered: false,
+        packed: false,
     };
 
     /// Returns `None` for [`Op::Local`], which reduces nothing.
-    pub fn new(dtype: DType, op: Op, ranks: u32) -> Result<Option<Self>, Invalid> {
-        op.check(dtype)?;
-        let (mut partial, mut divisor) = (dtype, None);
+    pub fn new(dtype: DType, method: Method, ranks: u32) -> Result<Option<Self>, Invalid> {
+        method.check(dtype)?;
+        let op = method.op;
+        // For anything else, every order gives the same bits.
+        let rounds = (dtype.is_float() || dtype.is_complex())
+            && matches!(op, Op::Sum | Op::Prod | Op::Mean | Op::SumSquares);
+        let (ordered, packed) = (method.reproducible && rounds, method.compress && !is_half(dtype));
+        let (mut partial, mut divisor) =
+            (if ordered && is_half(dtype) { DType::Float32 } else { dtype }, None);
         let logical = dtype == DType::Bool;
         let (lift, merge) = match op {
             Op::Local => return Ok(None),
@@ -96,6 +106,10 @@ impl Reduction {
             Op::BitAnd => (Lift::Nothing, Merge::And),
             Op::BitOr => (Lift::Nothing, Merge::Or),
             Op::BitXor => (Lift::Nothing, Merge::Xor),
+            Op::Mean if ordered => {
+                divisor = Some(f64::from(ranks));
+                (Lift::Nothing, Merge::Add)
+            }
             Op::Mean => {
                 // Scaling first keeps the sum in range. `float16` has too little range to spare
                 // for that (small gradients would vanish), so it is summed as `float32`.
@@ -107,7 +121,56 @@ impl Reduction {
                 (Lift::Scale(scale), Merge::Add)
             }
         };
-        Ok(Some(Self { input: dtype, partial, lift, merge, divisor }))
+        Ok(Some(Self { input: dtype, partial, lift, merge, divisor, ordered, packed }))
+    }
+
+    /// Whether inputs must be folded in one by one, in rank order.
+    pub fn is_ordered(&self) -> bool {
+        self.ordered
+    }
+
+    /// The size on the wire of one element of a partial result, or of a finished one.
+    pub fn wire_bytes(&self, finished: bool) -> usize {
+        match (self.packed, finished) {
+            (true, _) => 2 * (1 + usize::from(self.input.is_complex())),
+            (false, true) => self.element_bytes(),
+            (false, false) => self.partial_bytes(),
+        }
+    }
+
+    fn is_double(&self) -> bool {
+        matches!(self.input, DType::Float64 | DType::Complex128)
+    }
+
+    /// Puts a result, partial or finished, into its form on the wire.
+    pub fn pack(&self, values: Vec<u8>) -> Vec<u8> {
+        if !self.packed {
+            return values;
+        }
+        let mut wire = vec![0; values.len() / self.element_bytes() * self.wire_bytes(true)];
+        if self.is_double() {
+            convert(&mut wire, &values, |x: f64| bf16::from_f32(x as f32));
+        } else {
+            convert(&mut wire, &values, bf16::from_f32);
+        }
+        wire
+    }
+
+    /// Returns `None` if the form on the wire is the plain one.
+    pub fn unpack(&self, wire: &[u8]) -> Option<Vec<u8>> {
+        let mut values = self
+            .packed
+            .then(|| vec![0; wire.len() / self.wire_bytes(true) * self.element_bytes()])?;
+        if self.is_double() {
+            convert(&mut values, wire, |x: bf16| f64::from(x.to_f32()));
+        } else {
+            convert(&mut values, wire, bf16::to_f32);
+        }
+        Some(values)
+    }
+
+    fn lifts(&self) -> bool {
+        self.lift != Lift::Nothing || self.partial != self.input
     }
 
     /// The size of one element of an input or an output.
@@ -122,7 +185,7 @@ impl Reduction {
 
     /// Makes a partial result of one input.
     pub fn lift(&self, input: &[u8]) -> Vec<u8> {
-        if self.lift == Lift::Nothing {
+        if !self.lifts() {
             return input.to_vec();
         }
         let mut partial = vec![0; input.len() / self.element_bytes() * self.partial_bytes()];
@@ -142,7 +205,7 @@ impl Reduction {
 
     /// Adds one input to a partial result.
     pub fn fold(&self, partial: &mut [u8], input: &[u8]) {
-        if self.lift == Lift::Nothing {
+        if !self.lifts() {
             return self.merge(partial, input);
         }
         let mut scratch = [0; 8192];
@@ -172,15 +235,18 @@ impl Reduction {
 
     /// Turns the partial result of all ranks into the output.
     pub fn finish(&self, mut partial: Vec<u8>) -> Vec<u8> {
-        let Some(divisor) = self.divisor else { return partial };
+        if self.divisor.is_none() && self.partial == self.input {
+            return partial;
+        }
         // Rounding must not carry the mean of finite values past the largest finite value.
         macro_rules! divide {
-            ($float:ty, $values:expr, $largest:expr) => {{
-                let (divisor, largest) = (divisor as $float, $largest);
-                map($values, |sum: $float| {
-                    if sum.is_finite() { (sum / divisor).clamp(-largest, largest) } else { sum }
-                })
-            }};
+            ($float:ty, $values:expr, $largest:expr) => {
+                if let (Some(divisor), largest) = (self.divisor.map(|by| by as $float), $largest) {
+                    map($values, |sum: $float| {
+                        if sum.is_finite() { (sum / divisor).clamp(-largest, largest) } else { sum }
+                    })
+                }
+            };
         }
         match self.input {
             DType::Float64 | DType::Complex128 => divide!(f64, &mut partial, f64::MAX),

@@ -1,5 +1,7 @@
 //! Schedules in which tiles move one way, along a line of pods.
 
+use std::ops::Range;
+
 use super::{Part, Placement, Step, Steps, tiles};
 use crate::{PodIndex, Rank};
 
@@ -42,10 +44,21 @@ pub fn message(
     }))
 }
 
-/// Each rank's input to its own output.
-pub fn local(placement: &Placement, pod: PodIndex, elements: u64, tile: u64) -> Steps {
-    let copies: Vec<Steps> = (placement.ranks_in(pod).iter())
-        .map(|&rank| message(placement, pod, (rank, rank), elements, tile))
-        .collect();
-    Box::new(copies.into_iter().flatten())
+/// A block of each rank's input to its own output.
+pub fn local(
+    placement: &Placement,
+    pod: PodIndex,
+    block_of: impl Fn(Rank) -> Range<u64>,
+    tile: u64,
+) -> Steps {
+    let blocks: Vec<_> =
+        placement.ranks_in(pod).iter().map(|&rank| (rank, block_of(rank))).collect();
+    Box::new(blocks.into_iter().flat_map(move |(rank, block)| {
+        tiles(block.end - block.start, tile).map(move |(offset, elements)| Step {
+            elements,
+            read: Some(Part::of(rank, block.start + offset)),
+            write: Some(Part::of(rank, offset)),
+            ..Step::default()
+        })
+    }))
 }

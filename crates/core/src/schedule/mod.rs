@@ -2,11 +2,14 @@
 //!
 //! A schedule is a pure function of facts that all members share. Between two pods, the n-th tile
 //! that one sends is the n-th that the other receives, so tiles need no names. Every schedule
-//! finishes when each pod runs its steps in order and a link holds [`LINK_TILES`] unread tiles.
+//! finishes when each pod runs its steps in order and a link holds `LINK_TILES - CREDIT_TILES + 1`
+//! unread tiles.
 //! `docs/algorithms.md` gives the costs.
 
 mod chain;
 mod doubling;
+mod exchange;
+mod ordered;
 mod placement;
 mod ring;
 
@@ -14,17 +17,24 @@ use std::{ops::Range, sync::Arc};
 
 pub use chain::{broadcast, local, message};
 pub use doubling::doubling;
+pub use exchange::{Piece, Routes, Shards, exchange};
+pub use ordered::ordered;
 pub use placement::Placement;
-pub use ring::{allgather, ring};
+pub use ring::{allgather, reduce_scatter, ring};
 
-use crate::{PodIndex, Rank, Reduction};
+use crate::{PodIndex, Rank, Reduction, Stripes};
 
 /// The most that one step moves.
 pub const TILE_BYTES: usize = 256 << 10;
 /// Tiles that one pod may send to another in one call before that one has read the first.
 pub const LINK_TILES: u64 = 16;
+/// Tiles read before their sender is told.
+pub const CREDIT_TILES: u64 = LINK_TILES / 4;
+/// What all other pods together may send ahead to one, in a call where each sends to each.
+const FAN_IN_BYTES: u64 = 64 << 20;
 /// Independent tiles that a ring keeps moving, so that links stay busy while pods compute.
-const CHAINS: u64 = LINK_TILES / 2;
+/// More would cover a longer round trip, but push the tiles out of the cache.
+const CHAINS: u64 = LINK_TILES / 4;
 /// Up to this size, fewer steps matter more than fewer bytes.
 const DOUBLING_BYTES: u64 = 64 << 10;
 
@@ -58,44 +68,79 @@ impl Step {
 /// A place in the arrays of this pod's ranks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Part {
-    /// One rank, or all of them: reading from all is the reduction inside the pod.
-    pub rank: Option<Rank>,
+    /// The first and the last rank. Reading from several is the reduction inside the pod.
+    ranks: (Rank, Rank),
+    /// In bytes. The offset counts from the start of these.
+    pub stripes: Stripes,
     pub offset_elements: u64,
 }
 
 impl Part {
+    fn of_run(first: Rank, last: Rank) -> Self {
+        Self { ranks: (first, last), stripes: Stripes::from(0), offset_elements: 0 }
+    }
+
     fn all(offset_elements: u64) -> Self {
-        Self { rank: None, offset_elements }
+        Self { offset_elements, ..Self::of_run(Rank(0), Rank(u32::MAX)) }
     }
 
     fn of(rank: Rank, offset_elements: u64) -> Self {
-        Self { rank: Some(rank), offset_elements }
+        Self { offset_elements, ..Self::of_run(rank, rank) }
+    }
+
+    fn within(self, stripes: Stripes) -> Self {
+        Self { stripes, ..self }
     }
 
     pub fn includes(&self, rank: Rank) -> bool {
-        self.rank.is_none_or(|only| only == rank)
+        (self.ranks.0..=self.ranks.1).contains(&rank)
     }
 }
 
-/// Picks the allreduce algorithm.
-pub fn allreduce(
+/// Picks the algorithm of a reduction. `blocks` gives each rank's part of the result; with `None`,
+/// every rank gets all of it.
+pub fn reduce(
     placement: &Arc<Placement>,
     pod: PodIndex,
     elements: u64,
+    blocks: Option<&[Range<u64>]>,
     reduction: &Reduction,
 ) -> Steps {
     let partial_bytes = reduction.partial_bytes() as u64;
-    if elements * partial_bytes <= DOUBLING_BYTES {
-        Box::new(doubling(placement, pod, elements).into_iter())
-    } else {
-        ring(placement, pod, elements, TILE_BYTES as u64 / partial_bytes)
+    let tile = TILE_BYTES as u64 / partial_bytes;
+    match blocks {
+        _ if reduction.is_ordered() => ordered(placement, pod, elements, blocks, tile),
+        Some(blocks) => reduce_scatter(placement, pod, blocks, tile),
+        None if elements * partial_bytes <= DOUBLING_BYTES => {
+            Box::new(doubling(placement, pod, elements).into_iter())
+        }
+        None => ring(placement, pod, elements, tile),
     }
+}
+
+/// The tile of an [`exchange`], which shrinks as more pods can send to one.
+pub fn exchange_tile_bytes(placement: &Placement) -> u64 {
+    (FAN_IN_BYTES / LINK_TILES / placement.pods().len() as u64).clamp(1 << 10, TILE_BYTES as u64)
+}
+
+/// The next few items of each source in turn.
+fn lap<I: Iterator>(sources: &mut [I], each: usize) -> Vec<I::Item> {
+    sources.iter_mut().flat_map(|source| source.take(each)).collect()
 }
 
 /// Part `index` of `len` elements in `parts` parts, cut as `numpy.array_split` cuts.
 pub fn block(len: u64, parts: u64, index: u64) -> Range<u64> {
     let start = |index: u64| len / parts * index + index.min(len % parts);
     start(index)..start(index + 1)
+}
+
+/// Ranges of these lengths, one after another.
+pub fn end_to_end(lengths: impl IntoIterator<Item = u64>) -> Vec<Range<u64>> {
+    let next = |end: &mut u64, len| {
+        let start = std::mem::replace(end, end.saturating_add(len));
+        Some(start..*end)
+    };
+    lengths.into_iter().scan(0, next).collect()
 }
 
 /// The offset and length of each tile of `len` elements.

@@ -1,6 +1,6 @@
 //! The ring algorithms, which move the fewest bytes.
 
-use std::sync::Arc;
+use std::ops::Range;
 
 use super::{CHAINS, Part, Placement, Step, Steps, block, tiles};
 use crate::{PodIndex, Rank};
@@ -49,34 +49,63 @@ pub fn ring(placement: &Placement, pod: PodIndex, elements: u64, tile: u64) -> S
     Box::new(steps.filter(|step| step.elements > 0))
 }
 
-/// Allgather of blocks of `lengths[rank]` elements. Each tile makes P−1 hops from its own pod.
-pub fn allgather(placement: &Arc<Placement>, pod: PodIndex, lengths: &[u64], tile: u64) -> Steps {
+/// Allgather, in which each rank's input is its block of the result. Each tile starts at its own
+/// pod.
+pub fn allgather(placement: &Placement, pod: PodIndex, blocks: &[Range<u64>], tile: u64) -> Steps {
+    around(placement, pod, blocks, tile, 0, |step, rank, start, offset| Step {
+        read: step.receive.is_none().then_some(Part::of(rank, offset)),
+        write: Some(Part::all(start + offset)),
+        ..step
+    })
+}
+
+/// Reduction into one block for each rank. Each tile starts just after its own pod, and so ends
+/// there. With one block that is not empty, this is a reduction to a root.
+pub fn reduce_scatter(
+    placement: &Placement,
+    pod: PodIndex,
+    blocks: &[Range<u64>],
+    tile: u64,
+) -> Steps {
+    around(placement, pod, blocks, tile, 1, |step, rank, start, offset| Step {
+        read: Some(Part::all(start + offset)),
+        finish: step.send.is_none(),
+        write: step.send.is_none().then_some(Part::of(rank, offset)),
+        ..step
+    })
+}
+
+/// Takes each tile of each block P−1 hops around the ring, starting `lead` pods after its own.
+/// `complete` is given a step with its links, the block's rank and start, and the tile's offset.
+fn around(
+    placement: &Placement,
+    pod: PodIndex,
+    blocks: &[Range<u64>],
+    tile: u64,
+    lead: u64,
+    complete: fn(Step, Rank, u64, u64) -> Step,
+) -> Steps {
     let (position, pods) = (placement.position(pod), placement.pods().len() as u64);
     let (previous, next) = placement.neighbours(pod);
-    let starts: Vec<u64> =
-        (lengths.iter()).scan(0, |end, len| Some(std::mem::replace(end, *end + len))).collect();
-
-    // For each hop, the tiles of the pod that many places back.
     let tiles_at = |hop: u64| {
-        let ranks = placement.ranks_in(placement.at(position + pods - hop));
-        let blocks: Vec<(Rank, u64, u64)> =
-            ranks.iter().map(|&rank| (rank, starts[rank.index()], lengths[rank.index()])).collect();
-        blocks.into_iter().flat_map(move |(rank, start, len)| {
-            tiles(len, tile).map(move |(offset, elements)| Step {
-                elements,
-                receive: (hop > 0).then_some(previous),
-                read: (hop == 0).then_some(Part::of(rank, offset)),
-                send: (hop < pods - 1).then_some(next),
-                write: Some(Part::all(start + offset)),
-                ..Step::default()
+        let ranks = placement.ranks_in(placement.at(position + pods - hop - lead));
+        let blocks: Vec<_> =
+            ranks.iter().map(|&rank| (rank, blocks[rank.index()].clone())).collect();
+        let (receive, send) = ((hop > 0).then_some(previous), (hop < pods - 1).then_some(next));
+        blocks.into_iter().flat_map(move |(rank, block)| {
+            tiles(block.end - block.start, tile).map(move |(offset, elements)| {
+                complete(
+                    Step { elements, receive, send, ..Step::default() },
+                    rank,
+                    block.start,
+                    offset,
+                )
             })
         })
     };
-    let mut sources: Vec<_> = (0..pods).map(tiles_at).collect();
+    let mut hops: Vec<_> = (0..pods).map(tiles_at).collect();
     let laps = std::iter::from_fn(move || {
-        let lap: Vec<Step> =
-            sources.iter_mut().flat_map(|tiles| tiles.take(CHAINS as usize)).collect();
-        (!lap.is_empty()).then_some(lap)
+        Some(super::lap(&mut hops, CHAINS as usize)).filter(|lap| !lap.is_empty())
     });
     Box::new(laps.flatten())
 }

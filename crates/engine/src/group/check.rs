@@ -5,9 +5,9 @@
 //! large one, a passed check also shows that every pod is ready, which is its first credit.
 
 use bytes::Bytes;
-use paceline_core::{PodIndex, RankSet, Reduction};
+use paceline_core::{ArraySpec, Method, PodIndex, RankSet, Reduction};
 use paceline_protocol::{
-    Operation, Seq, limits,
+    Movement, Operation, Seq, limits,
     peer::{GroupBody, Note, SharedArguments, Signature, Summary},
 };
 
@@ -30,19 +30,46 @@ pub struct Check {
 
 impl Check {
     pub fn new(cx: &mut Context, members: &Members, calls: &[Open]) -> Self {
-        let reduction = reduction(&calls[0].call.operation, members.size());
-        let mut check = Self { step: 0, summary: Summary::default(), reduction, spent: 0 };
+        let size = members.size();
+        let reduction = match &calls[0].call.operation {
+            Operation::Reduce { array, method, .. } => reduction(array, *method, size),
+            _ => None,
+        };
+        let ordered = reduction.is_some_and(|reduction| reduction.is_ordered());
+        let mut check = Self {
+            step: 0,
+            summary: Summary::default(),
+            reduction: reduction.filter(|_| !ordered),
+            spent: 0,
+        };
         for open in calls {
-            claim(&mut check.summary.claims, signature(open), &RankSet::of(open.rank));
-            let note = match open.call.operation {
-                Operation::Broadcast { .. } => check.enclose(cx, open, 1).map(Note::Root),
-                Operation::Allgather { ref array, out_rows } => {
-                    let data = check.enclose(cx, open, members.size());
-                    Some(Note::Rows { rows: array.rows(), out_rows, data })
+            let (call, note) = match open.call.operation.clone() {
+                Operation::Barrier => (SharedArguments::Barrier, None),
+                Operation::Reduce { array, method, to } => {
+                    let input = ordered.then(|| check.enclose(cx, open, size)).flatten();
+                    (SharedArguments::Reduce { array, method, to }, input.map(Note::Input))
                 }
-                Operation::Split { color, key } => Some(Note::Color { color, key }),
-                _ => None,
+                Operation::Broadcast { root, array } => (
+                    SharedArguments::Broadcast { root, array },
+                    check.enclose(cx, open, 1).map(Note::Input),
+                ),
+                Operation::Move { how, array, out } => {
+                    let data = check.enclose(
+                        cx,
+                        open,
+                        if matches!(how, Movement::Scatter { .. }) { 1 } else { size },
+                    );
+                    let (how, template, shard) = how.divide(array.as_ref(), out.as_ref());
+                    (SharedArguments::Move { how, template }, Some(Note::Shard(shard, data)))
+                }
+                Operation::Split { color, key } => {
+                    (SharedArguments::Split, Some(Note::Color { color, key }))
+                }
+                other => unreachable!("{other} is no collective"),
             };
+            let signature =
+                Signature { call, remarks: open.call.remarks.clone(), refused: open.refused };
+            claim(&mut check.summary.claims, signature, &RankSet::of(open.rank));
             check.summary.notes.extend(note.map(|note| (open.rank, note)));
         }
         if check.summary.claims.len() == 1 {
@@ -147,9 +174,9 @@ pub fn vet(members: &Members, from: PodIndex, summary: &Summary) -> Result<(), B
     sound.then_some(()).ok_or(Breach(from, "a signature check that makes no sense"))
 }
 
-pub fn reduction(operation: &Operation, ranks: u32) -> Option<Reduction> {
-    let Operation::Allreduce { array, op } = operation else { return None };
-    Reduction::new(array.element.number().ok()?, *op, ranks).ok()?
+/// The call has been checked, so `None` means the operator `local`.
+pub fn reduction(array: &ArraySpec, method: Method, ranks: u32) -> Option<Reduction> {
+    Reduction::new(array.element.number().ok()?, method, ranks).ok()?
 }
 
 pub fn claim(claims: &mut Vec<(Signature, RankSet)>, signature: Signature, ranks: &RankSet) {
@@ -157,16 +184,4 @@ pub fn claim(claims: &mut Vec<(Signature, RankSet)>, signature: Signature, ranks
         Some((_, known)) => known.add(ranks),
         None => claims.push((signature, ranks.clone())),
     }
-}
-
-fn signature(open: &Open) -> Signature {
-    let call = match open.call.operation.clone() {
-        Operation::Barrier => SharedArguments::Barrier,
-        Operation::Allreduce { array, op } => SharedArguments::Allreduce { array, op },
-        Operation::Broadcast { root, array } => SharedArguments::Broadcast { root, array },
-        Operation::Allgather { array, .. } => SharedArguments::Allgather { row: array.row() },
-        Operation::Split { .. } => SharedArguments::Split,
-        other => unreachable!("{other} is no collective"),
-    };
-    Signature { call, label: open.call.label.clone(), refused: open.refused }
 }

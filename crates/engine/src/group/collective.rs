@@ -12,7 +12,7 @@ use paceline_protocol::{
 use super::{
     Members,
     check::{self, Check, Early},
-    plan::{Plan, plan},
+    plan::{Plan, Results, plan},
 };
 use crate::{
     call::Open,
@@ -26,7 +26,7 @@ enum Phase {
     #[default]
     Gathering,
     Checking(Check, Inbox),
-    Moving(ArraySpec, Box<Transfer>),
+    Moving(Results<ArraySpec>, Box<Transfer>),
 }
 
 #[derive(Default)]
@@ -46,7 +46,7 @@ impl Collective {
     /// Whether it may move tiles, and so hold buffers.
     pub fn is_large(&self) -> bool {
         self.calls.iter().any(|open| match &open.call.operation {
-            Operation::Broadcast { array: None, .. } | Operation::Allgather { .. } => true,
+            Operation::Broadcast { array: None, .. } | Operation::Move { .. } => true,
             operation => {
                 operation.array().is_some_and(|array| array.bytes() > limits::INLINE_BYTES)
             }
@@ -116,10 +116,15 @@ impl Collective {
                 let plan = plan(members, cx.pod, seq, check.end(cx))?;
                 Ok(self.follow(cx, members, seq, (plan, inbox), born))
             }
-            Phase::Moving(array, transfer) => {
+            Phase::Moving(outputs, transfer) => {
                 let advance = transfer.advance(cx, &mut self.calls)?;
                 if advance == Advance::Done {
-                    self.calls.drain(..).for_each(|open| cx.finish_written(open, array, None));
+                    for (open, output) in self.calls.drain(..).zip(outputs) {
+                        match output {
+                            Some(array) => cx.finish_written(open, array, None),
+                            None => cx.finish(open, Ok(Reply::Nothing)),
+                        }
+                    }
                 }
                 Ok(advance)
             }
@@ -135,17 +140,21 @@ impl Collective {
         born: &mut Vec<Members>,
     ) -> Advance {
         match plan {
-            Plan::Nothing => {
-                self.calls.drain(..).for_each(|open| cx.finish(open, Ok(Reply::Nothing)))
+            Plan::Whole(results) => {
+                for (open, result) in self.calls.drain(..).zip(results) {
+                    match result {
+                        Some((array, data)) => cx.finish_whole(open, &array, None, &data),
+                        None => cx.finish(open, Ok(Reply::Nothing)),
+                    }
+                }
             }
-            Plan::Whole(array, data) => {
-                self.calls.drain(..).for_each(|open| cx.finish_whole(open, &array, None, &data));
-            }
-            Plan::Run(array, reduction, steps) => {
-                self.calls.iter_mut().for_each(|open| cx.expect_output(open, &array));
+            Plan::Run(outputs, reduction, steps) => {
+                for (open, output) in self.calls.iter_mut().zip(&outputs) {
+                    output.iter().for_each(|array| cx.expect_output(open, array));
+                }
                 let transfer =
                     Transfer::new(members.id, Flow::Collective(seq), reduction, steps, inbox);
-                self.phase = Phase::Moving(array, Box::new(transfer));
+                self.phase = Phase::Moving(outputs, Box::new(transfer));
                 return Advance::Moved;
             }
             Plan::Split(colors) => {

@@ -26,7 +26,11 @@ pub struct Departures {
 impl Departures {
     pub fn add(&mut self, rank: Rank, manner: Manner, cause: Option<Fault>, tally: Tally) {
         self.end = Some(self.end.map_or(tally.next, |end| end.min(tally.next)));
-        self.ranks.entry(rank).or_insert(Departed { manner, cause, tally });
+        self.ranks.insert(rank, Departed { manner, cause, tally });
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Rank, Manner, &Option<Fault>)> {
+        self.ranks.iter().map(|(rank, gone)| (*rank, gone.manner, &gone.cause))
     }
 
     pub fn is_empty(&self) -> bool {

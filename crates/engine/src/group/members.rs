@@ -6,7 +6,7 @@ use paceline_core::{
     PodIndex, Rank, RankSet,
     schedule::{self, Placement, Step},
 };
-use paceline_protocol::{Epoch, GroupId, GroupInfo, Seq, roster::Roster};
+use paceline_protocol::{Epoch, GroupId, GroupInfo, Seq, Subgroup, roster::Roster};
 
 pub struct Members {
     pub id: GroupId,
@@ -48,6 +48,7 @@ impl Members {
             id: self.id,
             rank,
             size: self.size(),
+            world_rank: self.world_ranks[rank.index()],
             pod: self.placement.pod_of(rank),
             local_rank: self.roster.local_rank(self.world_ranks[rank.index()]),
         }
@@ -75,6 +76,11 @@ impl Members {
             z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
             z ^ (z >> 31)
         };
-        GroupId([epoch, self.id.0, seq.0, color as u64].into_iter().fold(0, mix).max(1))
+        let part = self.id.part.iter().flat_map(|Subgroup { ranks, name }| {
+            [ranks.first, ranks.stride, ranks.size, (*name).into()]
+        });
+        let words =
+            [epoch, self.id.base, seq.0, color as u64].into_iter().chain(part.map(u64::from));
+        GroupId { base: words.fold(0, mix).max(1), part: None }
     }
 }

@@ -3,9 +3,9 @@
 
 use std::cmp::Reverse;
 
-use paceline_core::{RankSet, list};
+use paceline_core::{ArraySpec, Rank, RankSet, list};
 use paceline_protocol::{
-    Fault, FaultKind, Operation, Seq,
+    Fault, FaultKind, Movement, Operation, Seq,
     peer::{SharedArguments, Signature},
 };
 
@@ -47,22 +47,30 @@ pub fn judge(
     Err(Fault::new(FaultKind::Mismatch, at_fault, detail))
 }
 
-/// A rank that gives a broadcast no array agrees to whatever its root has.
-fn with_roots_arrays(claims: Vec<(Signature, RankSet)>) -> Vec<(Signature, RankSet)> {
-    let array_of = |wanted| {
-        claims.iter().find_map(|(signature, ranks)| match &signature.call {
-            SharedArguments::Broadcast { root, array }
-                if *root == wanted && ranks.contains(wanted) =>
-            {
-                array.clone()
-            }
-            _ => None,
+/// The root and the array of a call in which other ranks need not know that array.
+fn rooted(call: &mut SharedArguments) -> Option<(Rank, &mut Option<ArraySpec>)> {
+    match call {
+        SharedArguments::Broadcast { root, array }
+        | SharedArguments::Move { how: Movement::Scatter { root }, template: array } => {
+            Some((*root, array))
+        }
+        _ => None,
+    }
+}
+
+/// A rank that gives no array agrees to whatever its root has.
+fn with_roots_arrays(mut claims: Vec<(Signature, RankSet)>) -> Vec<(Signature, RankSet)> {
+    let roots: Vec<(Rank, Option<ArraySpec>)> = (claims.iter_mut())
+        .filter_map(|(signature, ranks)| {
+            rooted(&mut signature.call).filter(|(root, _)| ranks.contains(*root))
         })
-    };
+        .map(|(root, array)| (root, array.clone()))
+        .collect();
     let mut merged = Vec::new();
-    for (mut signature, ranks) in claims.iter().cloned() {
-        if let SharedArguments::Broadcast { root, array: array @ None } = &mut signature.call {
-            *array = array_of(*root);
+    for (mut signature, ranks) in claims {
+        if let Some((root, array @ None)) = rooted(&mut signature.call) {
+            *array =
+                roots.iter().find(|(other, _)| *other == root).and_then(|(_, array)| array.clone());
         }
         claim(&mut merged, signature, &ranks);
     }
@@ -72,18 +80,26 @@ fn with_roots_arrays(claims: Vec<(Signature, RankSet)>) -> Vec<(Signature, RankS
 fn show(signature: &Signature) -> String {
     let call = match signature.call.clone() {
         SharedArguments::Barrier => Operation::Barrier.to_string(),
-        SharedArguments::Allreduce { array, op } => Operation::Allreduce { array, op }.to_string(),
+        SharedArguments::Reduce { array, method, to } => {
+            Operation::Reduce { array, method, to }.to_string()
+        }
         SharedArguments::Broadcast { root, array } => {
             Operation::Broadcast { root, array }.to_string()
         }
-        SharedArguments::Allgather { row } => {
-            let axes = ["any".into()].into_iter().chain(row.shape.iter().map(u64::to_string));
-            format!("allgather({}[{}])", row.element, list(axes))
+        SharedArguments::Move { how, template } => {
+            let array = template.map(|template| {
+                let length = |(axis, len): (usize, &u64)| {
+                    if axis == how.sharded_axis() { "any".into() } else { len.to_string() }
+                };
+                format!(
+                    "{}[{}]",
+                    template.element,
+                    list(template.shape.iter().enumerate().map(length))
+                )
+            });
+            format!("{}({})", how.name(), list(array.into_iter().chain(how.arguments())))
         }
         SharedArguments::Split => "split()".into(),
     };
-    match &signature.label {
-        Some(label) => format!("{call} with label {label:?}"),
-        None => call,
-    }
+    format!("{call}{}", signature.remarks)
 }

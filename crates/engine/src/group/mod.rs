@@ -14,9 +14,9 @@ mod plan;
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use paceline_core::{PodIndex, Rank};
+use paceline_core::{PodIndex, Progression, Rank};
 use paceline_protocol::{
-    Fault, Operation, Seq,
+    Fault, GroupId, Operation, Seq,
     peer::{Flow, GroupBody, Manner, Tally},
 };
 
@@ -62,6 +62,26 @@ impl Group {
             members.placement.ranks_in(pod).iter().map(|rank| (*rank, Seat::default())).collect();
         let (collectives, waiting, mailbox, departures, fault, born) = Default::default();
         Self { members, seats, collectives, waiting, mailbox, departures, fault, born }
+    }
+
+    /// The group of these of its ranks, if they are such and some are in this pod.
+    pub fn subgroup(&self, cx: &mut Context, id: GroupId, ranks: Progression) -> Option<Self> {
+        let here = |rank| self.members.placement.pod_of(rank) == cx.pod;
+        (ranks.fits(self.members.size()) && ranks.ranks().any(here)).then_some(())?;
+        let world_ranks =
+            ranks.ranks().map(|rank| self.members.world_ranks[rank.index()]).collect();
+        let mut group =
+            Self::new(Members::new(id, self.members.roster.clone(), world_ranks, cx.pod), cx.pod);
+        for (rank, manner, cause) in self.departures.iter() {
+            group.depart(
+                cx,
+                self.members.world_ranks[rank.index()],
+                manner,
+                cause.clone(),
+                Tally::empty(id),
+            );
+        }
+        Some(group)
     }
 
     /// The group's rank for a local world rank, unless that has closed the group.
@@ -197,24 +217,30 @@ impl Group {
         Ok(moved)
     }
 
-    pub fn tally(&self, rank: Rank) -> Tally {
-        Tally {
-            group: self.members.id,
-            next: self.seats[&rank].next,
-            sent: self.mailbox.sent_by(rank),
-        }
+    /// What a local world rank has done here, if it is a member.
+    pub fn tally(&self, world_rank: Rank) -> Option<Tally> {
+        let (rank, seat) = self
+            .seats
+            .iter()
+            .find(|(rank, _)| self.members.world_ranks[rank.index()] == world_rank)?;
+        Some(Tally { group: self.members.id, next: seat.next, sent: self.mailbox.sent_by(*rank) })
     }
 
+    /// Only the first word of a member's departure counts.
     pub fn depart(
         &mut self,
         cx: &mut Context,
-        rank: Rank,
+        world_rank: Rank,
         manner: Manner,
         cause: Option<Fault>,
         tally: Tally,
     ) {
-        self.departures.add(rank, manner, cause, tally);
-        self.review(cx);
+        if let Some(rank) =
+            self.members.rank_of(world_rank).filter(|rank| !self.departures.contains(*rank))
+        {
+            self.departures.add(rank, manner, cause, tally);
+            self.review(cx);
+        }
     }
 
     /// Fails the calls that a departed rank will never make.

@@ -4,138 +4,218 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use paceline_core::{
-    ArraySpec, PodIndex, Rank, Reduction,
+    ArraySpec, Method, PodIndex, Rank, Reduction,
     schedule::{self, Steps, TILE_BYTES},
 };
 use paceline_protocol::{
-    Fault, FaultKind, Operation, Seq,
+    Fault, FaultKind, Misfit, Movement, Resolved, Seq, Target,
     peer::{Note, SharedArguments, Summary},
 };
+use smallvec::SmallVec;
 
 use super::{Members, check, mismatch};
 use crate::context::{Breach, Trouble};
 
 const TILE: u64 = TILE_BYTES as u64;
 
+/// One for each of this pod's ranks. `None` is for a rank that gets no array.
+pub type Results<T> = SmallVec<[Option<T>; 1]>;
+
 pub enum Plan {
-    Nothing,
-    /// The result came with the check.
-    Whole(ArraySpec, Bytes),
-    Run(ArraySpec, Reduction, Steps),
+    /// Everything came with the check.
+    Whole(Results<(ArraySpec, Bytes)>),
+    Run(Results<ArraySpec>, Reduction, Steps),
     /// The ranks of each color, in their new order.
     Split(BTreeMap<i64, Vec<Rank>>),
+}
+
+struct Planner<'a> {
+    members: &'a Members,
+    pod: PodIndex,
+    seq: Seq,
+    /// In rank order.
+    notes: Vec<(Rank, Note)>,
 }
 
 pub fn plan(members: &Members, pod: PodIndex, seq: Seq, summary: Summary) -> Result<Plan, Trouble> {
     let Summary { claims, mut notes, partial } = summary;
     notes.sort_unstable_by_key(|(rank, _)| *rank);
-    // Which pod started the nonsense cannot be known, so the last to pass it on is named.
-    let informant = members.check_pattern.last().and_then(|step| step.receive).unwrap_or(pod);
-    let breach = || Trouble::Breach(Breach(informant, "a signature check that does not add up"));
-    let one_each = notes.iter().map(|(rank, _)| rank.0).eq(0..members.size());
-    let whole = |array: ArraySpec, data: Bytes| {
-        (data.len() as u64 == array.bytes()).then_some(Plan::Whole(array, data)).ok_or_else(breach)
-    };
-    let placement = &members.placement;
-
-    match mismatch::judge(members, seq, claims).map_err(Trouble::Common)? {
-        SharedArguments::Barrier => Ok(Plan::Nothing),
-        SharedArguments::Allreduce { array, op } => {
-            let operation = Operation::Allreduce { array: array.clone(), op };
-            match (check::reduction(&operation, members.size()), partial) {
-                (Some(reduction), Some(partial))
-                    if !partial.len().is_multiple_of(reduction.partial_bytes()) =>
-                {
-                    Err(breach())
-                }
-                (Some(reduction), Some(partial)) => {
-                    whole(array, reduction.finish(partial.into()).into())
-                }
-                (Some(reduction), None) => {
-                    let steps = schedule::allreduce(placement, pod, array.elements(), &reduction);
-                    Ok(Plan::Run(array, reduction, steps))
-                }
-                (None, _) => {
-                    let steps = schedule::local(placement, pod, array.bytes(), TILE);
-                    Ok(Plan::Run(array, Reduction::BYTES, steps))
-                }
-            }
+    let planner = Planner { members, pod, seq, notes };
+    let plan = match mismatch::judge(members, seq, claims).map_err(Trouble::Common)? {
+        SharedArguments::Barrier => Some(Plan::Whole(planner.each(|_| None))),
+        SharedArguments::Reduce { array, method, to } => {
+            planner.reduce(&array, method, &to, partial)
         }
         SharedArguments::Broadcast { root, array } => {
-            let array = array.filter(|array| array.check().is_ok()).ok_or_else(breach)?;
-            if let Some((_, Note::Root(data))) = notes.pop() {
-                return whole(array, data);
-            }
-            let steps = schedule::broadcast(placement, pod, root, array.bytes(), TILE);
-            Ok(Plan::Run(array, Reduction::BYTES, steps))
+            array.and_then(|array| planner.broadcast(root, &array))
         }
-        SharedArguments::Allgather { row } => {
-            let block = |(_, note)| match note {
-                Note::Rows { rows, out_rows, data } => Some(Block { rows, out_rows, data }),
-                _ => None,
-            };
-            let blocks: Option<Vec<_>> = notes.into_iter().map(block).collect();
-            let blocks = blocks.filter(|_| one_each).ok_or_else(breach)?;
-            let array = joined(members, seq, &row, &blocks).map_err(Trouble::Common)?;
-            if let Some(parts) =
-                blocks.iter().map(|block| block.data.as_deref()).collect::<Option<Vec<_>>>()
-            {
-                return whole(array, parts.concat().into());
-            }
-            let lengths: Vec<u64> = blocks.iter().map(|block| block.rows * row.bytes()).collect();
-            Ok(Plan::Run(
-                array,
-                Reduction::BYTES,
-                schedule::allgather(placement, pod, &lengths, TILE),
-            ))
+        SharedArguments::Move { how, template } => {
+            planner.rearrange(&how, template).transpose().map_err(Trouble::Common)?
         }
-        SharedArguments::Split if one_each => Ok(Plan::Split(by_color(&notes))),
-        SharedArguments::Split => Err(breach()),
+        SharedArguments::Split => planner.split(),
+    };
+    // Which pod started the nonsense cannot be known, so the last to pass it on is named.
+    let informant = members.check_pattern.last().and_then(|step| step.receive).unwrap_or(pod);
+    plan.ok_or(Trouble::Breach(Breach(informant, "a signature check that does not add up")))
+}
+
+/// Each method returns `None` for a summary that no pod following the protocol could have sent.
+impl Planner<'_> {
+    fn each<T>(&self, result: impl Fn(Rank) -> Option<T>) -> Results<T> {
+        self.members.placement.ranks_in(self.pod).iter().copied().map(result).collect()
     }
-}
 
-struct Block {
-    rows: u64,
-    out_rows: Option<u64>,
-    data: Option<Bytes>,
-}
+    fn has_a_note_from_each(&self) -> bool {
+        self.notes.iter().map(|(rank, _)| rank.0).eq(0..self.members.size())
+    }
 
-/// The result of an allgather, which must fit every output that already exists.
-fn joined(
-    members: &Members,
-    seq: Seq,
-    row: &ArraySpec,
-    blocks: &[Block],
-) -> Result<ArraySpec, Fault> {
-    let rows = blocks.iter().map(|block| block.rows).fold(0, u64::saturating_add);
-    let array = row.stacked(rows);
-    let misfits = || {
-        (0..)
-            .map(Rank)
-            .zip(blocks)
-            .filter(|(_, block)| block.out_rows.is_some_and(|out| out != rows))
-    };
-    let (at_fault, cause) = match (array.check(), misfits().next()) {
-        (Ok(()), None) => return Ok(array),
-        (Err(invalid), _) => (members.to_world((0..members.size()).map(Rank)), invalid.0),
-        (Ok(()), Some((_, block))) => {
-            let out = row.stacked(block.out_rows.unwrap_or_default());
-            (members.to_world(misfits().map(|(rank, _)| rank)), format!("out is {out}"))
+    fn reduce(
+        &self,
+        array: &ArraySpec,
+        method: Method,
+        to: &Target,
+        partial: Option<Bytes>,
+    ) -> Option<Plan> {
+        let (placement, size) = (&self.members.placement, self.members.size());
+        let part = |rank, row: u64| {
+            let rows = to.rows(array.rows(), rank, size);
+            rows.start * row..rows.end * row
+        };
+        let (outputs, row) = (self.each(|rank| to.output(array, rank, size)), array.row());
+        let Some(reduction) = check::reduction(array, method, size) else {
+            let steps = schedule::local(placement, self.pod, |rank| part(rank, row.bytes()), TILE);
+            return Some(Plan::Run(outputs, Reduction::BYTES, steps));
+        };
+        let partial = if reduction.is_ordered() {
+            self.fold_in_order(array, &reduction)
+        } else {
+            partial.map(Vec::from)
+        };
+        if let Some(partial) = partial {
+            (partial.len() as u64 == array.elements() * reduction.partial_bytes() as u64)
+                .then_some(())?;
+            let result = Bytes::from(reduction.finish(partial));
+            return Some(Plan::Whole(self.each(|rank| {
+                let bytes = part(rank, row.bytes());
+                Some((
+                    to.output(array, rank, size)?,
+                    result.slice(bytes.start as usize..bytes.end as usize),
+                ))
+            })));
         }
-    };
-    let (call, who) = (members.name_call(seq), members.roster.describe(&at_fault));
-    let detail = format!("allgather, {call}, gives {array}, but on {who} {cause}");
-    Err(Fault::new(FaultKind::Mismatch, at_fault, detail))
-}
+        let blocks: Option<Vec<_>> = match to {
+            Target::All => None,
+            Target::Rows(counts) => {
+                Some(schedule::end_to_end(counts.iter().map(|rows| rows * row.elements())))
+            }
+            _ => Some((0..size).map(|rank| part(Rank(rank), row.elements())).collect()),
+        };
+        let steps =
+            schedule::reduce(placement, self.pod, array.elements(), blocks.as_deref(), &reduction);
+        Some(Plan::Run(outputs, reduction, steps))
+    }
 
-fn by_color(notes: &[(Rank, Note)]) -> BTreeMap<i64, Vec<Rank>> {
-    let colored = |(rank, note): &(Rank, Note)| match *note {
-        Note::Color { color, key } => Some((key.unwrap_or(rank.0.into()), *rank, color?)),
-        _ => None,
-    };
-    let mut ranks: Vec<_> = notes.iter().filter_map(colored).collect();
-    ranks.sort_unstable();
-    let mut groups = BTreeMap::<_, Vec<_>>::new();
-    ranks.into_iter().for_each(|(_, rank, color)| groups.entry(color).or_default().push(rank));
-    groups
+    /// The partial result, if every rank enclosed its input.
+    fn fold_in_order(&self, array: &ArraySpec, reduction: &Reduction) -> Option<Vec<u8>> {
+        let mut inputs = self.notes.iter().map(|(_, note)| match note {
+            Note::Input(data) if data.len() as u64 == array.bytes() => Some(data),
+            _ => None,
+        });
+        self.has_a_note_from_each().then_some(())?;
+        let mut partial = reduction.lift(inputs.next()??);
+        for input in inputs {
+            reduction.fold(&mut partial, input?);
+        }
+        Some(partial)
+    }
+
+    fn broadcast(&self, root: Rank, array: &ArraySpec) -> Option<Plan> {
+        array.check().ok()?;
+        if let Some((_, Note::Input(data))) = self.notes.first() {
+            return (data.len() as u64 == array.bytes())
+                .then(|| Plan::Whole(self.each(|_| Some((array.clone(), data.clone())))));
+        }
+        let steps =
+            schedule::broadcast(&self.members.placement, self.pod, root, array.bytes(), TILE);
+        Some(Plan::Run(self.each(|_| Some(array.clone())), Reduction::BYTES, steps))
+    }
+
+    fn rearrange(
+        &self,
+        how: &Movement,
+        template: Option<ArraySpec>,
+    ) -> Option<Result<Plan, Fault>> {
+        let (placement, size) = (&self.members.placement, self.members.size());
+        let template = template.filter(|template| {
+            how.sharded_axis() < template.shape.len() && self.has_a_note_from_each()
+        })?;
+        let shard = |(_, note): &(Rank, Note)| match note {
+            Note::Shard(shard, data) => Some((shard.clone(), data.clone())),
+            _ => None,
+        };
+        let (shards, inputs): (Vec<_>, Vec<_>) =
+            self.notes.iter().map(shard).collect::<Option<_>>()?;
+        let Resolved { routes, outputs } = match how.resolve(&template, &shards) {
+            Ok(resolved) => resolved,
+            Err(misfit) => return Some(Err(self.misfit(how, misfit))),
+        };
+        let step_bytes = template.with_length(how.sharded_axis(), 1).bytes();
+        let sizes = || shards.iter().map(|shard| shard.len * step_bytes);
+        let enclosed = |(bytes, data): (u64, &Option<Bytes>)| {
+            data.as_ref().map_or(0, |data| data.len() as u64) == bytes
+        };
+        if !sizes().zip(&inputs).all(enclosed) {
+            let steps = match how {
+                Movement::Allgather => {
+                    schedule::allgather(placement, self.pod, &schedule::end_to_end(sizes()), TILE)
+                }
+                _ => schedule::exchange(
+                    placement,
+                    self.pod,
+                    &routes,
+                    schedule::exchange_tile_bytes(placement),
+                ),
+            };
+            return Some(Ok(Plan::Run(
+                self.each(|rank| outputs[rank.index()].clone()),
+                Reduction::BYTES,
+                steps,
+            )));
+        }
+        Some(Ok(Plan::Whole(self.each(|rank| {
+            let array = outputs[rank.index()].clone()?;
+            let (mut output, mut slab) = (vec![0; array.bytes() as usize], Vec::new());
+            for piece in routes.pieces_for(rank, size) {
+                slab.clear();
+                let input = inputs[piece.src.index()].as_deref().unwrap_or_default();
+                piece.from.runs(0, piece.bytes).for_each(|run| slab.extend_from_slice(&input[run]));
+                piece.to.scatter(0, &slab, |at, bytes| {
+                    output[at..][..bytes.len()].copy_from_slice(bytes)
+                });
+            }
+            Some((array, output.into()))
+        }))))
+    }
+
+    fn misfit(&self, how: &Movement, Misfit(ranks, cause): Misfit) -> Fault {
+        let (at_fault, call) = (self.members.to_world(ranks), self.members.name_call(self.seq));
+        let detail = format!(
+            "sizes do not fit together in {}, {call}: on {}, {cause}",
+            how.name(),
+            self.members.roster.describe(&at_fault)
+        );
+        Fault::new(FaultKind::Mismatch, at_fault, detail)
+    }
+
+    fn split(&self) -> Option<Plan> {
+        let colored = |(rank, note): &(Rank, Note)| match *note {
+            Note::Color { color, key } => Some((key.unwrap_or(rank.0.into()), *rank, color?)),
+            _ => None,
+        };
+        let mut ranks: Vec<_> = self.notes.iter().filter_map(colored).collect();
+        ranks.sort_unstable();
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        ranks.into_iter().for_each(|(_, rank, color)| groups.entry(color).or_default().push(rank));
+        self.has_a_note_from_each().then_some(Plan::Split(groups))
+    }
 }

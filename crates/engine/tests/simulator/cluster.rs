@@ -12,7 +12,7 @@ use std::{
 use paceline_core::{PodIndex, schedule::TILE_BYTES};
 use paceline_engine::{Call, CallId, ClientId, Config, Engine, Event, Input, Memory, Output};
 use paceline_protocol::{
-    Epoch, Fault, GroupId, LocalRank, Operation, Reply,
+    Epoch, Fault, GroupId, LocalRank, Operation, Reply, Target,
     launch::Ending,
     limits::INLINE_BYTES,
     peer::{Decoder, Frame, PREAMBLE},
@@ -35,6 +35,10 @@ impl Block {
 }
 
 impl Memory for Block {
+    fn bytes(&self) -> usize {
+        self.0.bytes()
+    }
+
     fn read(&self, offset: usize, len: usize) -> &[u8] {
         self.0.read(offset, len)
     }
@@ -167,22 +171,27 @@ impl Cluster {
         timeout: Option<Duration>,
     ) -> Ticket {
         let shared = self.rng.random_ratio(1, 3);
+        let known_output = match &operation {
+            Operation::Reduce { to: Target::All, .. }
+            | Operation::Broadcast { .. }
+            | Operation::Recv { .. } => operation.array(),
+            Operation::Move { out, .. } => out.as_ref(),
+            _ => None,
+        };
         let shared_output =
-            operation.output().filter(|_| shared).map(|array| Block::new(array.bytes() as usize));
+            known_output.filter(|_| shared).map(|array| Block::new(array.bytes() as usize));
         let call = Call {
             id: CallId { client: ClientId(rank as u64), number: self.calls.len() as u64 },
             local_rank: LocalRank((rank % self.ranks_per_pod) as u32),
             epoch: None,
             group,
-            label: None,
+            remarks: Default::default(),
             timeout,
             input: match &input {
                 None => Input::Nothing,
                 Some(data) if shared => {
-                    // In place, if the output is the same size.
-                    let same_size =
-                        shared_output.clone().filter(|block| block.0.bytes() == data.len());
-                    let mut block = same_size.unwrap_or_else(|| Block::new(data.len()));
+                    let in_place = shared_output.clone().filter(|_| operation.works_in_place());
+                    let mut block = in_place.unwrap_or_else(|| Block::new(data.len()));
                     block.write(0, data);
                     Input::Shared(Box::new(block))
                 }
@@ -303,13 +312,17 @@ impl Cluster {
             Event::Output(id, array) => {
                 self.calls[id.number as usize].output = vec![0xee; array.bytes() as usize]
             }
-            Event::Copy(id, TileCopy { direction, offset_bytes, len_bytes, slot }) => {
+            Event::Copy(id, TileCopy { direction, stripes, offset_bytes, len_bytes, slot }) => {
                 let (made, window) = (&mut self.calls[id.number as usize], &mut self.windows[rank]);
-                let range = offset_bytes as usize..offset_bytes as usize + len_bytes;
-                match direction {
-                    Direction::FromInput => window.write(slot * TILE_BYTES, &made.input[range]),
-                    Direction::ToOutput => made.output[range]
-                        .copy_from_slice(window.read(slot * TILE_BYTES, len_bytes)),
+                let mut at = slot * TILE_BYTES;
+                for run in stripes.runs(offset_bytes, len_bytes as u64) {
+                    match direction {
+                        Direction::FromInput => window.write(at, &made.input[run.clone()]),
+                        Direction::ToOutput => {
+                            made.output[run.clone()].copy_from_slice(window.read(at, run.len()))
+                        }
+                    }
+                    at += run.len();
                 }
                 self.act(rank / self.ranks_per_pod, |engine| engine.copied(id.client, 1));
             }

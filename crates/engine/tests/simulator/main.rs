@@ -68,6 +68,8 @@ fn overlapping_calls_in_nested_groups_give_right_results_and_leave_nothing_held(
             }
             let parent = groups.choose(&mut cluster.rng).expect("a group").clone();
             groups.extend(parent.split(cluster));
+            let parent = groups.choose(&mut cluster.rng).expect("a group").clone();
+            groups.extend(parent.divide(cluster));
             succeed(cluster, calls);
         }
         assert!(cluster.engines.iter().all(|engine| engine.held_bytes() == 0));
@@ -224,6 +226,31 @@ fn ranks_and_sidecars_that_leave_one_by_one_fail_only_calls_that_they_never_made
         );
         let calls = world.allreduce(cluster, &[last], 1, None);
         fail(cluster, calls, FaultKind::PeerLost, &world.without(last));
+    });
+}
+
+#[test]
+fn an_exit_reaches_groups_of_a_grouping_whenever_they_are_first_used() {
+    for_seeds(2, |cluster, world| {
+        let leaver = any_rank(cluster);
+        let theirs = |cluster: &mut Cluster| {
+            world
+                .divide(cluster)
+                .into_iter()
+                .find(|group| group.members.contains(&leaver))
+                .expect("a group")
+        };
+        let (used, waiting, later) = (theirs(cluster), theirs(cluster), theirs(cluster));
+        let mut made = used.allreduce(cluster, &used.members, 100_000, None);
+        let mut unmade = waiting.allreduce(cluster, &waiting.without(leaver), 1, None);
+        let own =
+            made.remove(used.members.iter().position(|rank| *rank == leaver).expect("a member"));
+        succeed(cluster, vec![own]);
+        cluster.exit(leaver, Ending::Status(0));
+        succeed(cluster, made);
+        cluster.run_for(Duration::from_secs(1));
+        unmade.extend(later.allreduce(cluster, &later.without(leaver), 1, None));
+        fail(cluster, unmade, FaultKind::PeerLost, &[leaver]);
     });
 }
 

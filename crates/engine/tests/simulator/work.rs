@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use paceline_core::{ArraySpec, DType, Op, Rank};
-use paceline_protocol::{Fault, GroupId, Operation, Reply};
+use paceline_core::{ArraySpec, DType, Grouping, Op, Rank, schedule::block};
+use paceline_protocol::{Fault, GroupId, Movement, Operation, Reply, Subgroup, Target};
 use rand::{RngExt, seq::IndexedRandom};
 
 use crate::cluster::{Cluster, Ticket};
@@ -77,7 +77,8 @@ impl Group {
                 .for_each(|(total, value)| *total = total.wrapping_add(value));
         }
         let call = |&rank: &usize| {
-            let operation = Operation::Allreduce { array: spec(len), op: Op::Sum };
+            let operation =
+                Operation::Reduce { array: spec(len), method: Op::Sum.into(), to: Target::All };
             let ticket = cluster.call(
                 rank,
                 self.id,
@@ -105,7 +106,7 @@ impl Group {
             }
         };
         let everyone = 0..self.members.len();
-        match cluster.rng.random_range(0..6) {
+        match cluster.rng.random_range(0..8) {
             0 => everyone.map(|at| call(cluster, at, Operation::Barrier, None, None)).collect(),
             1 => everyone
                 .map(|at| {
@@ -122,9 +123,12 @@ impl Group {
                 let joined = blocks.concat();
                 everyone
                     .map(|at| {
-                        let out_rows = cluster.rng.random::<bool>().then_some(joined.len() as u64);
-                        let operation =
-                            Operation::Allgather { array: spec(blocks[at].len()), out_rows };
+                        let out = cluster.rng.random::<bool>().then(|| spec(joined.len()));
+                        let operation = Operation::Move {
+                            how: Movement::Allgather,
+                            array: Some(spec(blocks[at].len())),
+                            out,
+                        };
                         call(cluster, at, operation, Some(&blocks[at]), Some(joined.clone()))
                     })
                     .collect()
@@ -151,8 +155,66 @@ impl Group {
                     ),
                 ]
             }
+            4 => {
+                let inputs: Vec<_> = everyone.clone().map(|at| values(salt, at, len)).collect();
+                let sum = |index: u64| {
+                    inputs
+                        .iter()
+                        .fold(0u32, |total, input| total.wrapping_add(input[index as usize]))
+                };
+                everyone
+                    .map(|at| {
+                        let operation = Operation::Reduce {
+                            array: spec(len),
+                            method: Op::Sum.into(),
+                            to: Target::Blocks,
+                        };
+                        let mine =
+                            block(len as u64, inputs.len() as u64, at as u64).map(sum).collect();
+                        call(cluster, at, operation, Some(&inputs[at]), Some(mine))
+                    })
+                    .collect()
+            }
+            5 => {
+                let mut run = |src: usize, dst: usize| {
+                    values(salt, 100 * src + dst, length(cluster).min(len) / self.members.len())
+                };
+                let runs: Vec<Vec<_>> = everyone
+                    .clone()
+                    .map(|src| everyone.clone().map(|dst| run(src, dst)).collect())
+                    .collect();
+                everyone
+                    .map(|at| {
+                        let (counts, input) = (
+                            runs[at].iter().map(|run| run.len() as u64).collect(),
+                            runs[at].concat(),
+                        );
+                        let how = Movement::Alltoall { counts: Some(counts) };
+                        let received = runs.iter().flat_map(|runs| runs[at].clone()).collect();
+                        let operation =
+                            Operation::Move { how, array: Some(spec(input.len())), out: None };
+                        call(cluster, at, operation, Some(&input), Some(received))
+                    })
+                    .collect()
+            }
             _ => self.allreduce(cluster, &self.members, len, None),
         }
+    }
+
+    /// The groups of a random grouping. They need no call to make them.
+    pub fn divide(&self, cluster: &mut Cluster) -> Vec<Self> {
+        let size = self.members.len() as u32;
+        let groupings: Vec<_> = (1..=size)
+            .flat_map(|n| [Grouping::consecutive(size, n), Grouping::orthogonal(size, n)])
+            .flatten()
+            .collect();
+        let groups =
+            groupings.choose(&mut cluster.rng).expect("a grouping").groups().map(|inner| {
+                let ranks = self.id.part.map_or(inner, |outer| outer.ranks.then(inner));
+                let id = GroupId { part: Some(Subgroup { ranks, name: 0 }), ..self.id };
+                Self { id, members: inner.ranks().map(|rank| self.members[rank.index()]).collect() }
+            });
+        groups.collect()
     }
 
     /// Splits into up to three groups in a random order. Each rank sends itself on its way as soon

@@ -139,7 +139,7 @@ mod tests {
         let frames = vec![
             Frame {
                 epoch: Epoch(1),
-                body: Body::Group(GroupId(5), tile),
+                body: Body::Group(GroupId::WORLD, tile),
                 payload: vec![7, 8, 9].into(),
             },
             Frame { epoch: Epoch(2), body: Body::Heartbeat, payload: Default::default() },

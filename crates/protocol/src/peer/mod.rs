@@ -4,10 +4,10 @@ mod codec;
 
 use bytes::Bytes;
 pub use codec::{Decoder, PREAMBLE, VERSION, wire_bytes};
-use paceline_core::{ArraySpec, Op, PodIndex, Rank, RankSet, number};
+use paceline_core::{ArraySpec, Method, PodIndex, Rank, RankSet, number};
 use serde::{Deserialize, Serialize};
 
-use crate::{Epoch, Fault, GroupId, Seq};
+use crate::{Epoch, Fault, GroupId, Movement, Remarks, Seq, Shard, Target};
 
 number! {
     /// Counts the messages that one pod has offered in one group.
@@ -106,7 +106,7 @@ pub struct Summary {
     /// One for each different signature.
     pub claims: Vec<(Signature, RankSet)>,
     pub notes: Vec<(Rank, Note)>,
-    /// The partial result of a small allreduce, while all pods so far have enclosed theirs.
+    /// The partial result of a small reduction, while all pods so far have enclosed theirs.
     pub partial: Option<Bytes>,
 }
 
@@ -114,7 +114,7 @@ pub struct Summary {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Signature {
     pub call: SharedArguments,
-    pub label: Option<String>,
+    pub remarks: Remarks,
     /// A rank that had a call refused would otherwise pair its next call with the others' last.
     pub refused: u64,
 }
@@ -122,22 +122,19 @@ pub struct Signature {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum SharedArguments {
     Barrier,
-    Allreduce { array: ArraySpec, op: Op },
+    Reduce { array: ArraySpec, method: Method, to: Target },
     Broadcast { root: Rank, array: Option<ArraySpec> },
-    Allgather { row: ArraySpec },
+    Move { how: Movement, template: Option<ArraySpec> },
     Split,
 }
 
 /// An argument that may differ between ranks, and that all must learn.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Note {
-    /// The root's array, in a small broadcast.
-    Root(Bytes),
-    Rows {
-        rows: u64,
-        out_rows: Option<u64>,
-        data: Option<Bytes>,
-    },
+    /// The input of a small broadcast's root, or of any rank in a small, reproducible reduction.
+    Input(Bytes),
+    /// With its data, if that is small.
+    Shard(Shard, Option<Bytes>),
     Color {
         color: Option<i64>,
         key: Option<i64>,
@@ -180,6 +177,12 @@ pub struct Tally {
     pub next: Seq,
     /// How many messages it sent to each rank of the group.
     pub sent: Vec<(Rank, u64)>,
+}
+
+impl Tally {
+    pub fn empty(group: GroupId) -> Self {
+        Self { group, next: Seq(0), sent: Vec::new() }
+    }
 }
 
 /// One pod's answer to an inquiry, in world ranks.

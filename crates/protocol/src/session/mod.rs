@@ -14,18 +14,20 @@ mod socket;
 use std::time::Duration;
 
 use bytes::Bytes;
-use paceline_core::{ArraySpec, schedule::TILE_BYTES};
+use paceline_core::{ArraySpec, Stripes, schedule::TILE_BYTES};
 pub use ring::{Channel, Side};
 use serde::{Deserialize, Serialize};
 pub use shared::Shared;
 pub use socket::{Heard, listen, pass, wake};
 
-use crate::{Epoch, Fault, GroupId, Operation, Reply};
+use crate::{Epoch, Fault, GroupId, Operation, Remarks, Reply};
 
 pub const VERSION: u32 = 1;
 pub const PATH: &str = "/v1/session";
 /// In the response: the job's timeout, in seconds, for calls that set none.
 pub const TIMEOUT_HEADER: &str = "paceline-timeout";
+/// In the response: the job's named groupings, with commas.
+pub const GROUPS_HEADER: &str = "paceline-groups";
 
 /// A client's `Upgrade` header lists all the versions that it speaks, and the sidecar picks one.
 pub fn upgrade_token(version: u32) -> String {
@@ -70,7 +72,7 @@ pub struct CallRequest {
     pub epoch: Epoch,
     pub group: GroupId,
     pub operation: Operation,
-    pub label: Option<String>,
+    pub remarks: Remarks,
     pub timeout: Option<Duration>,
     pub input: Place,
     pub output: Place,
@@ -111,6 +113,8 @@ pub enum Notice {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TileCopy {
     pub direction: Direction,
+    pub stripes: Stripes,
+    /// From the start of the stripes.
     pub offset_bytes: u64,
     pub len_bytes: usize,
     pub slot: usize,

@@ -1,0 +1,63 @@
+"""Checks of plain arguments, so that a wrong one is a `UsageError` that names it."""
+
+import numbers
+import operator
+from typing import Any
+
+import numpy as np
+
+from paceline._errors import UsageError
+
+
+def integer(name: str, value: Any) -> int:
+    try:
+        result = operator.index(int(value) if isinstance(value, np.bool_) else value)
+    except TypeError:
+        raise UsageError(f"{name} must be an integer, not {value!r}") from None
+    if not -(2**63) <= result < 2**63:
+        raise UsageError(f"{name} must fit in 64 bits, and {result} does not")
+    return result
+
+
+def optional(name: str, value: Any) -> int | None:
+    return None if value is None else integer(name, value)
+
+
+def lengths(name: str, value: Any, least: int = 0) -> list[int]:
+    """One integer, or a sequence of them."""
+    try:
+        given = list(value)
+    except TypeError:
+        given = [value]
+    result = [integer(name, length) for length in given]
+    if min(result, default=0) < least:
+        raise UsageError(f"{name} cannot hold {min(result)}")
+    return result
+
+
+def arrays(name: str, value: Any) -> list[Any]:
+    """A list of arrays. One array is refused, though it could be taken for a list of its rows."""
+    if hasattr(value, "shape") or not hasattr(value, "__iter__"):
+        raise UsageError(f"{name} must be a list of arrays, not {type(value).__name__}")
+    return list(value)
+
+
+def text(name: str, value: Any) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str):
+        raise UsageError(f"{name} must be text, not {value!r}")
+    return value.encode(errors="backslashreplace").decode()
+
+
+def seconds(timeout: Any) -> float | None:
+    if timeout is None:
+        return None
+    if not isinstance(timeout, numbers.Real):
+        raise UsageError(f"timeout must be a number of seconds, not {timeout!r}")
+    return float(timeout)
+
+
+def method(op: Any, reproducible: Any, compress: Any) -> tuple[str, bool, str | None]:
+    name = op if isinstance(op, str) else repr(op)
+    return name, bool(reproducible), None if compress is None else text("compress", compress)

@@ -1,0 +1,132 @@
+"""For each call, the request that its arguments make, and the result that its outcome makes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline import _arguments, _native, _types
+from paceline._arrays import Operand, like, readable, writable
+from paceline._native import Request
+
+Method = tuple[str, bool, str | None]
+Place = tuple[int, int]
+"""This rank, and the group's size."""
+
+if TYPE_CHECKING:
+    Finish = Callable[[_native.Outcome], Any]
+    Prepared = tuple[Request, Finish]
+
+
+def _new(made: _native.NewArray, dtype: np.dtype[Any] | None = None) -> NDArray[Any]:
+    memory, name, shape = made
+    return np.ndarray(shape, _types.named(name) if dtype is None else dtype, memory)
+
+
+def _output(
+    out: Any, x: Any = None, source: Operand | None = None
+) -> tuple[Operand | None, Finish]:
+    """Where a result goes: to `out`, or to a new array, of the kind of `x` if there is one."""
+    if out is not None:
+        target, filled = writable(out, "out")
+        return target, lambda _: filled()
+
+    def finish(outcome: _native.Outcome) -> Any:
+        if not outcome[0]:
+            return None
+        [made] = outcome[0]
+        if source and made[1] == source[1]:
+            return like(x, _new(made, source[0].dtype))
+        return _new(made)
+
+    return None, finish
+
+
+def producing(x: Any, out: Any, make: Callable[..., Request], *arguments: Any) -> Prepared:
+    """A call of the form `make(x, out, *arguments)`, whose result may be of any size."""
+    source = readable(x)
+    target, finish = _output(out, x, source)
+    return make(source, target, *arguments), finish
+
+
+def allreduce(x: Any, out: Any, method: Method) -> Prepared:
+    source = readable(x)
+    if out is None:
+        result = np.empty(source[0].shape, source[0].dtype)
+        return Request.allreduce(source, (result, source[1]), method), lambda _: like(x, result)
+    target, filled = writable(out, "out")
+    return Request.allreduce(source, target, method), lambda _: filled()
+
+
+def _outputs(out: Any) -> tuple[list[Operand], Finish]:
+    given = _arguments.arrays("out", out)
+    result = out if isinstance(out, list | tuple) else given
+    # Lists can be long, so the usual case gets by without a closure for each array.
+    if all(type(x) is np.ndarray and x.dtype.isnative and x.flags.writeable for x in given):
+        return [(x, _types.name_of(x.dtype)) for x in given], lambda _: result
+    pairs = [writable(each, "each of out") for each in given]
+
+    def finish(_: _native.Outcome) -> Any:
+        for _target, filled in pairs:
+            filled()
+        return result
+
+    return [target for target, _ in pairs], finish
+
+
+def reduce_many(xs: Any, out: Any, method: Method, scatter: Place | None) -> Prepared:
+    given = _arguments.arrays("xs", xs)
+    sources = [readable(x) for x in given]
+    if out is not None:
+        targets, finish = _outputs(out)
+        return Request.reduce_many(sources, targets, method, bool(scatter)), finish
+    targets = [(np.empty(_shape(x.shape, scatter), x.dtype), name) for x, name in sources]
+    request = Request.reduce_many(sources, targets, method, bool(scatter))
+    return request, lambda _: [like(x, made) for x, (made, _) in zip(given, targets, strict=True)]
+
+
+def _shape(shape: tuple[int, ...], scatter: Place | None) -> tuple[int, ...]:
+    if not scatter:
+        return shape
+    rows, longer = divmod(shape[0] if shape else 1, scatter[1])
+    return rows + (scatter[0] < longer), *shape[1:]
+
+
+def allgather_many(xs: Any, out: Any) -> Prepared:
+    given = _arguments.arrays("xs", xs)
+    sources = [readable(x) for x in given]
+    if out is not None:
+        targets, filled = _outputs(out)
+        return Request.allgather_many(sources, targets), filled
+
+    def finish(outcome: _native.Outcome) -> Any:
+        triples = zip(given, sources, outcome[0], strict=True)
+        return [like(x, _new(made, source[0].dtype)) for x, source, made in triples]
+
+    return Request.allgather_many(sources, None), finish
+
+
+def broadcast(x: Any, out: Any, root: int, place: Place) -> Prepared:
+    source = readable(x) if root == place[0] and x is not None else None
+    if source and (out is None or out is x):
+        return Request.broadcast(source, None, root, place[1]), lambda _: x
+    if out is None and x is not None:
+        filled_in_place, filled = writable(x, "x")
+        return Request.broadcast(None, filled_in_place, root, place[1]), lambda _: filled()
+    target, finish = _output(out)
+    return Request.broadcast(source, target, root, place[1]), finish
+
+
+def scatter(x: Any, out: Any, root: int, place: Place) -> Prepared:
+    source = readable(x) if root == place[0] and x is not None else None
+    target, finish = _output(out, x, source)
+    return Request.scatter(source, target, root, place[1]), finish
+
+
+def recv(out: Any, src: int | None, tag: int, size: int) -> Prepared:
+    target, finish = _output(out)
+    request = Request.recv(target, src, tag, size)
+    return request, finish if src is not None else lambda outcome: (finish(outcome), outcome[1])

@@ -1,0 +1,215 @@
+//! What a rank can ask for. Both of the sidecar's doors make these values.
+
+use std::{fmt, ops::Range};
+
+use paceline_core::{ArraySpec, Method, Rank, list, schedule};
+use serde::{Deserialize, Serialize};
+
+use crate::{Fault, Movement};
+
+/// Ranks in arguments count within the group.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Operation {
+    /// Asks for this rank's view of a group in the current epoch, waiting for the first epoch.
+    Join,
+    /// Asks for the world of a newer epoch.
+    Regroup,
+    Barrier,
+    Reduce {
+        array: ArraySpec,
+        method: Method,
+        to: Target,
+    },
+    /// A rank other than the root need not know the array.
+    Broadcast {
+        root: Rank,
+        array: Option<ArraySpec>,
+    },
+    /// `out` is set by a rank that has already made its output.
+    Move {
+        how: Movement,
+        array: Option<ArraySpec>,
+        out: Option<ArraySpec>,
+    },
+    Split {
+        color: Option<i64>,
+        key: Option<i64>,
+    },
+    Send {
+        array: ArraySpec,
+        dst: Rank,
+        tag: i64,
+    },
+    /// No `src` means any sender; `array` is set by a rank that has already made its output.
+    Recv {
+        src: Option<Rank>,
+        tag: i64,
+        array: Option<ArraySpec>,
+    },
+}
+
+/// Who gets the result of a reduction.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Target {
+    All,
+    Root(Rank),
+    /// Each rank its block of axis 0, as `numpy.array_split` cuts it.
+    Blocks,
+    /// Each rank this many rows.
+    Rows(Vec<u64>),
+}
+
+impl Target {
+    /// Which of the result's `rows` rows a rank gets.
+    pub fn rows(&self, rows: u64, rank: Rank, size: u32) -> Range<u64> {
+        match self {
+            Self::Root(root) if *root != rank => 0..0,
+            Self::All | Self::Root(_) => 0..rows,
+            Self::Blocks => schedule::block(rows, size.into(), rank.0.into()),
+            Self::Rows(counts) => {
+                let start = counts[..rank.index()].iter().sum();
+                start..start + counts[rank.index()]
+            }
+        }
+    }
+
+    /// What a rank gets of the reduction of `array`.
+    pub fn output(&self, array: &ArraySpec, rank: Rank, size: u32) -> Option<ArraySpec> {
+        match self {
+            Self::Root(root) if *root != rank => None,
+            Self::All | Self::Root(_) => Some(array.clone()),
+            Self::Blocks | Self::Rows(_) => {
+                let rows = self.rows(array.rows(), rank, size);
+                Some(array.row().stacked(rows.end - rows.start))
+            }
+        }
+    }
+}
+
+/// Refuses counts that do not cut `rows` rows into one run for each rank.
+pub(crate) fn check_counts(counts: &[u64], rows: u64, size: u32) -> Result<(), Fault> {
+    let total: u128 = counts.iter().map(|count| u128::from(*count)).sum();
+    if counts.len() != size as usize {
+        Err(Fault::usage(format!(
+            "counts has {} entries, but there are {size} ranks",
+            counts.len()
+        )))
+    } else if total != rows.into() {
+        Err(Fault::usage(format!("counts add up to {total}, but x has {rows} rows")))
+    } else {
+        Ok(())
+    }
+}
+
+impl Operation {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Join => "connect",
+            Self::Regroup => "regroup",
+            Self::Barrier => "barrier",
+            Self::Reduce { to: Target::All, .. } => "allreduce",
+            Self::Reduce { to: Target::Root(_), .. } => "reduce",
+            Self::Reduce { .. } => "reduce_scatter",
+            Self::Broadcast { .. } => "broadcast",
+            Self::Move { how, .. } => how.name(),
+            Self::Split { .. } => "split",
+            Self::Send { .. } => "send",
+            Self::Recv { .. } => "recv",
+        }
+    }
+
+    /// The array that the call names: its input, or else its output.
+    pub fn array(&self) -> Option<&ArraySpec> {
+        match self {
+            Self::Reduce { array, .. } | Self::Send { array, .. } => Some(array),
+            Self::Broadcast { array, .. } | Self::Move { array, .. } | Self::Recv { array, .. } => {
+                array.as_ref()
+            }
+            Self::Join | Self::Regroup | Self::Barrier | Self::Split { .. } => None,
+        }
+    }
+
+    /// The array that `rank` puts in.
+    pub fn input(&self, rank: Rank) -> Option<&ArraySpec> {
+        match self {
+            Self::Broadcast { root, .. } if *root != rank => None,
+            Self::Recv { .. } => None,
+            _ => self.array(),
+        }
+    }
+
+    /// The array that comes out, where the caller knows it beforehand. The call must be checked.
+    pub fn output(&self, rank: Rank, size: u32) -> Option<ArraySpec> {
+        match self {
+            Self::Reduce { array, to, .. } => to.output(array, rank, size),
+            Self::Move { out, .. } => out.clone(),
+            Self::Send { .. } => None,
+            _ => self.array().cloned(),
+        }
+    }
+
+    /// Whether each tile of the output is written only after that tile of the input was read.
+    pub fn works_in_place(&self) -> bool {
+        matches!(
+            self,
+            Self::Reduce { to: Target::All | Target::Root(_), .. } | Self::Broadcast { .. }
+        )
+    }
+
+    /// Refuses what is wrong whatever the other ranks do.
+    pub fn check(&self, rank: Rank, size: u32) -> Result<(), Fault> {
+        let in_group = |name, rank: &Rank| Self::rank_argument(name, rank.0, size).map(drop);
+        self.array().map_or(Ok(()), ArraySpec::check)?;
+        match self {
+            Self::Reduce { array, method, to } => {
+                method.check(array.element.number()?)?;
+                match to {
+                    Target::Root(root) => in_group("root", root),
+                    Target::Rows(counts) => check_counts(counts, array.rows(), size),
+                    Target::All | Target::Blocks => Ok(()),
+                }
+            }
+            Self::Move { how, array, out } => how.check(array.as_ref(), out.as_ref(), rank, size),
+            Self::Broadcast { root, array: None } if *root == rank => {
+                Err(Fault::usage("the root of a broadcast must give an array"))
+            }
+            Self::Broadcast { root, .. } => in_group("root", root),
+            Self::Send { dst, .. } => in_group("dst", dst),
+            Self::Recv { src: Some(src), .. } => in_group("src", src),
+            _ => Ok(()),
+        }
+    }
+
+    /// Reads the argument `name` as a rank of a group of `size`.
+    pub fn rank_argument<T>(name: &str, value: T, size: u32) -> Result<Rank, Fault>
+    where
+        T: TryInto<u32> + fmt::Display + Copy,
+    {
+        value.try_into().ok().filter(|rank| *rank < size).map(Rank).ok_or_else(|| {
+            Fault::usage(format!("{name} must be a rank from 0 to {}, not {value}", size - 1))
+        })
+    }
+
+    /// The arguments after the array, as their user wrote them.
+    fn arguments(&self) -> Option<String> {
+        match self {
+            Self::Reduce { method, to: Target::Root(root), .. } => {
+                Some(format!("{method}, root={root}"))
+            }
+            Self::Reduce { method, .. } => Some(method.to_string()),
+            Self::Broadcast { root, .. } => Some(format!("root={root}")),
+            Self::Move { how, .. } => how.arguments(),
+            Self::Send { dst, tag, .. } => Some(format!("dst={dst}, tag={tag}")),
+            Self::Recv { src: Some(src), tag, .. } => Some(format!("src={src}, tag={tag}")),
+            Self::Recv { src: None, tag, .. } => Some(format!("src=any, tag={tag}")),
+            Self::Join | Self::Regroup | Self::Barrier | Self::Split { .. } => None,
+        }
+    }
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let arguments = self.array().map(ArraySpec::to_string).into_iter().chain(self.arguments());
+        write!(f, "{}({})", self.name(), list(arguments))
+    }
+}

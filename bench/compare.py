@@ -67,6 +67,8 @@ def measure(comm: paceline.Communicator, size: int, rounds: int) -> tuple[float,
 
 
 def rank_main(args: argparse.Namespace) -> None:
+    # Otherwise it warns that the pods' addresses have no names.
+    os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
     import torch
 
     os.environ["GLOO_SOCKET_IFNAME"] = network.INTERFACE

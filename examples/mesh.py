@@ -63,7 +63,8 @@ def train(comm: paceline.Communicator, steps: int = STEPS) -> Floats:
                 loss = float(data.allreduce((errors**2).sum(), label="loss")) / (2 * BATCH)
                 if comm.rank == 0:
                     print(f"step {step:3}/{steps}  loss {loss:.4f}")
-        return tensor.allgather(weights)
+        whole: Floats = tensor.allgather(weights)
+        return whole
 
 
 def main() -> None:

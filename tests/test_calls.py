@@ -102,6 +102,21 @@ def test_a_late_receiver_holds_back_its_sender_and_nothing_else(comm):
             assert_array_equal(comm.recv(0), message)
 
 
+@on_ranks((2, 1))
+def test_hundreds_of_large_messages_at_once_take_little_of_the_sidecars_memory(comm):
+    x = comm.empty(1 << 20, "uint8")
+    x[:] = comm.rank
+    outs = [np.empty_like(x) for _ in range(300)]
+    handles = [comm.recv(1 - comm.rank, out=out, async_op=True) for out in outs]
+    comm.barrier()
+    handles += [comm.send(x, 1 - comm.rank, async_op=True) for _ in outs]
+    for handle in handles:
+        handle.wait()
+    assert all((out == 1 - comm.rank).all() for out in outs)
+    status = Path(f"/proc/{jobs.sidecar_pid()}/status").read_text()
+    assert int(re.search(r"VmHWM:\s*(\d+)", status)[1]) < 100 << 10
+
+
 @on_ranks((3, 2))
 def test_splits_order_by_key_and_nest(comm):
     half = comm.split(comm.rank % 2, key=-comm.rank)
@@ -217,7 +232,9 @@ def test_closed_groups_and_freed_arrays_leave_descriptors_and_memory_level(comm)
     before = resources()
     # More than the limit on open communicators, and enough that 300 bytes left by each would show.
     churn(8000)
-    jobs.wait_until(lambda: comm.allreduce((resources() <= before + [0, 0, 2300]).all(), "land"))
+    jobs.wait_until(
+        lambda: comm.allreduce((resources() <= before + np.array([0, 0, 2300])).all(), "land")
+    )
 
 
 def test_outside_a_job_there_is_a_world_of_one():

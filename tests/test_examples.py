@@ -131,7 +131,7 @@ def test_the_rust_program_finds_the_centres_of_its_three_clouds():
     )
     index = np.arange(30_000)
     offsets = np.stack([index * 37 % 101, index * 59 % 103], axis=1)
-    want = offsets.reshape(-1, 3, 2).mean(axis=0) + [[0, 0], [400, 100], [100, 500]]
+    want = offsets.reshape(-1, 3, 2).mean(axis=0) + np.array([[0, 0], [400, 100], [100, 500]])
     for words in ([program], [PACELINE, "run", "-n", "2", "--ranks-per-pod", "2", "--", program]):
         job = finish(words)
         assert job.returncode == 0, job.stderr

@@ -1,5 +1,6 @@
 """Ranks that die, freeze, leave or come late, as real processes."""
 
+import atexit
 import os
 import signal
 import subprocess
@@ -188,6 +189,33 @@ def test_closing_a_group_or_regrouping_fails_the_others_later_calls(comm):
     if comm.rank != 0:
         expect(paceline.PeerLostError, [0], comm.barrier, r"called regroup\(\)")
     assert comm.regroup().allgather(comm.rank).tolist() == [0, 1, 2]
+
+
+@on_ranks((3, 1))
+def test_an_exit_lets_calls_that_nobody_waited_for_finish(comm):
+    x = np.ones(1 << 20)
+    if comm.rank == 1:
+        comm.allreduce(x, async_op=True)
+        comm.send(x, 0, async_op=True)
+        return atexit.register(marker().touch)
+    wait_until(marker().exists)
+    assert comm.allreduce(x).min() == 3
+    assert comm.rank != 0 or comm.recv(1).min() == 1
+
+
+def recovers_and_dies(comm):
+    with pytest.raises(paceline.MismatchError):
+        comm.split(0).allreduce(np.ones(1 + (comm.rank == 0)))
+    if comm.rank == 2:
+        wait_until(lambda: marker("0").exists() and marker("1").exists())
+        comm.recv(0, async_op=True)
+        os.kill(os.getpid(), signal.SIGKILL)
+    marker(str(comm.rank)).touch()
+    expect(paceline.PeerLostError, [2], comm.barrier)
+
+
+def test_a_rank_that_went_on_after_a_verdict_is_named_when_it_dies():
+    check(run(recovers_and_dies, 3), [0, 1], status=137)
 
 
 def passes_on(comm):

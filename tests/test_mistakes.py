@@ -201,6 +201,11 @@ def test_usage_errors_name_the_choices_and_leave_the_communicator_usable(comm):
         assert comm.allreduce(x, timeout=float("inf")).tolist() == [2, 2, 2]
 
 
+def test_bytes_from_another_rank_are_never_taken_for_objects():
+    with pytest.raises(paceline.UsageError, match="vary in size"):
+        paceline._types.named("[('field', '|O')]")
+
+
 @on_ranks((3, 1))
 def test_a_call_refused_on_one_rank_does_not_pair_its_next_with_the_others(comm):
     for mistake in ({"op": "total"}, {"op": "band"}, {"out": [0.0]}):

@@ -122,7 +122,7 @@ impl Session {
 
     fn handle(&mut self, engine: &mut Engine, request: Request) -> Result<(), Ended> {
         match request {
-            Request::Call(request) => engine.submit(self.call(request)?),
+            Request::Call(request) => engine.submit(self.call(*request)?),
             Request::Copied(count) => engine.copied(self.id, count),
             Request::Cancel { call } => engine.cancel(CallId { client: self.id, number: call }),
             Request::Refused(epoch, group) => engine.refuse(self.rank, Some(epoch), group),
@@ -158,7 +158,8 @@ impl Session {
             request;
         let input = match input {
             Place::Nowhere => Input::Nothing,
-            Place::Inline(data) => Input::Owned(data),
+            Place::Inline(data) if data.len() as u64 <= limits::INLINE_BYTES => Input::Owned(data),
+            Place::Inline(_) => return Err(malformed("too large an input for a request")),
             Place::Private => Input::Streamed,
             Place::Shared { buffer, offset_bytes } => {
                 Input::Shared(self.region(buffer, offset_bytes)?)

@@ -333,7 +333,7 @@ class Communicator:
         def prepare() -> Prepared:
             return _requests.recv(out, optional("src", src), integer("tag", tag), self.size)
 
-        return self._call(prepare, None, timeout, async_op)
+        return self._call(prepare, None, timeout, async_op, owed=False)
 
     def sendrecv(
         self,
@@ -427,17 +427,18 @@ class Communicator:
         label: str | None,
         timeout: float | None,
         async_op: bool,
+        owed: bool = True,
     ) -> Any:
         native = self._open()
         try:
             request, finish = prepare()
             if async_op or label is not None or timeout is not None:
                 request.configure(text("label", label), seconds(timeout), bool(async_op))
-        except Exception:
+        except BaseException:
             native.refuse()
             raise
         pending = native.start(request)
-        return Handle(pending, finish) if async_op else finish(pending.wait())
+        return Handle(pending, finish, owed) if async_op else finish(pending.wait())
 
 
 def _communicator(outcome: _native.Outcome) -> Communicator | None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import sys
 import threading
 from collections.abc import Callable
 from typing import ClassVar, Generic, TypeVar
@@ -21,7 +23,10 @@ class Handle(Generic[T]):
     _running: ClassVar[set[Handle[object]]] = set()
     _next_sweep: ClassVar[int] = 16
 
-    def __init__(self, pending: _native.Pending, finish: Callable[[_native.Outcome], T]) -> None:
+    def __init__(
+        self, pending: _native.Pending, finish: Callable[[_native.Outcome], T], owed: bool
+    ) -> None:
+        self._owed = owed
         self._call: tuple[_native.Pending, Callable[[_native.Outcome], T]] | None = pending, finish
         self._lock = threading.Lock()
         self._error: Error | None = None
@@ -57,3 +62,12 @@ class Handle(Generic[T]):
                     self._error = error
                 self._call = None
                 Handle._running.discard(self)
+
+
+@atexit.register
+def _finish_what_is_owed() -> None:
+    """Lets collectives and sends that nobody waited for end, since other ranks count on them."""
+    if not hasattr(sys, "last_value"):
+        for handle in list(Handle._running):
+            if handle._owed:
+                handle._collect()

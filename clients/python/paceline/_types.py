@@ -35,7 +35,7 @@ def name_of(dtype: np.dtype[Any]) -> str:
 
 @functools.lru_cache(maxsize=256)
 def named(name: str) -> np.dtype[Any]:
-    description = ast.literal_eval(name) if name[0] in "'[" else name
+    description: Any = ast.literal_eval(name) if name[0] in "'[" else name
     try:
         dtype: np.dtype[Any] = np.lib.format.descr_to_dtype(description)
     except TypeError:
@@ -43,6 +43,8 @@ def named(name: str) -> np.dtype[Any]:
             dtype = np.dtype(getattr(importlib.import_module("ml_dtypes"), description))
         except (ImportError, AttributeError):
             raise UsageError(f"NumPy needs the package ml_dtypes for {description}") from None
+    # The name may be another rank's word, and bytes must never be taken for pointers.
+    name_of(dtype)
     return dtype
 
 

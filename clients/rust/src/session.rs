@@ -146,7 +146,7 @@ impl Session {
         let number = state.new_number();
         request.call = number;
         state.calls.insert(number, entry);
-        self.pump.send(&mut state, &Request::Call(request));
+        self.pump.send(&mut state, &Request::Call(Box::new(request)));
         Ok(number)
     }
 

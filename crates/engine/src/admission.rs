@@ -25,6 +25,7 @@ pub fn admit(
     } else {
         check(call, rank, size)
     };
+    cx.ranks[call.local_rank.index()].last_fault.take_if(|_| verdict.is_ok());
     seat.refused += u64::from(verdict.is_err());
     (open.rank, open.refused) = (rank, seat.refused);
     verdict
@@ -45,7 +46,8 @@ fn check(call: &Call, rank: Rank, size: u32) -> Result<(), Fault> {
         Output::Shared(memory) => {
             call.operation.output(rank, size).is_some_and(|array| holds(memory.bytes(), &array))
         }
-        _ => true,
+        Output::Nothing => true,
+        _ => !matches!(call.operation, Operation::Send { .. }),
     };
     (input_fits && output_fits)
         .then_some(())

@@ -21,7 +21,7 @@ use crate::{
 #[derive(Debug, Default)]
 pub struct RankState {
     pub open_calls: usize,
-    /// The error of its last call, which it passes on if it then leaves.
+    /// An error that it has made no call since, and passes on if it now leaves.
     pub last_fault: Option<Fault>,
 }
 
@@ -72,17 +72,9 @@ impl Context {
     }
 
     pub fn finish(&mut self, open: Open, result: Result<Reply, Fault>) {
-        let rank = &mut self.ranks[open.call.local_rank.index()];
-        match &result {
-            Ok(_) => rank.last_fault = None,
-            Err(fault) if fault.is_refusal() => {}
-            Err(fault) => rank.last_fault = Some(fault.clone()),
+        if let Some(fault) = result.as_ref().err().filter(|fault| !fault.is_refusal()) {
+            self.ranks[open.call.local_rank.index()].last_fault = Some(fault.clone());
         }
-        self.answer(open, result);
-    }
-
-    /// Ends a call that says nothing of how the rank's work is going.
-    pub fn answer(&mut self, open: Open, result: Result<Reply, Fault>) {
         self.ranks[open.call.local_rank.index()].open_calls -= 1;
         self.events.push_back(Event::Finished(open.call.id, result));
     }

@@ -10,7 +10,7 @@ use paceline_protocol::{
     Epoch, Fault, FaultKind, GroupId, LocalRank, Operation, Reply,
     launch::Ending,
     limits,
-    peer::{Frame, Manner, wire_bytes},
+    peer::{Frame, Manner},
     roster::{Progress, Roster},
 };
 
@@ -149,7 +149,7 @@ impl Engine {
     /// `from` must be the authenticated sender.
     pub fn receive(&mut self, from: PodIndex, frame: Frame) {
         if frame.epoch > self.cx.epoch {
-            match self.cx.hold(from, wire_bytes(&frame.body) + frame.payload.len()) {
+            match self.cx.hold(from, frame.held_bytes()) {
                 Ok(held) => self.ahead.push((from, frame, held)),
                 Err(breach) => {
                     self.world.iter_mut().for_each(|world| world.breach(&mut self.cx, breach))
@@ -207,7 +207,7 @@ impl Engine {
                     }
                     None => None,
                 };
-                cx.answer(open, result.map(Reply::Group).ok_or_else(no_such_group));
+                cx.finish(open, result.map(Reply::Group).ok_or_else(no_such_group));
             }
             _ if epoch != cx.epoch => cx.finish(open, Err(ended_epoch(epoch, cx.epoch))),
             _ => match admit(cx, world, rank, &mut open) {

@@ -227,7 +227,7 @@ impl World {
                 self.act(cx, id, |group, cx| group.receive(cx, from, body, payload));
             }
             None if self.is_splitting() => {
-                self.defer(cx, from, wire_bytes(&body), Deferred::Frame(id, body))
+                self.defer(cx, from, body.held_bytes(), Deferred::Frame(id, body))
             }
             _ => {
                 if let GroupBody::Offer(offer) = body {

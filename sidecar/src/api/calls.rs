@@ -97,7 +97,6 @@ pub async fn call(
     })
 }
 
-#[expect(clippy::large_enum_variant, reason = "one short-lived value for each request")]
 enum Action {
     One(Request),
     SendRecv(Request, Box<Request>),

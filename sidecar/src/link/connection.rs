@@ -21,22 +21,27 @@ const CHUNK_OVERHEAD_BYTES: usize = 64;
 #[derive(Default)]
 pub struct Outbox {
     channels: [VecDeque<Bytes>; 2],
-    pub bytes: usize,
+    bytes: [usize; 2],
 }
 
 impl Outbox {
     pub fn push(&mut self, frame: Frame) {
         let mut head = Vec::with_capacity(128);
         frame.encode_head(&mut head);
-        let channel = &mut self.channels[if frame.lane(1).is_some() { TILES } else { CONTROL }];
+        let channel = if frame.lane(1).is_some() { TILES } else { CONTROL };
         for chunk in [head.into(), frame.payload].into_iter().filter(|chunk| !chunk.is_empty()) {
-            self.bytes += chunk.len() + CHUNK_OVERHEAD_BYTES;
-            channel.push_back(chunk);
+            self.bytes[channel] += chunk.len() + CHUNK_OVERHEAD_BYTES;
+            self.channels[channel].push_back(chunk);
         }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.bytes == 0
+        self.bytes == [0, 0]
+    }
+
+    /// Tiles are left out, since credit bounds them.
+    pub fn control_bytes(&self) -> usize {
+        self.bytes[CONTROL]
     }
 }
 
@@ -129,7 +134,7 @@ impl Connection {
                 && let Ok(written) =
                     self.quic.send_stream(id).write_chunks(std::slice::from_mut(chunk))
             {
-                outbox.bytes -= written.bytes + written.chunks * CHUNK_OVERHEAD_BYTES;
+                outbox.bytes[channel] -= written.bytes + written.chunks * CHUNK_OVERHEAD_BYTES;
                 if written.chunks == 0 {
                     break;
                 }

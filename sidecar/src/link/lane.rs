@@ -36,7 +36,7 @@ const HANDSHAKE_TIME: Duration = Duration::from_secs(2);
 const REDIAL: (Duration, Duration) = (Duration::from_millis(5), Duration::from_millis(500));
 /// Connections whose peer is not known yet.
 const STRANGERS: usize = 1024;
-/// Credit keeps an outbox far below this, unless the peer has stopped reading.
+/// Control frames stay far below this, unless the peer has stopped reading.
 const OUTBOX_BYTES: usize = 1 << 30;
 
 struct Peer {
@@ -124,7 +124,7 @@ impl Lane {
     pub fn send(&mut self, to: PodIndex, frame: Frame) {
         let Some(peer) = self.peers.get_mut(&to) else { return };
         peer.outbox.push(frame);
-        if peer.outbox.bytes > OUTBOX_BYTES {
+        if peer.outbox.control_bytes() > OUTBOX_BYTES {
             peer.outbox = Outbox::default();
             let cause = "its sidecar has stopped reading";
             let handle = peer.connection.take();

@@ -21,6 +21,8 @@ const ALPN: &[u8] = b"paceline";
 /// Four of these fill a batch. Only loopback offers more, and gains nothing from it.
 const MAX_PAYLOAD_BYTES: u16 = 16_376;
 const MIN_PAYLOAD_BYTES: u16 = 1200;
+/// Flags, connection id, a packet number of two bytes, and the cipher's tag.
+const PACKET_OVERHEAD_BYTES: u16 = 1 + 8 + 2 + 16;
 /// quinn closes a connection whose stream has over 1,024 gaps, which a window of this size cannot
 /// have even if every second packet is lost.
 const STREAM_WINDOW_BYTES: u32 = 2 << 20;
@@ -56,6 +58,7 @@ impl Settings {
 
     pub fn endpoint(&self) -> Endpoint {
         let mut config = EndpointConfig::default();
+        config.grease_quic_bit(false);
         config.max_udp_payload_size(MAX_PAYLOAD_BYTES).expect("the size is within QUIC's range");
         Endpoint::new(Arc::new(config), Some(Arc::new(self.server.clone())), true, None)
     }
@@ -81,9 +84,10 @@ fn transport(peer: SocketAddr) -> Arc<TransportConfig> {
     // the search, which starts from the size that always works.
     let interface_bytes = socket::route(peer).map_or(1452, |route| route.payload_bytes);
     let mut discovery = MtuDiscoveryConfig::default();
-    discovery.upper_bound(
-        interface_bytes.clamp(MIN_PAYLOAD_BYTES.into(), MAX_PAYLOAD_BYTES.into()) as u16,
-    );
+    let largest = interface_bytes.min(MAX_PAYLOAD_BYTES.into()) as u16;
+    // A packet that holds whole AES blocks saves the cipher a slow pass over a partial one.
+    let partial_block = largest.saturating_sub(PACKET_OVERHEAD_BYTES) % 16;
+    discovery.upper_bound((largest - partial_block).max(MIN_PAYLOAD_BYTES));
     let mut congestion = CubicConfig::default();
     congestion.initial_window(INITIAL_WINDOW_BYTES);
 
@@ -99,6 +103,7 @@ fn transport(peer: SocketAddr) -> Arc<TransportConfig> {
         .stream_receive_window(STREAM_WINDOW_BYTES.into())
         // Above what the two streams can use, so that tiles never hold up the control channel.
         .send_window(4 * u64::from(STREAM_WINDOW_BYTES))
+        .send_fairness(false)
         .datagram_receive_buffer_size(None);
     Arc::new(config)
 }

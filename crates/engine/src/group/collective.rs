@@ -6,7 +6,7 @@ use bytes::Bytes;
 use paceline_core::{ArraySpec, PodIndex};
 use paceline_protocol::{
     Fault, Operation, Reply, Seq, limits,
-    peer::{Flow, Summary, wire_bytes},
+    peer::{Flow, Summary},
 };
 
 use super::{
@@ -69,7 +69,7 @@ impl Collective {
         summary: Summary,
     ) -> Result<(), Breach> {
         check::vet(members, from, &summary)?;
-        let held = cx.hold(from, wire_bytes(&summary))?;
+        let held = cx.hold(from, summary.held_bytes())?;
         self.early.push((from, summary, held));
         Ok(())
     }

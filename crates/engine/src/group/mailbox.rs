@@ -27,6 +27,9 @@ use crate::{
     transfer::{Advance, Inbox, Transfer},
 };
 
+/// Large messages from one pod that move at a time. Later ones wait, and hold no buffers.
+const MOVING: usize = 4;
+
 /// What waits at one local rank.
 #[derive(Default)]
 struct Slot {
@@ -47,6 +50,8 @@ pub struct Mailbox {
     slots: BTreeMap<Rank, Slot>,
     next_id: u64,
     unaccepted: BTreeMap<MessageId, (Open, Rank)>,
+    /// By sending pod: offers that have their receive, and wait for a turn to move.
+    matched: BTreeMap<PodIndex, VecDeque<(Offer, Open)>>,
     moving: BTreeMap<Flow, Moving>,
     /// Messages by (sender, receiver), which tell when a departed sender has nothing more to come.
     sent: BTreeMap<(Rank, Rank), u64>,
@@ -139,15 +144,16 @@ impl Mailbox {
         cx: &mut Context,
         members: &Members,
         offer: Offer,
-        mut receive: Open,
+        receive: Open,
     ) -> Result<(), Trouble> {
-        let Offer { id, src, dst, tag, array, data } = offer;
+        let Offer { src, dst, tag, ref array, ref data, .. } = offer;
         let from = members.placement.pod_of(src);
         data.iter().for_each(|data| cx.refund(from, data));
-        if receive.call.operation.array().is_some_and(|out| *out != array) {
+        if receive.call.operation.array().is_some_and(|out| out != array) {
             let [sender, receiver] =
                 [src, dst].map(|rank| members.roster.describe(&members.to_world([rank])));
-            let (sent, wanted) = (Operation::Send { array, dst, tag }, &receive.call.operation);
+            let (sent, wanted) =
+                (Operation::Send { array: array.clone(), dst, tag }, &receive.call.operation);
             let detail = format!(
                 "a message in {} does not fit its receive\n  {sender}: {sent}\n  {receiver}: {wanted}",
                 members.name()
@@ -157,9 +163,27 @@ impl Mailbox {
             return Err(Trouble::News(fault));
         }
         if let Some(data) = data {
-            cx.finish_whole(receive, &array, Some(src), &data);
+            cx.finish_whole(receive, array, Some(src), data);
             return Ok(());
         }
+        self.matched.entry(from).or_default().push_back((offer, receive));
+        self.accept_next(cx, members, from)
+    }
+
+    fn accept_next(
+        &mut self,
+        cx: &mut Context,
+        members: &Members,
+        from: PodIndex,
+    ) -> Result<(), Trouble> {
+        let flows = Flow::Message(from, MessageId(0))..=Flow::Message(from, MessageId(u64::MAX));
+        let incoming =
+            |(_, moving): &(_, &Moving)| members.placement.pod_of(moving.ends.1) == cx.pod;
+        if self.moving.range(flows).filter(incoming).count() >= MOVING {
+            return Ok(());
+        }
+        let next = self.matched.get_mut(&from).and_then(VecDeque::pop_front);
+        let Some((Offer { id, src, dst, array, .. }, mut receive)) = next else { return Ok(()) };
         cx.expect_output(&mut receive, &array);
         let mut calls = vec![receive];
         if from != cx.pod {
@@ -170,7 +194,7 @@ impl Mailbox {
             let fault =
                 Fault::new(FaultKind::PeerLost, members.to_world([src]), "the send was given up");
             calls.into_iter().for_each(|open| cx.finish(open, Err(fault.clone())));
-            return Ok(());
+            return self.accept_next(cx, members, from);
         }
         self.start(cx, members, id, calls, array, (src, dst))
     }
@@ -224,7 +248,7 @@ impl Mailbox {
     }
 
     /// Returns true if any message moved.
-    pub fn advance(&mut self, cx: &mut Context) -> Result<bool, Breach> {
+    pub fn advance(&mut self, cx: &mut Context, members: &Members) -> Result<bool, Trouble> {
         let mut moved = false;
         let mut done = Vec::new();
         for (flow, moving) in &mut self.moving {
@@ -232,10 +256,11 @@ impl Mailbox {
             moved |= advance != Advance::Blocked;
             done.extend((advance == Advance::Done).then_some(*flow));
         }
-        for Moving { calls, array, ends, .. } in
-            done.iter().filter_map(|flow| self.moving.remove(flow))
-        {
-            calls.into_iter().for_each(|open| cx.finish_written(open, &array, Some(ends.0)));
+        for flow in done {
+            if let Some(Moving { calls, array, ends, .. }) = self.moving.remove(&flow) {
+                calls.into_iter().for_each(|open| cx.finish_written(open, &array, Some(ends.0)));
+                self.accept_next(cx, members, members.placement.pod_of(ends.0))?;
+            }
         }
         Ok(moved)
     }
@@ -276,6 +301,7 @@ impl Mailbox {
     pub fn calls(&self) -> impl Iterator<Item = &Open> {
         (self.slots.values().flat_map(|slot| &slot.receives))
             .chain(self.unaccepted.values().map(|(send, _)| send))
+            .chain(self.matched.values().flatten().map(|(_, receive)| receive))
             .chain(self.moving.values().flat_map(|moving| &moving.calls))
     }
 
@@ -286,7 +312,11 @@ impl Mailbox {
         let (open, ranks, cause) = if let Some(receive) = receives.find(|open| late(open)) {
             (receive, senders(members, receive), "sent no such message")
         } else if let Some((send, dst)) = self.unaccepted.values().find(|(send, _)| late(send)) {
-            (send, vec![*dst], "made no receive for it")
+            (send, vec![*dst], "has not started to receive it")
+        } else if let Some((offer, receive)) =
+            self.matched.values().flatten().find(|(_, open)| late(open))
+        {
+            (receive, vec![offer.src], "is still sending earlier messages")
         } else {
             let (moving, open) = (self.moving.values())
                 .find_map(|moving| Some((moving, moving.calls.iter().find(|open| late(open))?)))?;
@@ -309,6 +339,9 @@ impl Mailbox {
     pub fn fail(&mut self, cx: &mut Context, members: &Members, fault: &Fault) {
         let mut calls: Vec<Open> =
             std::mem::take(&mut self.unaccepted).into_values().map(|(send, _)| send).collect();
+        calls.extend(
+            std::mem::take(&mut self.matched).into_values().flatten().map(|(_, receive)| receive),
+        );
         for slot in std::mem::take(&mut self.slots).into_values() {
             calls.extend(slot.receives);
             for (offer, _) in slot.offers {

@@ -208,7 +208,7 @@ impl Group {
 
     /// Gives each transfer a turn. Returns true if any of them moved.
     pub fn work(&mut self, cx: &mut Context) -> Result<bool, Trouble> {
-        let mut moved = self.mailbox.advance(cx)?;
+        let mut moved = self.mailbox.advance(cx, &self.members)?;
         let moving = self.running().filter(|(_, collective)| collective.is_moving());
         for seq in moving.map(|(seq, _)| *seq).collect::<smallvec::SmallVec<[_; 4]>>() {
             moved |= self.advance(cx, seq)?;

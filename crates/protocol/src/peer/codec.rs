@@ -21,7 +21,7 @@ const MAX_HEADER_BYTES: usize = 64 << 20;
 /// A larger buffer is not kept from one header to the next.
 const KEPT_HEADER_BYTES: usize = 64 << 10;
 
-/// The size of a frame's part on the wire, which is about what it takes in memory.
+/// The size of a frame's part on the wire.
 pub fn wire_bytes(part: &impl serde::Serialize) -> usize {
     postcard::serialize_with_flavor(part, postcard::ser_flavors::Size::default()).unwrap_or(0)
 }

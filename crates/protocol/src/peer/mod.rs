@@ -110,6 +110,30 @@ pub struct Summary {
     pub partial: Option<Bytes>,
 }
 
+impl Summary {
+    /// About what it takes in memory, which for many short entries is far more than on the wire.
+    pub fn held_bytes(&self) -> usize {
+        wire_bytes(self) + size_of_val(&self.claims[..]) + size_of_val(&self.notes[..])
+    }
+}
+
+impl GroupBody {
+    pub fn held_bytes(&self) -> usize {
+        if let Self::Check { summary, .. } = self { summary.held_bytes() } else { wire_bytes(self) }
+    }
+}
+
+impl Frame {
+    pub fn held_bytes(&self) -> usize {
+        self.payload.len()
+            + if let Body::Group(_, body) = &self.body {
+                body.held_bytes()
+            } else {
+                wire_bytes(&self.body)
+            }
+    }
+}
+
 /// All that must be the same in every rank's call. Group, epoch and number are in the frame.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Signature {

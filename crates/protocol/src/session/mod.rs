@@ -46,7 +46,7 @@ pub const SESSION_BYTES: usize = WINDOW_OFFSET + WINDOW_BYTES;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Request {
-    Call(CallRequest),
+    Call(Box<CallRequest>),
     /// This many more of the copies asked for are done.
     Copied(u64),
     /// The caller has left the call, which makes its rank lost.

@@ -74,6 +74,12 @@ def marker(name="marker"):
     return Path(os.environ["PACELINE_SOCKET"]).parents[1] / name
 
 
+def gather_outside(comm):
+    """A barrier that leaves no call open on any rank, as one must before causing a fault."""
+    marker(f"here {comm.rank}").touch()
+    wait_until(lambda: all(marker(f"here {rank}").exists() for rank in range(comm.size)))
+
+
 def wait_until(condition):
     deadline = time.monotonic() + 60
     while not (result := condition()):

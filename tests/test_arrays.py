@@ -98,6 +98,7 @@ def test_results_are_of_their_inputs_kind(comm):
     assert comm.broadcast(bytearray([comm.rank + 7]), root=1) == bytearray([8])
     assert comm.allreduce(memoryview(array.array("d", [1.5]))).tolist() == [3.0]
     assert comm.allreduce(OnlyDLPack(np.ones(2))).tolist() == [2, 2]
+    assert comm.broadcast(42 if comm.rank == 0 else 0) == 42
     for scalar in (np.array(2.5), np.float64(2.5), 2.5):
         result = comm.allreduce(scalar)
         assert (type(result), result.shape, result) == (np.ndarray, (), 5)
@@ -118,6 +119,11 @@ def test_torch_tensors_meet_numpy_arrays(comm):
         ]:
             assert (type(result), result.dtype, result.tolist()) == (type(x), x.dtype, want)
         assert comm.allreduce(x, out=x) is x and x.tolist() == [[2, 6], [4, 8]]
+    factor = torch.ones(2)
+    loss = (torch.ones(2, requires_grad=True) * factor).sum()
+    comm.allreduce(factor, out=factor)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
     assert comm.allreduce(torch.tensor(1j).conj()).item() == -2j
     for tensor in (torch.ones(2).to_sparse(), torch.ones(2, device="meta")):
         with pytest.raises(paceline.UsageError, match="dense tensor in host memory"):

@@ -13,14 +13,14 @@ import network
 import numpy as np
 import paceline
 import pytest
-from jobs import check, marker, on_ranks, run, wait_until
+from jobs import check, gather_outside, marker, on_ranks, run, wait_until
 
 needs_namespaces = pytest.mark.skipif(
     bool(network.why_unavailable()), reason=f"no network namespaces: {network.why_unavailable()}"
 )
 
 
-def expect(error, ranks, call, text=""):
+def expect(error, ranks, call, text=None):
     with pytest.raises(error, match=text) as caught:
         call()
     assert caught.value.ranks == ranks, caught.value
@@ -39,7 +39,7 @@ def reduce_forever(comm, x, **options):
 def killed(comm, victim, in_call):
     x = np.ones(1 << 24, np.uint8)
     side = comm.split(comm.rank == victim)
-    comm.barrier()
+    gather_outside(comm)
     if comm.rank == victim:
         die = lambda: os.kill(os.getpid(), signal.SIGKILL)  # noqa: E731
         when_moving(x, die) if in_call else die()
@@ -61,6 +61,7 @@ def survive(comm, victim, how):
     pod = list(range(victim - victim % per_pod, victim - victim % per_pod + per_pod))
     survivors = [rank for rank in range(comm.size) if rank not in pod]
     comm.barrier()
+    gather_outside(comm)
     if comm.rank == victim:
         if how == "cut":
             subprocess.run(["ip", "link", "set", network.INTERFACE, "down"], check=True)
@@ -71,7 +72,7 @@ def survive(comm, victim, how):
             600
         )
         sys.exit(1)
-    error, timeout = (paceline.StallError, 1) if how == "freeze" else (paceline.PeerLostError, None)
+    error, timeout = (paceline.StallError, 3) if how == "freeze" else (paceline.PeerLostError, None)
     expect(error, [victim], lambda: reduce_forever(comm, np.ones(100_000), timeout=timeout))
     comm = comm.regroup()
     assert (comm.epoch, comm.size) == (2, len(survivors))
@@ -123,7 +124,7 @@ def test_a_timeout_names_the_rank_that_never_came_and_what_it_is_doing(comm):
             other.recv(2)
         else:
             wait_until(marker(f"in {comm.rank - 1 - (comm.rank == 3)}").exists)
-        handle = comm.allreduce(np.ones(3), timeout=1 if comm.rank == 3 else None, async_op=True)
+        handle = comm.allreduce(np.ones(3), timeout=2 if comm.rank == 3 else None, async_op=True)
         marker(f"in {comm.rank}").touch()
         expect(
             paceline.StallError,
@@ -158,8 +159,11 @@ def test_a_rank_that_freezes_inside_a_call_is_named():
 
 @on_ranks((3, 1), flags=["--timeout", "2"])
 def test_the_jobs_timeout_applies_to_messages_too(comm):
+    if comm.rank == 2:
+        comm.send(1, 0, tag=9)
+    comm.barrier(timeout=100)
     if comm.rank == 0:
-        expect(paceline.StallError, [2], lambda: comm.recv(2), "timed out after 2s")
+        expect(paceline.StallError, [2], lambda: comm.recv(2), "timed out after 2s.* with tag 9")
     else:
         expect(paceline.StallError, [2], lambda: comm.recv(0, timeout=100))
 
@@ -194,6 +198,7 @@ def test_closing_a_group_or_regrouping_fails_the_others_later_calls(comm):
 @on_ranks((3, 1))
 def test_an_exit_lets_calls_that_nobody_waited_for_finish(comm):
     x = np.ones(1 << 20)
+    comm.barrier()
     if comm.rank == 1:
         comm.allreduce(x, async_op=True)
         comm.send(x, 0, async_op=True)
@@ -203,14 +208,32 @@ def test_an_exit_lets_calls_that_nobody_waited_for_finish(comm):
     assert comm.rank != 0 or comm.recv(1).min() == 1
 
 
+def exits_with_calls_open(comm, status):
+    comm.barrier()
+    if status == 0:
+        return comm.allreduce(np.ones(1 + (comm.rank == 1)), async_op=True)
+    if comm.rank == 2:
+        comm.send(np.ones(1 << 20), 0, async_op=True)
+        sys.exit(status)
+    expect(paceline.PeerLostError, [2], comm.barrier)
+
+
+def test_an_exit_with_open_calls_neither_hangs_nor_hides_their_errors():
+    job = run(exits_with_calls_open, 3, arguments=(3,))
+    check(job, [0, 1], status=3)
+    assert (
+        "nobody waited for failed: the ranks' calls differ"
+        in run(exits_with_calls_open, 3, arguments=(0,)).stderr
+    )
+
+
 def recovers_and_dies(comm):
     with pytest.raises(paceline.MismatchError):
         comm.split(0).allreduce(np.ones(1 + (comm.rank == 0)))
+    gather_outside(comm)
     if comm.rank == 2:
-        wait_until(lambda: marker("0").exists() and marker("1").exists())
         comm.recv(0, async_op=True)
         os.kill(os.getpid(), signal.SIGKILL)
-    marker(str(comm.rank)).touch()
     expect(paceline.PeerLostError, [2], comm.barrier)
 
 
@@ -220,6 +243,7 @@ def test_a_rank_that_went_on_after_a_verdict_is_named_when_it_dies():
 
 def passes_on(comm):
     trio = comm.split(None if comm.rank == 3 else 0)
+    gather_outside(comm)
     if trio:
         trio.allreduce(np.ones(1 + (comm.rank == 1)))
     expect(paceline.MismatchError, [1], comm.barrier)

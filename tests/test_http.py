@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 import paceline
 import pytest
-from jobs import ROOT, on_ranks
+from jobs import ROOT, gather_outside, on_ranks
 from numpy.testing import assert_array_equal
 
 NPY, RAW = {"Content-Type": "application/x-npy"}, {"Content-Type": "application/octet-stream"}
@@ -259,7 +259,7 @@ def test_verdicts_have_their_own_statuses(comm):
     call = "recv?src=2&timeout=0.2" if comm.rank == 0 else "recv?src=0"
     assert problem(post(call, group=group), 504)["ranks"] == [2]
 
-    comm.barrier()
+    gather_outside(comm)
     if comm.rank == 1:
         with connect() as unix:
             unix.sendall(

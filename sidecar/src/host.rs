@@ -190,6 +190,8 @@ impl Host {
                 self.sessions.insert(id, Session::new(id, rank, socket, connection));
             }
             Command::Exit(Exit { local_rank, ending }, reply) => {
+                // What the rank asked for before it ended comes first.
+                self.serve_sessions();
                 let _ = reply
                     .send(Witness { local_rank, last_fault: self.end_rank(local_rank, &ending) });
             }

@@ -1,7 +1,9 @@
 """Checks of plain arguments, so that a wrong one is a `UsageError` that names it."""
 
+import datetime
 import numbers
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -37,7 +39,7 @@ def lengths(name: str, value: Any, least: int = 0) -> list[int]:
 
 def arrays(name: str, value: Any) -> list[Any]:
     """A list of arrays. One array is refused, though it could be taken for a list of its rows."""
-    if hasattr(value, "shape") or not hasattr(value, "__iter__"):
+    if hasattr(value, "shape") or isinstance(value, Mapping) or not hasattr(value, "__iter__"):
         raise UsageError(f"{name} must be a list of arrays, not {type(value).__name__}")
     return list(value)
 
@@ -53,6 +55,8 @@ def text(name: str, value: Any) -> str | None:
 def seconds(timeout: Any) -> float | None:
     if timeout is None:
         return None
+    if isinstance(timeout, datetime.timedelta):
+        return timeout.total_seconds()
     if not isinstance(timeout, numbers.Real):
         raise UsageError(f"timeout must be a number of seconds, not {timeout!r}")
     return float(timeout)

@@ -14,15 +14,18 @@ from paceline._errors import UsageError
 Operand = tuple[NDArray[Any], str]
 """Memory, and the name of its type. For a type that NumPy lacks, the array's own is a stand-in."""
 
+PLAIN = (np.generic, int, float, complex, list, tuple)
+"""Values that are no arrays, and that NumPy makes arrays of."""
+
 _DLPACK_CPU = 1
 
 
-def readable(x: Any) -> Operand:
+def readable(x: Any, argument: str = "x") -> Operand:
     """The values of `x`. Only numbers, lists and arrays in a foreign byte order are copied."""
     if type(x) is np.ndarray:
         values, name = x, _types.name_of(x.dtype)
     else:
-        values, name = _borrow(x, "x", writing=False) or _from_plain(x)
+        values, name = _borrow(x, argument, writing=False) or _from_plain(x, argument)
     if not values.dtype.isnative:
         values = values.astype(values.dtype.newbyteorder("="))
     return values, name
@@ -35,7 +38,7 @@ def writable(out: Any, argument: str) -> tuple[Operand, Callable[[], Any]]:
     else:
         operand = _borrow(out, argument, writing=True)
     if operand is None or not operand[0].flags.writeable:
-        kind = "read-only" if operand else f"a {type(out).__name__}"
+        kind = "read-only" if operand else f"of type {type(out).__name__}"
         raise UsageError(f"{argument} must be an array that can be written, but it is {kind}")
     target, name = operand
     if target.dtype.isnative:
@@ -104,6 +107,9 @@ def _borrow_tensor(torch: Any, tensor: Any, argument: str, *, writing: bool) -> 
         )
     if writing and (tensor.is_conj() or tensor.is_neg()):
         raise UsageError(f"{argument} is a conjugate or negative view, which cannot be written")
+    if writing and not tensor.is_inference():
+        # As after any change in place, a backward pass that needs the old values now raises.
+        torch.autograd.graph.increment_version(tensor)
     tensor = tensor.detach().resolve_conj().resolve_neg()
     try:
         values = tensor.numpy()
@@ -114,14 +120,15 @@ def _borrow_tensor(torch: Any, tensor: Any, argument: str, *, writing: bool) -> 
     return values, _types.name_of(values.dtype)
 
 
-def _from_plain(x: Any) -> Operand:
-    if not isinstance(x, np.generic | int | float | complex | list | tuple):
+def _from_plain(x: Any, argument: str) -> Operand:
+    if not isinstance(x, PLAIN):
         raise UsageError(
-            "x must be a NumPy array, a torch tensor, an object with the buffer or DLPack "
-            f"protocol, a number or a list, not {type(x).__name__}"
+            f"{argument} must be a NumPy array, a torch tensor, an object with the buffer or "
+            f"DLPack protocol, a number or a list, not {type(x).__name__}"
         )
     try:
         values = np.asarray(x)
-    except ValueError as error:
-        raise UsageError(f"x is no array: {error}") from None
+    except (ValueError, RuntimeError) as error:
+        hint = "the _many calls take lists of arrays"
+        raise UsageError(f"{argument} is no array ({hint}): {error}") from None
     return values, _types.name_of(values.dtype)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import ClassVar, Generic, TypeVar
 
@@ -12,6 +13,9 @@ from paceline import _native
 from paceline._errors import Error
 
 T = TypeVar("T")
+
+# An exit handler cannot see the status, so a program that fails waits this long too.
+_EXIT_SECONDS = 5
 
 
 class Handle(Generic[T]):
@@ -67,7 +71,12 @@ class Handle(Generic[T]):
 @atexit.register
 def _finish_what_is_owed() -> None:
     """Lets collectives and sends that nobody waited for end, since other ranks count on them."""
-    if not hasattr(sys, "last_value"):
-        for handle in list(Handle._running):
-            if handle._owed:
-                handle._collect()
+    if hasattr(sys, "last_value"):
+        return
+    owed = [handle for handle in list(Handle._running) if handle._owed]
+    deadline = time.monotonic() + _EXIT_SECONDS
+    for handle in owed:
+        while not handle.done() and time.monotonic() < deadline:
+            time.sleep(0.001)
+    if error := next((handle._error for handle in owed if handle._error), None):
+        print(f"paceline: a call that nobody waited for failed: {error}", file=sys.stderr)

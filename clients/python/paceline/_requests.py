@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline import _arguments, _native, _types
-from paceline._arrays import Operand, like, readable, writable
+from paceline._arrays import PLAIN, Operand, like, readable, writable
 from paceline._native import Request
 
 Method = tuple[str, bool, str | None]
@@ -61,13 +61,21 @@ def allreduce(x: Any, out: Any, method: Method) -> Prepared:
     return Request.allreduce(source, target, method), lambda _: filled()
 
 
+def _inputs(xs: Any) -> tuple[list[Any], list[Operand]]:
+    given = _arguments.arrays("xs", xs)
+    return given, [
+        readable(x) if type(x) is np.ndarray else readable(x, f"xs[{at}]")
+        for at, x in enumerate(given)
+    ]
+
+
 def _outputs(out: Any) -> tuple[list[Operand], Finish]:
     given = _arguments.arrays("out", out)
     result = out if isinstance(out, list | tuple) else given
     # Lists can be long, so the usual case gets by without a closure for each array.
     if all(type(x) is np.ndarray and x.dtype.isnative and x.flags.writeable for x in given):
         return [(x, _types.name_of(x.dtype)) for x in given], lambda _: result
-    pairs = [writable(each, "each of out") for each in given]
+    pairs = [writable(each, f"out[{at}]") for at, each in enumerate(given)]
 
     def finish(_: _native.Outcome) -> Any:
         for _target, filled in pairs:
@@ -78,8 +86,7 @@ def _outputs(out: Any) -> tuple[list[Operand], Finish]:
 
 
 def reduce_many(xs: Any, out: Any, method: Method, scatter: Place | None) -> Prepared:
-    given = _arguments.arrays("xs", xs)
-    sources = [readable(x) for x in given]
+    given, sources = _inputs(xs)
     if out is not None:
         targets, finish = _outputs(out)
         return Request.reduce_many(sources, targets, method, bool(scatter)), finish
@@ -96,8 +103,7 @@ def _shape(shape: tuple[int, ...], scatter: Place | None) -> tuple[int, ...]:
 
 
 def allgather_many(xs: Any, out: Any) -> Prepared:
-    given = _arguments.arrays("xs", xs)
-    sources = [readable(x) for x in given]
+    given, sources = _inputs(xs)
     if out is not None:
         targets, filled = _outputs(out)
         return Request.allgather_many(sources, targets), filled
@@ -110,6 +116,8 @@ def allgather_many(xs: Any, out: Any) -> Prepared:
 
 
 def broadcast(x: Any, out: Any, root: int, place: Place) -> Prepared:
+    if isinstance(x, PLAIN):
+        x = readable(x)[0]
     source = readable(x) if root == place[0] and x is not None else None
     if source and (out is None or out is x):
         return Request.broadcast(source, None, root, place[1]), lambda _: x

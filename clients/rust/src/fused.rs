@@ -70,7 +70,8 @@ pub fn reduce(
                 out.spec
             )));
         }
-        let dtype = x.spec.element.number()?;
+        let dtype = x.spec.element.number().and_then(|dtype| method.check(dtype).map(|()| dtype));
+        let dtype = dtype.map_err(|invalid| Error::usage(format!("xs[{at}]: {invalid}")))?;
         types.extend((!types.contains(&dtype)).then_some(dtype));
     }
     let piece = |dtype: DType| {

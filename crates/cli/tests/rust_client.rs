@@ -5,10 +5,9 @@ use std::{env, process::Command, time::Duration};
 use paceline::{Communicator, ErrorKind, Grouping, Method, Op, Rank, RankSet, Result};
 
 /// Runs `body` in a world of one, and then on two pods of two ranks.
-fn on_ranks(body: fn(&Communicator) -> Result<()>) -> anyhow::Result<()> {
+fn on_ranks(test: &str, body: fn(&Communicator) -> Result<()>) -> anyhow::Result<()> {
     body(&paceline::connect()?)?;
     if env::var_os("PACELINE_SOCKET").is_none() {
-        let thread = std::thread::current();
         let job = Command::new(env!("CARGO_BIN_EXE_paceline"))
             .args([
                 "run",
@@ -23,7 +22,7 @@ fn on_ranks(body: fn(&Communicator) -> Result<()>) -> anyhow::Result<()> {
                 "--",
             ])
             .arg(env::current_exe()?)
-            .args(["--exact", thread.name().unwrap_or_default()])
+            .args(["--exact", test])
             .output()?;
         let output = String::from_utf8_lossy(&job.stdout);
         assert_eq!(
@@ -57,7 +56,7 @@ fn block(comm: &Communicator, all: &[i64]) -> Vec<i64> {
 
 #[test]
 fn reductions() -> anyhow::Result<()> {
-    on_ranks(|comm| {
+    on_ranks("reductions", |comm| {
         for len in LENGTHS {
             let (x, total, root) = (data(comm.rank(), len), sum(comm, len), comm.size() - 1);
             let (mut shared, mut out) = (comm.empty::<i64>(len)?, vec![0; len]);
@@ -85,7 +84,7 @@ fn reductions() -> anyhow::Result<()> {
 
 #[test]
 fn movements() -> anyhow::Result<()> {
-    on_ranks(|comm| {
+    on_ranks("movements", |comm| {
         for len in LENGTHS {
             let (x, size, root) = (data(comm.rank(), len), comm.size(), comm.size() / 2);
             let all: Vec<_> = (0..size).flat_map(|rank| data(rank, len)).collect();
@@ -113,7 +112,7 @@ fn movements() -> anyhow::Result<()> {
 
 #[test]
 fn messages_and_groups() -> anyhow::Result<()> {
-    on_ranks(|comm| {
+    on_ranks("messages_and_groups", |comm| {
         let (after, before) =
             ((comm.rank() + 1) % comm.size(), (comm.rank() + comm.size() - 1) % comm.size());
         for len in LENGTHS {
@@ -142,7 +141,7 @@ fn messages_and_groups() -> anyhow::Result<()> {
 
 #[test]
 fn errors() -> anyhow::Result<()> {
-    on_ranks(|comm| {
+    on_ranks("errors", |comm| {
         let kind = |result: Result<()>| result.map_err(|error| (error.kind, error.ranks));
         assert_eq!(
             kind(comm.allreduce(&mut [1], Op::Mean)),
@@ -153,6 +152,11 @@ fn errors() -> anyhow::Result<()> {
             Err((ErrorKind::Usage, RankSet::default()))
         );
         comm.start_barrier()?.wait()?;
+        // The timeout below fails the group, so it must wait until all have left the barrier.
+        comm.send::<u8>(&[], 0, 1)?;
+        (0..comm.size())
+            .filter(|_| comm.rank() == 0)
+            .try_for_each(|rank| comm.recv::<u8>(Some(rank), 1).map(drop))?;
         let waiting =
             comm.with_timeout(Duration::from_millis(if comm.rank() == 0 { 50 } else { 60_000 }));
         assert_eq!(

@@ -324,9 +324,16 @@ impl Mailbox {
             let stopped = moving.calls.iter().find(|open| cx.has_stopped(open));
             (open, vec![stopped.map_or(other, |open| open.rank)], "has not moved all of its data")
         };
+        let mut unreceived = self.slots.get(&open.rank).into_iter().flat_map(|slot| &slot.offers);
+        let hint = (unreceived.find(|(offer, _)| ranks.contains(&offer.src))).map_or(
+            String::new(),
+            |(offer, _)| {
+                format!("; a message from there with tag {} has not been received", offer.tag)
+            },
+        );
         let (caller, at_fault) = (members.to_world([open.rank]), members.to_world(ranks));
         let detail = format!(
-            "{} by {caller} in {} timed out after {:?}: {} {cause}",
+            "{} by {caller} in {} timed out after {:?}: {} {cause}{hint}",
             open.call.operation,
             members.name(),
             open.timeout,

@@ -25,7 +25,7 @@ macro_rules! with_type {
     };
     (@all $dtype:expr, $T:ident => $body:expr, $($more:tt)*) => {
         with_type!(@match $dtype, $T => $body, Bool u8 Int8 i8 Int16 i16 Int32 i32 Int64 i64
-            UInt8 u8 UInt16 u16 UInt32 u32 UInt64 u64 Float32 f32 Float64 f64 $($more)*)
+            UInt8 u8 UInt16 u16 UInt32 u32 UInt64 u64 BFloat16 bf16 Float32 f32 Float64 f64 $($more)*)
     };
     (@match $dtype:expr, $T:ident => $body:expr, $($variant:ident $rust:ident)+) => {
         match $dtype {
@@ -194,7 +194,7 @@ impl Reduction {
     }
 
     fn lift_into(&self, partial: &mut [u8], input: &[u8]) {
-        if is_half(self.input) {
+        if self.input == DType::Float16 || self.input != self.partial {
             let lift = |block: &mut [u8]| self.lift.apply(DType::Float32, block);
             through_f32((self.partial, partial), (self.input, input), lift);
         } else {
@@ -221,7 +221,7 @@ impl Reduction {
     /// Adds one partial result to another. The order of the two does not change a bit.
     pub fn merge(&self, partial: &mut [u8], other: &[u8]) {
         assert_eq!(partial.len(), other.len(), "tiles of different lengths");
-        if !is_half(self.partial) || matches!(self.merge, Merge::And | Merge::Or) {
+        if self.partial != DType::Float16 || matches!(self.merge, Merge::And | Merge::Or) {
             return self.merge.apply(self.partial, partial, other);
         }
         let (mut ours, mut theirs) = (Wide::new(), Wide::new());
@@ -286,6 +286,10 @@ impl Lift {
             Self::Square => with_type!(ordered dtype, T => map(values, |x: T| x.mul(x))),
             Self::Scale(scale) if matches!(dtype, DType::Float64 | DType::Complex128) => {
                 map(values, |x: f64| x.mul(scale));
+            }
+            Self::Scale(scale) if dtype == DType::BFloat16 => {
+                let scale = bf16::from_f64(scale);
+                map(values, |x: bf16| x.mul(scale));
             }
             Self::Scale(scale) => map(values, |x: f32| x.mul(scale as f32)),
         }

@@ -4,6 +4,7 @@
 //! NaN, and -0 is below +0. Two pods that combine the same values therefore get the same bits,
 //! whichever operand each holds and whichever instructions its CPU uses.
 
+use half::bf16;
 use num_complex::Complex;
 
 pub trait Number: bytemuck::Pod {
@@ -102,3 +103,24 @@ macro_rules! floats {
 }
 
 floats!(f32, f64);
+
+/// `bfloat16` converts with a few shifts, so it is computed as `float32` in the same pass.
+macro_rules! through_f32 {
+    ($($method:ident),+) => {$(
+        #[inline(always)]
+        fn $method(self, other: Self) -> Self { Self::from_f32(self.to_f32().$method(other.to_f32())) }
+    )+};
+}
+
+impl Number for bf16 {
+    through_f32!(add, mul);
+
+    #[inline(always)]
+    fn truth(self) -> Self {
+        Self::from_f32(self.to_f32().truth())
+    }
+}
+
+impl Ordered for bf16 {
+    through_f32!(lesser, greater);
+}

@@ -2,9 +2,12 @@
 //! computed this way, and `bfloat16` where its partial results are wider.
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use half::{bf16, f16};
+use half::f16;
 
-use super::simd::convert;
+use super::{
+    number::{from_bf16, to_bf16},
+    simd::convert,
+};
 use crate::DType;
 
 /// Elements converted at a time: few enough to stay in the first-level cache.
@@ -30,7 +33,7 @@ impl Wide {
                 let done = native::widen(values, from);
                 convert(&mut values[4 * done..], &from[2 * done..], f16::to_f32);
             }
-            DType::BFloat16 => convert(values, from, bf16::to_f32),
+            DType::BFloat16 => convert(values, from, from_bf16),
             _ => values.copy_from_slice(from),
         }
         values
@@ -44,7 +47,7 @@ impl Wide {
                 let done = native::narrow(into, values);
                 convert(&mut into[2 * done..], &values[4 * done..], f16::from_f32);
             }
-            DType::BFloat16 => convert(into, values, bf16::from_f32),
+            DType::BFloat16 => convert(into, values, to_bf16),
             _ => into.copy_from_slice(values),
         }
     }

@@ -10,7 +10,7 @@ mod simd;
 
 use self::{
     half::{BLOCK_ELEMENTS, Wide},
-    number::{Number, Ordered},
+    number::{Number, Ordered, from_bf16, to_bf16},
     simd::{convert, map, zip},
 };
 use crate::{Complex32, Complex64, DType, Invalid, Method, Op, bf16};
@@ -149,9 +149,9 @@ impl Reduction {
         }
         let mut wire = vec![0; values.len() / self.element_bytes() * self.wire_bytes(true)];
         if self.is_double() {
-            convert(&mut wire, &values, |x: f64| bf16::from_f32(x as f32));
+            convert(&mut wire, &values, |x: f64| to_bf16(x as f32));
         } else {
-            convert(&mut wire, &values, bf16::from_f32);
+            convert(&mut wire, &values, to_bf16);
         }
         wire
     }
@@ -162,9 +162,9 @@ impl Reduction {
             .packed
             .then(|| vec![0; wire.len() / self.wire_bytes(true) * self.element_bytes()])?;
         if self.is_double() {
-            convert(&mut values, wire, |x: bf16| f64::from(x.to_f32()));
+            convert(&mut values, wire, |x: bf16| f64::from(from_bf16(x)));
         } else {
-            convert(&mut values, wire, bf16::to_f32);
+            convert(&mut values, wire, from_bf16);
         }
         Some(values)
     }

@@ -104,11 +104,24 @@ macro_rules! floats {
 
 floats!(f32, f64);
 
+/// Unlike `half`'s conversions, these two have no branches, so loops over them vectorise.
+#[inline(always)]
+pub fn from_bf16(value: bf16) -> f32 {
+    f32::from_bits(u32::from(value.to_bits()) << 16)
+}
+
+/// Rounds to the nearest value, and from halfway to the even one.
+#[inline(always)]
+pub fn to_bf16(value: f32) -> bf16 {
+    let bits = value.canonical().to_bits();
+    bf16::from_bits(((bits + 0x7fff + (bits >> 16 & 1)) >> 16) as u16)
+}
+
 /// `bfloat16` converts with a few shifts, so it is computed as `float32` in the same pass.
 macro_rules! through_f32 {
     ($($method:ident),+) => {$(
         #[inline(always)]
-        fn $method(self, other: Self) -> Self { Self::from_f32(self.to_f32().$method(other.to_f32())) }
+        fn $method(self, other: Self) -> Self { to_bf16(from_bf16(self).$method(from_bf16(other))) }
     )+};
 }
 
@@ -117,7 +130,7 @@ impl Number for bf16 {
 
     #[inline(always)]
     fn truth(self) -> Self {
-        Self::from_f32(self.to_f32().truth())
+        to_bf16(from_bf16(self).truth())
     }
 }
 

@@ -192,7 +192,8 @@ def test_usage_errors_name_the_choices_and_leave_the_communicator_usable(comm):
         "label must be text": lambda: comm.barrier(label=3),
         "at most 1024 bytes": lambda: comm.barrier(label="x" * 1025),
         "the types are bool": lambda: comm.empty(3, "floaty"),
-        "no array can have": lambda: comm.empty((2, -1), "f32"),
+        "shape cannot hold -1": lambda: comm.empty((2, -1), "f32"),
+        "no array can have": lambda: comm.empty((1 << 40, 1 << 40), "f32"),
         "more than the machine has": lambda: comm.empty(1 << 50, "int8"),
     }
     for text, mistake in mistakes.items():

@@ -1,20 +1,31 @@
-# Each target sets up what it needs, in .venv and target. It takes Rust, a C compiler and Python.
+# Each target sets up what it needs, in .venv and target. It takes Rust, a C compiler and Python,
+# and Docker for images and clusters.
 
 PYTHON ?= python3
 VENV := .venv
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+IMAGE ?= paceline:$(VERSION)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 SOURCES := Cargo.toml Cargo.lock pyproject.toml setup.cfg \
 	$(shell find crates sidecar clients -type f \( -name '*.rs' -o -name '*.py' -o -name '*.pyi' -o -name Cargo.toml \) -not -path '*/tests/*')
+STATIC := -- -C target-feature=+crt-static -C strip=symbols
 
-.PHONY: demo test lint format openapi bench clean
+.PHONY: demo test test-local test-kind lint format openapi manifests binaries image \
+	example-images cluster cluster-down bench soak clean
 
 demo: $(VENV)/installed $(VENV)/group-demo
 	$(VENV)/bin/paceline run -n 4 -- python examples/digits.py
 
-test: lint $(VENV)/installed
+test: lint test-local test-kind
+
+test-local: $(VENV)/installed $(VENV)/group-test
 	cargo test --locked --workspace --exclude paceline-python
-	$(VENV)/bin/pytest
+	$(VENV)/bin/pytest --numprocesses 3 -m 'not alone'
+	$(VENV)/bin/pytest -m alone
+
+test-kind: $(VENV)/group-test
+	e2e/test.sh $(ARGS)
 
 lint: $(VENV)/group-test
 	cargo fmt --all --check
@@ -31,10 +42,37 @@ openapi: $(VENV)/installed
 	$(VENV)/bin/paceline run -n 1 -- sh -c 'curl -sS --unix-socket "$$PACELINE_SOCKET" http://paceline/openapi.json' \
 		| $(VENV)/bin/python -m json.tool --indent 1 > docs/openapi.json
 
+manifests: binaries
+	target/image/paceline-operator crds > charts/paceline/templates/crds.yaml
+	e2e/manifests.sh manifests
+
+binaries:
+	cargo rustc --locked --release -p paceline-cli --bin paceline $(STATIC)
+	cargo rustc --locked --profile operator -p paceline-operator $(STATIC)
+	install -D -t target/image target/release/paceline target/operator/paceline-operator
+
+# What the Dockerfile's last stage makes, from binaries built here.
+image: binaries
+	sed -n '/^FROM scratch/,$$ { s|--from=build /source/target/image/ |paceline paceline-operator |; p }' Dockerfile > target/image/Dockerfile
+	docker build --quiet --tag $(IMAGE) target/image
+
+example-images: $(VENV)/installed
+	e2e/example-images.sh
+
+cluster: image example-images
+	@e2e/cluster.sh up
+
+cluster-down:
+	@e2e/cluster.sh down
+
 bench: $(VENV)/installed $(VENV)/group-bench
 	$(VENV)/bin/python bench/compare.py $(ARGS)
 	$(VENV)/bin/python bench/costs.py
 	$(VENV)/bin/python bench/footprint.py
+	$(VENV)/bin/python bench/recovery.py
+
+soak: $(VENV)/installed
+	$(VENV)/bin/python bench/soak.py $(ARGS)
 
 clean:
 	rm -rf $(VENV) build target clients/python/*.egg-info

@@ -7,7 +7,6 @@ import re
 import signal
 import socket
 import subprocess
-import sys
 from pathlib import Path
 
 import jobs
@@ -131,17 +130,12 @@ def test_strangers_cannot_join_or_disturb_the_coordinator(comm):
     assert comm.regroup().allreduce(1) == 2
 
 
-def test_launch_starts_ranks_beside_a_sidecar_and_reports_their_failure():
-    rank = (
-        "import os, paceline; print(os.environ['RANK'], paceline.connect().allreduce(1)); exit(3)"
-    )
-    # The job's own ranks hand their pod over to a launcher of its own.
-    script = (
-        f'{PACELINE} launch --sockets "${{PACELINE_SOCKET%/*}}" -- {sys.executable} -c "{rank}"'
-    )
-    job = shell("-n 1", script)
-    assert (job.returncode, job.stdout) == (3, "0 1\n")
-    assert job.stderr.count("rank 0 failed first: it exited with status 3") == 2
+def test_a_sidecar_answers_probes_and_refuses_a_second_launcher(tmp_path):
+    sockets = '--sockets "${PACELINE_SOCKET%/*}"'
+    job = shell("-n 1", f"{PACELINE} probe {sockets} && ! {PACELINE} launch {sockets} -- true")
+    assert (job.returncode, job.stderr) == (0, "paceline: this pod's sidecar has another launcher\n")
+    probe = finish([PACELINE, "probe", "--sockets", tmp_path])
+    assert probe.returncode == 1 and "no sidecar listens" in probe.stderr
 
 
 @pytest.mark.parametrize(

@@ -16,13 +16,13 @@ use paceline_core::PodIndex;
 use paceline_engine::{Call, CallId, ClientId, Engine, Event};
 use paceline_protocol::{
     Fault, GroupId, LocalRank, Reply,
-    launch::{Ending, Exit, Witness},
-    roster::{Progress, Roster, Standing},
+    launch::{Direction, Ending, Exit, News},
+    roster::{Closing, Progress, Report, Roster},
     session::{Notice, SPIN},
 };
 use rustc_hash::FxHashMap;
 use rustix::event::{PollFd, PollFlags};
-use tokio::sync::{OwnedSemaphorePermit, oneshot, watch};
+use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot, watch};
 
 use crate::{
     Config,
@@ -37,15 +37,22 @@ const SOCKET_CHECK: Duration = Duration::from_millis(2);
 const LINGER: Duration = Duration::from_secs(5);
 
 pub enum Command {
-    Roster(Arc<Roster>, PodIndex),
+    /// With this pod's index, if it is on the roster.
+    Roster(Arc<Roster>, Option<PodIndex>),
     Progress(Progress),
+    Over(Closing),
+    CoordinatorLost,
     Call(Box<Call>, oneshot::Sender<Result<Reply, Fault>>),
     /// An HTTP caller has hung up.
     HangUp(ClientId),
     Refuse(LocalRank, GroupId),
     Close(LocalRank, GroupId),
     Session(LocalRank, UnixStream, Arc<OwnedSemaphorePermit>),
-    Exit(Exit, oneshot::Sender<Witness>),
+    Attach(mpsc::UnboundedSender<Direction>),
+    News(News),
+    Detach,
+    /// Answered, to show that the host is alive.
+    Probe(oneshot::Sender<()>),
     Stop,
 }
 
@@ -60,9 +67,8 @@ pub struct Host {
     commands: Receiver<Command>,
     sessions: FxHashMap<ClientId, Session>,
     replies: FxHashMap<CallId, oneshot::Sender<Result<Reply, Fault>>>,
-    standing: watch::Sender<Standing>,
-    /// For each local rank, whether its end has been reported.
-    ended: Vec<bool>,
+    report: watch::Sender<Report>,
+    launcher: Option<mpsc::UnboundedSender<Direction>>,
     stopping: bool,
 }
 
@@ -71,26 +77,16 @@ impl Host {
     pub fn spawn(
         config: &Config,
         links: Links,
-        standing: watch::Sender<Standing>,
+        report: watch::Sender<Report>,
     ) -> io::Result<(Sender<Command>, oneshot::Receiver<()>)> {
-        let Config { ranks_per_pod, timeout, peer_timeout, .. } = *config;
+        let Config { ranks_per_pod, timeout, peer_timeout, max_saved_bytes, .. } = *config;
         let engine = Engine::new(
-            paceline_engine::Config { ranks_per_pod, timeout, peer_timeout },
+            paceline_engine::Config { ranks_per_pod, timeout, peer_timeout, max_saved_bytes },
             Instant::now(),
         );
         let ((sender, commands), (done, ended)) = (queue::queue()?, oneshot::channel());
-        let (sessions, replies) = Default::default();
-        let ranks = vec![false; ranks_per_pod as usize];
-        let host = Self {
-            engine,
-            links,
-            commands,
-            sessions,
-            replies,
-            standing,
-            ended: ranks,
-            stopping: false,
-        };
+        let (sessions, replies, launcher, stopping) = Default::default();
+        let host = Self { engine, links, commands, sessions, replies, report, launcher, stopping };
         thread::Builder::new().name("host".into()).spawn(move || {
             host.run();
             let _ = done.send(());
@@ -114,12 +110,9 @@ impl Host {
                 self.sleep();
             }
         }
-        for rank in (0..self.ended.len() as u32).map(LocalRank) {
-            self.end_rank(
-                rank,
-                &Ending::Other("was still running when its sidecar was stopped".into()),
-            );
-        }
+        self.engine.detach_launcher(&Ending::Other(
+            "was still running when its sidecar was stopped".into(),
+        ));
         self.dispatch();
         self.links.close(Instant::now() + LINGER);
     }
@@ -141,7 +134,7 @@ impl Host {
         while let Some(event) = self.links.next_event() {
             match event {
                 LinkEvent::Frame(from, frame) => self.engine.receive(from, frame),
-                LinkEvent::Broken(pod, cause) => self.engine.lose_pod(pod, &cause),
+                LinkEvent::Broken { pod, cause, .. } => self.engine.lose_pod(pod, &cause),
             }
             busy = true;
         }
@@ -174,10 +167,17 @@ impl Host {
             Command::Roster(roster, pod) => {
                 // Frames that the old epoch still owes go to the old roster's peers.
                 self.dispatch();
-                self.links.set_roster(&roster);
+                // A pod that is left out keeps no link, since its peers drop theirs.
+                let peers = pod.map_or_else(
+                    || Roster { members: Vec::new(), ..*roster }.into(),
+                    |_| roster.clone(),
+                );
+                self.links.set_roster(&peers);
                 self.engine.set_roster(roster, pod);
             }
             Command::Progress(progress) => self.engine.set_progress(progress),
+            Command::Over(closing) => self.engine.close(closing),
+            Command::CoordinatorLost => self.engine.lose_coordinator(),
             Command::Call(call, reply) => {
                 self.replies.insert(call.id, reply);
                 self.engine.submit(*call);
@@ -189,20 +189,30 @@ impl Host {
                 let id = new_client();
                 self.sessions.insert(id, Session::new(id, rank, socket, connection));
             }
-            Command::Exit(Exit { local_rank, ending }, reply) => {
-                // What the rank asked for before it ended comes first.
-                self.serve_sessions();
-                let _ = reply
-                    .send(Witness { local_rank, last_fault: self.end_rank(local_rank, &ending) });
+            Command::Attach(launcher) => {
+                self.launcher = Some(launcher);
+                self.engine.attach_launcher();
             }
+            Command::News(News::Exit(exit)) => self.end_rank(exit),
+            Command::News(News::Drain) => self.engine.drain(),
+            Command::Detach => {
+                self.engine.detach_launcher(&Ending::Other("ended with its launcher".into()))
+            }
+            Command::Probe(answer) => drop(answer.send(())),
             Command::Stop => self.stopping = true,
         }
     }
 
-    fn end_rank(&mut self, rank: LocalRank, ending: &Ending) -> Option<Fault> {
-        let ended = self.ended.get_mut(rank.index()).filter(|ended| !**ended)?;
-        *ended = true;
-        self.engine.end_rank(rank, ending)
+    fn end_rank(&mut self, Exit { local_rank, ending }: Exit) {
+        // What the rank asked for before it ended comes first.
+        self.serve_sessions();
+        self.engine.end_rank(local_rank, &ending);
+        // Forked children can hold its sockets open, and its successor must not wait behind them.
+        for (id, _) in
+            self.sessions.extract_if(|_, session| session.rank == local_rank && !ending.is_clean())
+        {
+            self.engine.close_client(id);
+        }
     }
 
     /// Carries out the engine's events. Returns true if there were any.
@@ -220,7 +230,10 @@ impl Host {
                     Some(reply) => drop(reply.send(result)),
                     None => self.notify(id, &Notice::Finished { call: id.number, result }),
                 },
-                Event::Standing(standing) => drop(self.standing.send_replace(standing)),
+                Event::Report(report) => drop(self.report.send_replace(*report)),
+                Event::Direct(direction) => {
+                    drop(self.launcher.as_ref().map(|to| to.send(direction)))
+                }
             }
         }
         self.sessions.values_mut().for_each(Session::flush);

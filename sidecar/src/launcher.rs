@@ -1,68 +1,64 @@
-//! The socket on which the pod's launcher learns its ranks, and reports how they end.
+//! The socket on which the pod's launcher is told to start ranks, and reports how they end.
 
-use std::io;
+use std::{io, sync::Arc, time::Duration};
 
 use paceline_protocol::{
-    LocalRank,
-    launch::{Assignment, Ending, Exit, Hello, Witness},
+    launch::{Direction, Hello, VERSION},
     lines::Lines,
+    roster::Closing,
 };
 use tokio::{
     net::UnixStream,
-    sync::{oneshot, watch},
+    sync::{Mutex, mpsc, oneshot},
     task::JoinSet,
+    time::timeout,
 };
 
 use crate::{Socket, host::Command, queue::Sender};
 
 const LINE_BYTES: usize = 64 << 10;
 const CONNECTIONS: usize = 16;
+const HELLO_TIME: Duration = Duration::from_secs(60);
 
-pub async fn serve(
-    socket: Socket,
-    host: Sender<Command>,
-    assignment: watch::Receiver<Option<Assignment>>,
-) {
-    let mut tasks = JoinSet::new();
+pub async fn serve(socket: Socket, host: Sender<Command>) {
+    let (mut tasks, post) = (JoinSet::new(), Arc::default());
     loop {
         let stream = socket.accept().await;
         while tasks.try_join_next().is_some() {}
         if tasks.len() < CONNECTIONS {
-            tasks.spawn(attend(stream, host.clone(), assignment.clone()));
+            tasks.spawn(attend(stream, host.clone(), Arc::clone(&post)));
         }
     }
 }
 
-async fn attend(
-    stream: UnixStream,
-    host: Sender<Command>,
-    mut assignment: watch::Receiver<Option<Assignment>>,
-) -> io::Result<()> {
+/// `post` is held by the one launcher that the pod has.
+async fn attend(stream: UnixStream, host: Sender<Command>, post: Arc<Mutex<()>>) -> io::Result<()> {
     let mut lines = Lines::new(stream, LINE_BYTES);
     // Whatever else connects here ends only its own connection.
-    let _: Hello = lines.receive().await?;
-    let assigned = assignment.wait_for(Option::is_some).await.map_err(io::Error::other)?.clone();
-    lines.send(&assigned).await?;
-    while let Ok(exit) = lines.receive().await {
-        if let Ok(witness) = report(&host, exit).await
-            && lines.send(&witness).await.is_err()
-        {
-            break;
+    let Hello { version, probe } = timeout(HELLO_TIME, lines.receive()).await??;
+    let (sender, answer) = oneshot::channel();
+    host.send(Command::Probe(sender));
+    answer.await.map_err(io::Error::other)?;
+    lines.send(&Hello { version: VERSION, probe }).await?;
+    if probe || version != VERSION {
+        return Ok(());
+    }
+    let Ok(_post) = post.try_lock() else {
+        let refusal = Closing::Failed("this pod's sidecar has another launcher".into());
+        return lines.send(&Direction::Close(refusal)).await;
+    };
+    let (sender, mut directions) = mpsc::unbounded_channel();
+    host.send(Command::Attach(sender));
+    let result = loop {
+        let step = tokio::select! {
+            biased;
+            Some(direction) = directions.recv() => lines.send(&direction).await,
+            news = lines.receive() => news.map(|news| host.send(Command::News(news))),
+        };
+        if step.is_err() {
+            break step;
         }
-    }
-    // Ranks do not outlive their launcher. For those whose end was reported, this does nothing.
-    for local_rank in (0..assigned.map_or(0, |assignment| assignment.ranks_per_pod)).map(LocalRank)
-    {
-        drop(report(
-            &host,
-            Exit { local_rank, ending: Ending::Other("ended with its launcher".into()) },
-        ));
-    }
-    Ok(())
-}
-
-fn report(host: &Sender<Command>, exit: Exit) -> oneshot::Receiver<Witness> {
-    let (sender, witness) = oneshot::channel();
-    host.send(Command::Exit(exit, sender));
-    witness
+    };
+    host.send(Command::Detach);
+    result
 }

@@ -14,8 +14,9 @@ mod roster;
 mod session;
 
 use std::{
-    io,
-    net::SocketAddr,
+    fs, io,
+    net::{IpAddr, SocketAddr},
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -40,6 +41,8 @@ pub struct Config {
     /// The folder to bind the Unix sockets in.
     pub sockets: PathBuf,
     pub ranks_per_pod: u32,
+    /// Where other pods reach this one. By default, the address that leads to the coordinator.
+    pub address: Option<IpAddr>,
     pub coordinator: SocketAddr,
     pub coordinator_key: PublicKey,
     pub token_file: PathBuf,
@@ -48,6 +51,7 @@ pub struct Config {
     /// For calls that set none.
     pub timeout: Duration,
     pub peer_timeout: Duration,
+    pub max_saved_bytes: u64,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -69,11 +73,13 @@ pub enum Error {
 /// Serves the pod until `stop` completes, then finishes sending what its peers still need.
 pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), Error> {
     let identity = Identity::generate()?;
-    let links = link::Links::bind(config.coordinator, config.lanes, &identity)?;
+    let address = config
+        .address
+        .map_or_else(|| link::route(config.coordinator).map(|route| route.source), Ok)?;
+    let links = link::Links::bind(address, config.lanes, &identity)?;
     let ports = links.ports();
-    let (standing_sender, standing) = watch::channel(Default::default());
-    let (assignment_sender, assignment) = watch::channel(None);
-    let (host, mut host_ended) = Host::spawn(&config, links, standing_sender)?;
+    let (report_sender, report) = watch::channel(Default::default());
+    let (host, mut host_ended) = Host::spawn(&config, links, report_sender)?;
 
     let mut tasks = JoinSet::new();
     let uploads = api::Uploads::default();
@@ -89,16 +95,10 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
         tasks.spawn(api::serve(socket, door));
     }
     let socket = Socket::bind(launcher_socket(&config.sockets))?;
-    tasks.spawn(launcher::serve(socket, host.clone(), assignment));
+    tasks.spawn(launcher::serve(socket, host.clone()));
 
-    let stream = roster::Stream {
-        config: &config,
-        identity,
-        ports,
-        host: &host,
-        standing,
-        assignment: assignment_sender,
-    };
+    let stream =
+        roster::Stream { config: &config, identity, ports, host: &host, report, was_member: false };
     let result = tokio::select! {
         error = stream.follow() => Err(error),
         _ = tasks.join_next() => Err(Error::Crashed),
@@ -121,7 +121,11 @@ impl Socket {
     fn bind(path: PathBuf) -> Result<Self, Error> {
         // A restarted container finds its old socket.
         remove(&path);
-        match UnixListener::bind(&path) {
+        // The trainer may run as any user. The folder decides who gets here.
+        let open = |listener| {
+            fs::set_permissions(&path, fs::Permissions::from_mode(0o666)).map(|()| listener)
+        };
+        match UnixListener::bind(&path).and_then(open) {
             Ok(listener) => Ok(Self { listener, path }),
             Err(cause) => Err(Error::Socket { path, cause }),
         }
@@ -146,5 +150,5 @@ impl Drop for Socket {
 
 fn remove(path: &Path) {
     // A file that is still there shows as an error from `bind`.
-    let _ = std::fs::remove_file(path);
+    let _ = fs::remove_file(path);
 }

@@ -62,7 +62,7 @@ fn malformed(what: impl Into<String>) -> Ended {
 
 pub struct Session {
     id: ClientId,
-    rank: LocalRank,
+    pub rank: LocalRank,
     socket: UnixStream,
     /// Set once the first memfd has come.
     channel: Option<Channel>,

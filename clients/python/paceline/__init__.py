@@ -4,6 +4,7 @@
 >>> comm.allreduce(gradient, "mean", out=gradient)
 """
 
+from paceline import elastic
 from paceline._communicator import Communicator, connect
 from paceline._errors import Error, MismatchError, PeerLostError, StallError, UsageError
 from paceline._grouping import Grouping
@@ -22,4 +23,5 @@ __all__ = [
     "StallError",
     "UsageError",
     "connect",
+    "elastic",
 ]

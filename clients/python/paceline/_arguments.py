@@ -44,12 +44,21 @@ def arrays(name: str, value: Any) -> list[Any]:
     return list(value)
 
 
-def text(name: str, value: Any) -> str | None:
-    if value is None:
-        return None
+def text(argument: str, value: Any) -> str | None:
+    return None if value is None else name(argument, value)
+
+
+def name(argument: str, value: Any) -> str:
     if not isinstance(value, str):
-        raise UsageError(f"{name} must be text, not {value!r}")
+        raise UsageError(f"{argument} must be text, not {value!r}")
     return value.encode(errors="backslashreplace").decode()
+
+
+def truth(argument: str, value: Any) -> bool:
+    """Text and lists are refused, since Python takes "false" and `[False]` for true."""
+    if not isinstance(value, numbers.Integral) and getattr(value, "shape", None) not in ((), (1,)):
+        raise UsageError(f"{argument} must be True or False, not {value!r}")
+    return bool(value)
 
 
 def seconds(timeout: Any) -> float | None:
@@ -63,5 +72,5 @@ def seconds(timeout: Any) -> float | None:
 
 
 def method(op: Any, reproducible: Any, compress: Any) -> tuple[str, bool, str | None]:
-    name = op if isinstance(op, str) else repr(op)
-    return name, bool(reproducible), None if compress is None else text("compress", compress)
+    spelled = op if isinstance(op, str) else repr(op)
+    return spelled, bool(reproducible), None if compress is None else text("compress", compress)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline import _arrays, _native, _requests, _types
-from paceline._arguments import integer, lengths, method, optional, seconds, text
+from paceline._arguments import integer, lengths, method, name, optional, seconds, text, truth
 from paceline._errors import UsageError
 from paceline._grouping import Grouping
 from paceline._handle import Handle
@@ -45,10 +45,13 @@ class Communicator:
     """This rank's position in its pod."""
     epoch: int
     """Counts the job's memberships; see `regroup`."""
+    joiners: int
+    """The pods that wait for a `regroup`, as the last `agree` found."""
 
     def __init__(self, native: _native.Communicator) -> None:
         self._native: _native.Communicator | None = native
         self.rank, self.size, self.local_rank, self.epoch = native.place()
+        self.joiners = 0
 
     def __repr__(self) -> str:
         return f"<paceline.Communicator: rank {self.rank} of {self.size}, epoch {self.epoch}>"
@@ -397,6 +400,38 @@ class Communicator:
         if isinstance(name_or_grouping, str):
             return Communicator(self._open().named_group(name_or_grouping))
         raise UsageError(f"group takes a name or a Grouping, not {name_or_grouping!r}")
+
+    def agree(
+        self,
+        flag: bool,
+        *,
+        label: str | None = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """The and of all flags. Ranks that get an answer get the same one, and the same `joiners`."""
+
+        def finish(outcome: _native.Outcome) -> bool:
+            assert outcome[3] is not None
+            agreed, self.joiners = outcome[3]
+            return agreed
+
+        def prepare() -> Prepared:
+            return Request.agree(truth("flag", flag)), finish
+
+        return self._call(prepare, label, timeout, async_op)
+
+    def save(self, key: str, x: Any) -> None:
+        """Keeps a copy of `x` in the sidecar, for this pod and local rank. It outlives the process.
+
+        A save is whole or absent: until it has finished, `load` gives what was there before.
+        """
+        self._open().start(Request.save(name("key", key), _arrays.readable(x))).wait()
+
+    def load(self, key: str, *, out: Any = None) -> Any:
+        """The array that this pod and local rank saved under `key`, or `None`."""
+        request, finish = _requests.load(name("key", key), out)
+        return finish(self._open().start(request).wait())
 
     def regroup(self, *, timeout: float | None = None) -> Communicator:
         """The world of a newer epoch, waiting for one if need be. It ends all older communicators.

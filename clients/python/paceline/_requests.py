@@ -138,3 +138,8 @@ def recv(out: Any, src: int | None, tag: int, size: int) -> Prepared:
     target, finish = _output(out)
     request = Request.recv(target, src, tag, size)
     return request, finish if src is not None else lambda outcome: (finish(outcome), outcome[1])
+
+
+def load(key: str, out: Any) -> Prepared:
+    target, finish = _output(out)
+    return Request.load(key, target), lambda outcome: finish(outcome) if outcome[4] else None

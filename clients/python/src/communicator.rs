@@ -77,9 +77,15 @@ pub struct Pending {
     _arrays: Vec<Py<PyUntypedArray>>,
 }
 
-/// New arrays, each as its memory, type and shape; the sender; and a new communicator.
-type Outcome<'py> =
-    (Vec<(Bound<'py, PyArray1<u64>>, String, Vec<u64>)>, Option<u32>, Option<Communicator>);
+/// New arrays, each as its memory, type and shape; the sender; a new communicator; what was
+/// agreed, with the number of joiners; and whether there was an array.
+type Outcome<'py> = (
+    Vec<(Bound<'py, PyArray1<u64>>, String, Vec<u64>)>,
+    Option<u32>,
+    Option<Communicator>,
+    Option<(bool, u32)>,
+    bool,
+);
 
 #[pymethods]
 impl Pending {
@@ -104,6 +110,8 @@ impl Pending {
             arrays.collect(),
             outcome.sender.map(|rank| rank.0),
             outcome.communicator.map(Communicator),
+            outcome.agreement.map(|agreement| (agreement.agreed, agreement.joiners)),
+            outcome.has_array,
         ))
     }
 }

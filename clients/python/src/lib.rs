@@ -8,11 +8,15 @@ mod grouping;
 mod request;
 
 use paceline::{Error, ErrorKind};
-use pyo3::prelude::*;
+use pyo3::{exceptions::PySystemExit, prelude::*};
 
 /// Makes the package's exception for an error.
 fn raise(error: impl Into<Error>) -> PyErr {
     let error = error.into();
+    if error.kind == ErrorKind::Dismissed {
+        eprintln!("paceline: {error}");
+        return PySystemExit::new_err(0);
+    }
     let class = match error.kind {
         ErrorKind::Usage | ErrorKind::Limit => "UsageError",
         ErrorKind::Mismatch => "MismatchError",

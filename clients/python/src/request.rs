@@ -279,6 +279,26 @@ impl Request {
     }
 
     #[staticmethod]
+    fn agree(flag: bool) -> Self {
+        Arrays::default().request(Operation::Agree { flag })
+    }
+
+    #[staticmethod]
+    fn save(key: String, x: Given<'_>) -> PyResult<Self> {
+        let mut arrays = Arrays::default();
+        let Operand { spec, view } = arrays.take(x)?;
+        let operation = Operation::Save { key, array: spec };
+        Ok(arrays.request(Work::One { operation, input: Some(view), output: Destination::Nowhere }))
+    }
+
+    #[staticmethod]
+    fn load(key: String, out: Option<Given<'_>>) -> PyResult<Self> {
+        let mut arrays = Arrays::default();
+        let (array, output) = arrays.take_parts(out)?;
+        Ok(arrays.one(Operation::Load { key, array }, None, output))
+    }
+
+    #[staticmethod]
     fn regroup() -> Self {
         Arrays::default().request(Operation::Regroup)
     }

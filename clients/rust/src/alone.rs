@@ -8,7 +8,7 @@ use std::{
 
 use bytes::Bytes;
 use paceline_core::{ArraySpec, Rank, RankSet, Reduction};
-use paceline_protocol::{Epoch, GroupId, GroupInfo, Misfit, Operation, Reply};
+use paceline_protocol::{Agreement, Epoch, GroupId, GroupInfo, Misfit, Operation, Reply};
 use rustc_hash::FxHashMap;
 
 use crate::{Error, ErrorKind, Result, entry::Entry};
@@ -27,6 +27,7 @@ struct State {
     calls: FxHashMap<u64, Entry>,
     next_number: u64,
     mailboxes: FxHashMap<(GroupId, i64), Mailbox>,
+    saved: FxHashMap<String, (ArraySpec, Vec<u8>)>,
 }
 
 #[derive(Default)]
@@ -77,6 +78,20 @@ impl Alone {
                     Err(Misfit(_, cause)) => Some(Err(mismatch(cause))),
                 }
             }
+            Operation::Agree { flag } => {
+                Some(Ok(Reply::Agreed(Agreement { agreed: flag, joiners: 0 })))
+            }
+            Operation::Save { key, array } => {
+                state.saved.insert(key, (array, input));
+                Some(Ok(Reply::Nothing))
+            }
+            Operation::Load { key, array: out } => match (state.saved.get(&key), out) {
+                (None, _) => Some(Ok(Reply::Nothing)),
+                (Some((spec, _)), Some(out)) if out != *spec => {
+                    Some(Err(Error::usage(format!("out is {out}, but {key:?} holds {spec}"))))
+                }
+                (Some((spec, data)), _) => array(spec.clone(), data.clone()),
+            },
             Operation::Send { array, tag, .. } => {
                 state
                     .mailboxes

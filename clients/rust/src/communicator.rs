@@ -18,7 +18,7 @@ use crate::{
     alone::{self, Alone},
     entry::Entry,
     pending::{Pending, Started},
-    request::{Expanded, Piece, Request},
+    request::{Expanded, Piece, Request, Work},
     session::Session,
 };
 
@@ -127,10 +127,7 @@ pub fn start_connect(timeout: Option<Duration>) -> Result<Pending> {
             Backend::Alone(Arc::default())
         }
     };
-    let (epoch, rank, pod, local_rank) = Default::default();
-    let nowhere =
-        GroupInfo { epoch, id: GroupId::WORLD, rank, size: 1, world_rank: rank, pod, local_rank };
-    backend.start(&nowhere, Request { timeout, ..Request::new(Operation::Join) }, None)
+    backend.start(&GroupInfo::nowhere(), Request { timeout, ..Request::new(Operation::Join) }, None)
 }
 
 impl Communicator {
@@ -197,10 +194,13 @@ impl Communicator {
 
     /// Starts any call. See [`raw`](crate::raw).
     pub fn start(&self, request: Request) -> Result<Pending> {
-        self.group
-            .backend
-            .start(&self.group.info, request, Some(self.clone()))
-            .inspect_err(|_| self.refuse())
+        let private =
+            matches!(&request.work, Work::One { operation, .. } if operation.is_private());
+        let started = self.group.backend.start(&self.group.info, request, Some(self.clone()));
+        if started.is_err() && !private {
+            self.refuse();
+        }
+        started
     }
 
     /// Counts a call that a binding refused before [`start`](Self::start). Unless all ranks had as

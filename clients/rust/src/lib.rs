@@ -30,7 +30,7 @@ pub use communicator::{Communicator, connect};
 pub use paceline_core::{
     Complex32, Complex64, DType, Grouping, Method, Op, Rank, RankSet, Scalar, bf16, f16,
 };
-pub use paceline_protocol::{Fault as Error, FaultKind as ErrorKind};
+pub use paceline_protocol::{Agreement, Fault as Error, FaultKind as ErrorKind};
 pub use typed::Handle;
 
 pub type Result<T> = std::result::Result<T, Error>;

@@ -6,7 +6,7 @@ use std::{
 };
 
 use paceline_core::Rank;
-use paceline_protocol::{Reply, session::Request};
+use paceline_protocol::{Agreement, Reply, session::Request};
 
 use crate::{
     Communicator, Error, ErrorKind, Result,
@@ -27,10 +27,14 @@ const CANCEL_TIME: Duration = Duration::from_secs(1);
 pub struct Outcome {
     /// The arrays that the library made.
     pub arrays: Vec<OwnedArray>,
+    /// Whether the call gave an array, new or not. A `load` may find none.
+    pub has_array: bool,
     /// Set by `recv`.
     pub sender: Option<Rank>,
     /// Set by `connect`, `split` and `regroup`.
     pub communicator: Option<Communicator>,
+    /// Set by `agree`.
+    pub agreement: Option<Agreement>,
 }
 
 /// Dropping it before it has finished cancels the call, and the other ranks see this one as lost.
@@ -103,9 +107,10 @@ impl Started {
         };
         match result? {
             Reply::Nothing => {}
+            Reply::Agreed(agreement) => outcome.agreement = Some(agreement),
             Reply::Array { sender, .. } => {
                 outcome.arrays.extend(made.transpose()?);
-                outcome.sender = sender;
+                (outcome.has_array, outcome.sender) = (true, sender);
             }
             Reply::Group(info) => {
                 outcome.communicator = Some(Communicator::new(self.backend.clone(), info, None))

@@ -10,7 +10,7 @@ use paceline_core::{ArraySpec, Layout, Method, Rank, Scalar};
 use paceline_protocol::{Movement, Operation, Target};
 
 use crate::{
-    Array, Communicator, Result,
+    Agreement, Array, Communicator, Result,
     pending::{Outcome, Pending},
     request::{Destination, Operand, Request, Work},
     view::View,
@@ -333,6 +333,31 @@ impl Communicator {
             .run(self.request(Operation::Regroup))?
             .communicator
             .expect("a regroup gives a communicator"))
+    }
+
+    /// The and of all ranks' flags, and how many pods wait for a regroup. Ranks that get an answer
+    /// get the same one.
+    pub fn agree(&self, flag: bool) -> Result<Agreement> {
+        let outcome = self.run(self.request(Operation::Agree { flag }))?;
+        Ok(outcome.agreement.expect("an agree gives an agreement"))
+    }
+
+    /// Keeps a copy of `x` in the sidecar, for this pod and local rank. It outlives this process.
+    pub fn save<T: Scalar>(&self, key: &str, x: &[T]) -> Result<()> {
+        let Operand { spec, view } = self.operand(Elements::input(x));
+        let operation = Operation::Save { key: key.into(), array: spec };
+        self.run(self.request(Work::One {
+            operation,
+            input: Some(view),
+            output: Destination::Nowhere,
+        }))
+        .map(drop)
+    }
+
+    pub fn load<T: Scalar>(&self, key: &str) -> Result<Option<Array<T>>> {
+        let operation = Operation::Load { key: key.into(), array: None };
+        self.run(self.request(Work::One { operation, input: None, output: Destination::New }))
+            .and_then(array_if_any)
     }
 
     fn run(&self, request: Request) -> Result<Outcome> {

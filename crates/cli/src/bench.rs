@@ -48,22 +48,8 @@ pub struct Args {
 }
 
 fn size(text: &str) -> Result<u64, String> {
-    let text = text.trim().to_ascii_uppercase();
-    let (number, unit) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let shift = match unit.trim() {
-        "" | "B" => Some(0),
-        "K" | "KB" | "KIB" => Some(10),
-        "M" | "MB" | "MIB" => Some(20),
-        "G" | "GB" | "GIB" => Some(30),
-        _ => None,
-    };
-    let bytes = shift
-        .zip(number.parse::<u64>().ok())
-        .and_then(|(shift, number)| number.checked_mul(1 << shift));
-    bytes
-        .filter(|bytes| *bytes <= 64 << 30)
-        .ok_or_else(|| "expected a whole size up to 64G, such as 8, 4K or 64M".into())
+    let bytes = crate::bytes(text).ok().filter(|bytes| *bytes <= 64 << 30);
+    bytes.ok_or_else(|| "expected a whole size up to 64G, such as 8, 4K or 64M".into())
 }
 
 #[derive(Serialize)]

@@ -24,7 +24,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::output::Stream;
+use crate::output::{Stream, Tail};
 
 /// How long leftover processes, such as a `tee`, have to finish their output.
 const LAST_WORDS: Duration = Duration::from_secs(1);
@@ -77,6 +77,7 @@ impl Children {
         &self,
         words: &[OsString],
         variables: &[(&str, OsString)],
+        errors: Option<Tail>,
     ) -> io::Result<(Group, impl Future<Output = Ending> + use<>)> {
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]).envs(variables.iter().cloned()).process_group(0);
@@ -88,8 +89,8 @@ impl Children {
         let mut child = command.spawn()?;
         let (pid, (sender, ending)) = (Pid::from_child(&child), oneshot::channel());
         self.waiting.borrow_mut().insert(pid, sender);
-        self.forward(Stream::Out, child.stdout.take())?;
-        self.forward(Stream::Err, child.stderr.take())?;
+        self.forward(Stream::Out, child.stdout.take(), None)?;
+        self.forward(Stream::Err, child.stderr.take(), errors)?;
         Ok((Group(pid), async {
             ending.await.unwrap_or_else(|_| Ending::Other("was not seen to end".into()))
         }))
@@ -99,10 +100,11 @@ impl Children {
         &self,
         stream: Stream,
         pipe: Option<impl io::Read + Send + 'static>,
+        tail: Option<Tail>,
     ) -> io::Result<()> {
         let forwarding = self.forwarding.clone();
         let forward = move || {
-            pipe.into_iter().for_each(|pipe| stream.forward(pipe));
+            pipe.into_iter().for_each(|pipe| stream.forward(pipe, tail.as_ref()));
             drop(forwarding);
         };
         thread::Builder::new().stack_size(128 << 10).spawn(forward).map(drop)

@@ -1,12 +1,14 @@
-//! `paceline launch`.
+//! `paceline launch`, the first process of a training container, and `paceline probe`.
 
-use std::{ffi::OsString, path::PathBuf, process::ExitCode, time::Duration};
+use std::{ffi::OsString, fs, io::Write, path::PathBuf, process::ExitCode, time::Duration};
 
+use paceline_protocol::roster::Closing;
 use tokio::sync::mpsc;
 
 use crate::{
     children::{Children, stop_signals},
-    launcher::{Failure, Launcher, Order},
+    failure::Failure,
+    launcher::{Launcher, Order, greet},
     output::say,
 };
 
@@ -20,6 +22,14 @@ pub struct Args {
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = crate::seconds)]
     grace: Duration,
 
+    /// How long SIGTERM is held back in an elastic job, so that ranks can leave at a step boundary
+    #[arg(long, value_name = "SECONDS", default_value = "15", value_parser = crate::seconds)]
+    drain_time: Duration,
+
+    /// A file to add the cause of a failure to
+    #[arg(long, value_name = "FILE")]
+    termination_log: Option<PathBuf>,
+
     /// The ranks' MASTER_PORT
     #[arg(long, value_name = "PORT", default_value_t = 29500)]
     master_port: u16,
@@ -29,14 +39,10 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
-pub async fn run(Args { sockets, grace, master_port, command }: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let Args { sockets, grace, drain_time, termination_log, master_port, command } = args;
     let (children, sweeper) = Children::new()?;
-    let (mut signals, (sender, orders)) = (stop_signals()?, mpsc::unbounded_channel());
-    tokio::task::spawn_local(async move {
-        while let Some(signal) = signals.recv().await
-            && sender.send(Order::Forward(signal)).is_ok()
-        {}
-    });
+    let (mut signals, (sender, mut orders)) = (stop_signals()?, mpsc::unbounded_channel());
     let launcher = Launcher {
         sockets: std::path::absolute(sockets)?,
         command,
@@ -44,12 +50,59 @@ pub async fn run(Args { sockets, grace, master_port, command }: Args) -> anyhow:
         master_port,
         defaults: Vec::new(),
     };
-    let mut failures = Vec::new();
-    let result = launcher.run(&children, orders, |failure| failures.push(failure)).await;
+    let (mut failures, mut stopped) = (Vec::new(), None);
+    let pass_on_signals = async {
+        while let Some(signal) = signals.recv().await {
+            stopped.get_or_insert(signal);
+            let _ = sender.send(Order::Drain(signal, drain_time));
+        }
+        std::future::pending().await
+    };
+    let result = tokio::select! {
+        result = launcher.run(&children, &mut orders, |failure| failures.push(failure)) => result,
+        never = pass_on_signals => never,
+    };
     drop(children);
     sweeper.sweep().await;
-    result?;
-    Ok(Failure::first(&failures)
-        .inspect(|failure| say(failure))
-        .map_or(ExitCode::SUCCESS, Failure::exit_code))
+
+    let (message, errors, code) = match (result?, stopped, Failure::first(&failures)) {
+        (Some(Closing::Finished), ..) | (None, None, None) => return Ok(ExitCode::SUCCESS),
+        // Status 0 would tell Kubernetes that this pod's part of the job is done.
+        (_, Some(signal), _) => {
+            let message = format!("this pod was stopped by signal {}", signal.as_raw());
+            (message, String::new(), ExitCode::from(128 + signal.as_raw() as u8))
+        }
+        (Some(Closing::Failed(cause)), None, Some(failure)) if failure.terminated => {
+            (cause, String::new(), failure.exit_code())
+        }
+        (_, None, Some(failure)) => {
+            (failure.to_string(), failure.errors.text(), failure.exit_code())
+        }
+        (Some(Closing::Failed(cause)), None, None) => (cause, String::new(), ExitCode::FAILURE),
+        (Some(Closing::Drained), None, None) => {
+            ("this pod has left the job".into(), String::new(), ExitCode::FAILURE)
+        }
+    };
+    say(&message);
+    if let Some(path) = termination_log {
+        // The message is on standard error too, so nothing is lost if this fails.
+        let file = fs::OpenOptions::new().append(true).create(true).open(path);
+        let _ = file.and_then(|mut file| write!(file, "{message}\n{errors}"));
+    }
+    Ok(code)
+}
+
+#[derive(clap::Args)]
+pub struct ProbeArgs {
+    /// The folder with the sidecar's sockets
+    #[arg(long, value_name = "FOLDER")]
+    sockets: PathBuf,
+
+    /// How long to wait for a sidecar that is starting
+    #[arg(long, value_name = "SECONDS", default_value = "0", value_parser = crate::seconds)]
+    wait: Duration,
+}
+
+pub async fn probe(ProbeArgs { sockets, wait }: ProbeArgs) -> anyhow::Result<ExitCode> {
+    greet(&sockets, true, wait).await.map(|_| ExitCode::SUCCESS)
 }

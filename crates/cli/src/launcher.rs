@@ -1,35 +1,45 @@
-//! Starts one pod's ranks, and tells its sidecar how each of them ends.
+//! Starts and ends one pod's ranks as its sidecar directs, and tells it how each of them ended.
 
 use std::{
-    collections::BTreeMap, env, ffi::OsString, fmt, path::PathBuf, process::ExitCode,
+    collections::{BTreeMap, BTreeSet},
+    env,
+    ffi::OsString,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
 use anyhow::{Context, ensure};
 use paceline_protocol::{
-    Fault, LocalRank,
-    launch::{self, Assignment, Ending, Exit, Hello, Witness},
+    LocalRank,
+    launch::{self, Assignment, Direction, Ending, Exit, Hello, News},
     limits,
     lines::Lines,
+    roster::Closing,
 };
 use rustix::process::Signal;
 use tokio::{
     net::UnixStream,
     sync::mpsc,
     task::JoinSet,
-    time::{Instant, sleep, sleep_until, timeout},
+    time::{Instant, sleep, sleep_until},
 };
 
-use crate::children::{Children, Group};
+use crate::{
+    children::{Children, Group},
+    failure::Failure,
+    output::{Tail, say},
+};
 
 /// Between SIGTERM and SIGKILL, for a rank that outstays its grace.
 const KILL_DELAY: Duration = Duration::from_secs(2);
-const WITNESS_TIME: Duration = Duration::from_secs(2);
+/// How long a sidecar may take to answer a rank's exit, before it counts as frozen.
+const WITNESS_TIME: Duration = Duration::from_secs(5);
+const SIDECAR_START: Duration = Duration::from_secs(120);
 
 pub struct Launcher {
     pub sockets: PathBuf,
     pub command: Vec<OsString>,
-    /// How long the other ranks have to end, after one has failed.
+    /// How long ranks have to end, once the job has no more use for them.
     pub grace: Duration,
     pub master_port: u16,
     /// Variables to set unless the user has.
@@ -39,137 +49,95 @@ pub struct Launcher {
 #[derive(Clone, Copy)]
 pub enum Order {
     Forward(Signal),
-    /// Starts the grace period.
+    /// Starts the grace period, and no more ranks.
     WindDown,
+    /// The pod is being stopped. The signal is held for at most this long, so that ranks can leave
+    /// at a step boundary. Ending them is left to whoever stops the pod.
+    Drain(Signal, Duration),
 }
 
-/// A rank that did not exit with status 0.
-#[derive(Clone)]
-pub struct Failure {
-    pub rank: u32,
-    pub ending: Ending,
-    /// The error that its last call ended with.
-    pub last_fault: Option<Fault>,
-    /// We ended it, after its grace.
-    pub terminated: bool,
+/// Connects to a sidecar, which answers only if its engine runs.
+pub async fn greet(
+    sockets: &Path,
+    probe: bool,
+    patience: Duration,
+) -> anyhow::Result<Lines<UnixStream>> {
+    let (path, deadline) = (launch::launcher_socket(sockets), Instant::now() + patience);
+    let stream = loop {
+        match UnixStream::connect(&path).await {
+            Err(_) if Instant::now() < deadline => sleep(Duration::from_millis(5)).await,
+            result => {
+                break result
+                    .with_context(|| format!("no sidecar listens on {}", path.display()))?;
+            }
+        }
+    };
+    let (mut sidecar, ours) = (Lines::new(stream, limits::LINE_BYTES), launch::VERSION);
+    sidecar.send(&Hello { version: ours, probe }).await.context(NOT_STARTED)?;
+    let Hello { version, .. } = sidecar.receive().await.context(NOT_STARTED)?;
+    ensure!(
+        version == ours,
+        "the launcher speaks version {ours}, and the sidecar version {version}"
+    );
+    Ok(sidecar)
 }
 
-impl Failure {
-    pub fn exit_code(&self) -> ExitCode {
-        ExitCode::from(match self.ending {
-            Ending::Status(status) => status as u8,
-            Ending::Signal(signal) => 128 + signal as u8,
-            Ending::Other(_) => 1,
-        })
-    }
-
-    /// The failure that the others follow from. A rank that was told of another's loss can be
-    /// quicker to exit than that rank itself.
-    pub fn first(failures: &[Self]) -> Option<&Self> {
-        let own = |failure: &&Self| failure.last_fault.is_none() && !failure.terminated;
-        let first = failures.first()?;
-        let blamed = |failure: &&Self| {
-            first
-                .last_fault
-                .as_ref()
-                .is_some_and(|fault| fault.ranks.iter().any(|rank| rank.0 == failure.rank))
-        };
-        Some(failures.iter().filter(own).find(blamed).unwrap_or(first))
-    }
-}
-
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "rank {} failed first: it {}", self.rank, self.ending)?;
-        self.last_fault
-            .iter()
-            .try_for_each(|fault| write!(f, ", after its last call ended with: {fault}"))
-    }
-}
+const NOT_STARTED: &str = "its sidecar stopped before the job started";
 
 impl Launcher {
-    /// Returns when all ranks have ended, or if an order comes before they have started.
+    /// Returns when all ranks have ended and none is to start again, with the job's last word to
+    /// this pod if there was one. `failed` is told of ranks that fail and do not start again.
     pub async fn run(
         &self,
         children: &Children,
-        mut orders: mpsc::UnboundedReceiver<Order>,
+        orders: &mut mpsc::UnboundedReceiver<Order>,
         mut failed: impl FnMut(Failure),
-    ) -> anyhow::Result<()> {
-        let (mut sidecar, assignment) = tokio::select! {
-            assigned = self.assignment() => assigned?,
-            _ = orders.recv() => anyhow::bail!("it was stopped before its ranks started"),
+    ) -> anyhow::Result<Option<Closing>> {
+        let sidecar = tokio::select! {
+            sidecar = greet(&self.sockets, false, SIDECAR_START) => sidecar?,
+            _ = orders.recv() => return Ok(None),
         };
-        let (mut groups, mut endings) = (BTreeMap::<LocalRank, Group>::new(), JoinSet::new());
-        for local in (0..assignment.ranks_per_pod).map(LocalRank) {
-            match children.spawn(&self.command, &self.variables(&assignment, local)) {
-                Ok((group, ending)) => {
-                    groups.insert(local, group);
-                    endings.spawn_local(async move { (local, ending.await) });
-                }
-                Err(error) => {
-                    let ending =
-                        Ending::Other(format!("could not start {:?}: {error}", self.command[0]));
-                    endings.spawn_local(async move { (local, ending) });
-                }
-            }
-        }
-        let (mut deadline, mut terminated) = (None, false);
-        loop {
-            let signal_all = |signal| groups.values().for_each(|group| group.signal(signal));
-            tokio::select! {
-                ended = endings.join_next() => {
-                    let Some((local_rank, ending)) = ended.transpose()? else { return Ok(()) };
-                    let group = groups.remove(&local_rank);
-                    let last_fault = report(&mut sidecar, Exit { local_rank, ending: ending.clone() }).await;
-                    if !ending.is_clean() {
-                        group.iter().for_each(|group| group.signal(Signal::TERM));
-                        deadline.get_or_insert(Instant::now() + self.grace);
-                        failed(Failure { rank: assignment.first_rank.0 + local_rank.0, ending, last_fault, terminated });
+        let (mut sidecar, mut ranks) = (Some(sidecar), Ranks::new(self, children, &mut failed));
+        while !ranks.are_done() {
+            let deadline = ranks.next_deadline();
+            let news = tokio::select! {
+                biased;
+                Some(ended) = ranks.endings.join_next() => Some(ranks.end(ended?)),
+                Some(order) = orders.recv() => ranks.obey(order),
+                Some(direction) = async { Some(sidecar.as_mut()?.receive().await) } => {
+                    match direction {
+                        Ok(direction) => ranks.follow(direction),
+                        Err(_) => {
+                            sidecar = None;
+                            ranks.lose_sidecar();
+                        }
                     }
+                    None
                 }
-                Some(order) = orders.recv() => match order {
-                    Order::Forward(signal) => signal_all(signal),
-                    Order::WindDown => _ = deadline.get_or_insert(Instant::now() + self.grace),
-                },
-                () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => {
-                    signal_all(if terminated { Signal::KILL } else { Signal::TERM });
-                    (deadline, terminated) = (Some(Instant::now() + KILL_DELAY), true);
+                Some(()) = async { Some(sleep_until(deadline?).await) } => {
+                    ranks.expire();
+                    None
                 }
+            };
+            match (&mut sidecar, news) {
+                // If this fails, so does the next receive.
+                (Some(sidecar), Some(news)) => drop(sidecar.send(&news).await),
+                (None, Some(_)) => ranks.lose_sidecar(),
+                (_, None) => {}
             }
         }
-    }
-
-    async fn assignment(&self) -> anyhow::Result<(Lines<UnixStream>, Assignment)> {
-        let path = launch::launcher_socket(&self.sockets);
-        let patience = Instant::now() + Duration::from_secs(120);
-        let stream = loop {
-            match UnixStream::connect(&path).await {
-                Err(_) if Instant::now() < patience => sleep(Duration::from_millis(5)).await,
-                result => {
-                    break result
-                        .with_context(|| format!("no sidecar listens on {}", path.display()))?;
-                }
-            }
-        };
-        let mut sidecar = Lines::new(stream, limits::LINE_BYTES);
-        sidecar.send(&Hello { version: launch::VERSION }).await?;
-        let assignment: Assignment =
-            sidecar.receive().await.context("its sidecar stopped before the job started")?;
-        let (ours, theirs) = (launch::VERSION, assignment.version);
-        ensure!(
-            ours == theirs,
-            "the launcher speaks version {ours}, and the sidecar version {theirs}"
-        );
-        Ok((sidecar, assignment))
+        ensure!(sidecar.is_some() || ranks.assignment.is_some(), NOT_STARTED);
+        Ok(ranks.closing)
     }
 
     fn variables(
         &self,
         assignment: &Assignment,
         local: LocalRank,
+        restarts: u32,
     ) -> Vec<(&'static str, OsString)> {
         let mut texts = vec![
-            ("PACELINE_RESTART_COUNT", "0".into()),
+            ("PACELINE_RESTART_COUNT", restarts.to_string()),
             ("RANK", (assignment.first_rank.0 + local.0).to_string()),
             ("WORLD_SIZE", assignment.world_size.to_string()),
             ("LOCAL_RANK", local.to_string()),
@@ -186,16 +154,209 @@ impl Launcher {
     }
 }
 
-/// A sidecar that is gone or frozen has nothing to add.
-async fn report(sidecar: &mut Lines<UnixStream>, exit: Exit) -> Option<Fault> {
-    let ask = async {
-        sidecar.send(&exit).await.ok()?;
-        loop {
-            let witness: Witness = sidecar.receive().await.ok()?;
-            if witness.local_rank == exit.local_rank {
-                return witness.last_fault;
+struct Process {
+    group: Option<Group>,
+    rank: u32,
+    errors: Tail,
+    /// When it gets the next signal.
+    deadline: Option<Instant>,
+    terminated: bool,
+}
+
+struct Ranks<'a> {
+    launcher: &'a Launcher,
+    children: &'a Children,
+    failed: &'a mut dyn FnMut(Failure),
+    assignment: Option<Assignment>,
+    running: BTreeMap<LocalRank, Process>,
+    endings: JoinSet<Exit>,
+    /// Ranks that have ended, and until when the sidecar's answer is awaited.
+    unwitnessed: BTreeMap<LocalRank, (Failure, Instant)>,
+    /// Ranks that are to start again, with their last failure.
+    due: BTreeMap<LocalRank, Failure>,
+    /// No more ranks start.
+    ending: bool,
+    draining: bool,
+    held: Option<(Signal, Instant)>,
+    closing: Option<Closing>,
+}
+
+impl<'a> Ranks<'a> {
+    fn new(
+        launcher: &'a Launcher,
+        children: &'a Children,
+        failed: &'a mut dyn FnMut(Failure),
+    ) -> Self {
+        let (assignment, running, endings, unwitnessed, due) = Default::default();
+        let (ending, draining, held, closing) = Default::default();
+        Self {
+            launcher,
+            children,
+            failed,
+            assignment,
+            running,
+            endings,
+            unwitnessed,
+            due,
+            ending,
+            draining,
+            held,
+            closing,
+        }
+    }
+
+    fn are_done(&self) -> bool {
+        let none_to_start = self.ending || (self.assignment.is_some() && self.due.is_empty());
+        none_to_start && self.running.is_empty() && self.unwitnessed.is_empty()
+    }
+
+    fn follow(&mut self, direction: Direction) {
+        match direction {
+            Direction::Start(..) if self.ending => {}
+            Direction::Start(assignment, ranks) => {
+                self.assignment = Some(assignment);
+                ranks
+                    .into_iter()
+                    .for_each(|(local, restarts)| self.start(&assignment, local, restarts));
+            }
+            Direction::Witness { local_rank, rank, last_fault, again } => {
+                if let Some((failure, _)) = self.unwitnessed.remove(&local_rank) {
+                    let rank = rank.map_or(failure.rank, |rank| rank.0);
+                    self.settle(local_rank, Failure { rank, last_fault, ..failure }, again);
+                }
+            }
+            Direction::Laggards(_) if self.ending => {}
+            Direction::Laggards(laggards) => {
+                let (laggards, end) =
+                    (BTreeSet::from_iter(laggards), Instant::now() + self.launcher.grace);
+                for (local, process) in
+                    self.running.iter_mut().filter(|(_, process)| !process.terminated)
+                {
+                    process.deadline =
+                        laggards.contains(local).then_some(process.deadline.unwrap_or(end));
+                }
+            }
+            Direction::Release => self.release(),
+            Direction::Close(closing) => {
+                self.closing = Some(closing);
+                self.wind_down();
             }
         }
-    };
-    timeout(WITNESS_TIME, ask).await.ok()?
+    }
+
+    fn obey(&mut self, order: Order) -> Option<News> {
+        match order {
+            Order::Forward(signal) => self.signal_all(signal),
+            Order::WindDown => self.wind_down(),
+            Order::Drain(signal, _) if self.draining => self.signal_all(signal),
+            Order::Drain(signal, time) => {
+                (self.draining, self.held) = (true, Some((signal, Instant::now() + time)));
+                self.wind_down();
+                return Some(News::Drain);
+            }
+        }
+        None
+    }
+
+    fn start(&mut self, assignment: &Assignment, local_rank: LocalRank, restarts: u32) {
+        if let Some(Failure { rank, ending, .. }) = self.due.remove(&local_rank) {
+            let limit = assignment.max_restarts;
+            say(format_args!(
+                "rank {rank} {ending}; starting it again (restart {restarts} of {limit})"
+            ));
+        }
+        let (command, errors) = (&self.launcher.command, Tail::default());
+        let variables = self.launcher.variables(assignment, local_rank, restarts);
+        let spawned = self.children.spawn(command, &variables, Some(errors.clone()));
+        let (group, rank) = (
+            spawned.as_ref().ok().map(|(group, _)| *group),
+            assignment.first_rank.0 + local_rank.0,
+        );
+        self.running
+            .insert(local_rank, Process { group, rank, errors, deadline: None, terminated: false });
+        let spawned = spawned.map_err(|error| format!("could not start {:?}: {error}", command[0]));
+        self.endings.spawn_local(async move {
+            let ending = match spawned {
+                Ok((_, ending)) => ending.await,
+                Err(cause) => Ending::Other(cause),
+            };
+            Exit { local_rank, ending }
+        });
+    }
+
+    fn end(&mut self, exit: Exit) -> News {
+        if let Some(Process { group, rank, errors, terminated, .. }) =
+            self.running.remove(&exit.local_rank)
+        {
+            group
+                .filter(|_| !exit.ending.is_clean())
+                .iter()
+                .for_each(|group| group.signal(Signal::TERM));
+            let failure =
+                Failure { rank, ending: exit.ending.clone(), last_fault: None, terminated, errors };
+            self.unwitnessed.insert(exit.local_rank, (failure, Instant::now() + WITNESS_TIME));
+        }
+        News::Exit(exit)
+    }
+
+    fn settle(&mut self, local: LocalRank, failure: Failure, again: bool) {
+        if again && !self.ending {
+            self.due.insert(local, failure);
+        } else if !failure.ending.is_clean() {
+            self.wind_down();
+            (self.failed)(failure);
+        }
+    }
+
+    fn wind_down(&mut self) {
+        self.ending = true;
+        std::mem::take(&mut self.due).into_values().for_each(&mut self.failed);
+        let end = Instant::now() + self.launcher.grace;
+        for process in self.running.values_mut().filter(|process| !process.terminated) {
+            process.deadline = (!self.draining).then_some(process.deadline.unwrap_or(end));
+        }
+    }
+
+    fn lose_sidecar(&mut self) {
+        self.release();
+        self.wind_down();
+        for (local, (failure, _)) in std::mem::take(&mut self.unwitnessed) {
+            self.settle(local, failure, false);
+        }
+    }
+
+    fn release(&mut self) {
+        self.held.take().into_iter().for_each(|(signal, _)| self.signal_all(signal));
+    }
+
+    fn signal_all(&self, signal: Signal) {
+        self.running
+            .values()
+            .filter_map(|process| process.group)
+            .for_each(|group| group.signal(signal));
+    }
+
+    fn next_deadline(&self) -> Option<Instant> {
+        let signals = self.running.values().filter_map(|process| process.deadline);
+        signals
+            .chain(self.unwitnessed.values().map(|(_, at)| *at))
+            .chain(self.held.map(|(_, at)| at))
+            .min()
+    }
+
+    fn expire(&mut self) {
+        let now = Instant::now();
+        if self.held.is_some_and(|(_, at)| at <= now) {
+            self.release();
+        }
+        for process in
+            self.running.values_mut().filter(|process| process.deadline.is_some_and(|at| at <= now))
+        {
+            let signal = if process.terminated { Signal::KILL } else { Signal::TERM };
+            process.group.iter().for_each(|group| group.signal(signal));
+            (process.deadline, process.terminated) = (Some(now + KILL_DELAY), true);
+        }
+        let overdue: Vec<_> = self.unwitnessed.extract_if(.., |_, (_, at)| *at <= now).collect();
+        overdue.into_iter().for_each(|(local, (failure, _))| self.settle(local, failure, false));
+    }
 }

@@ -2,6 +2,7 @@
 
 mod bench;
 mod children;
+mod failure;
 mod launch;
 mod launcher;
 mod output;
@@ -40,6 +41,8 @@ enum Command {
     Launch(launch::Args),
     /// Serve one pod's ranks
     Sidecar(sidecar::Args),
+    /// Exit with status 0 if a sidecar answers
+    Probe(launch::ProbeArgs),
 }
 
 fn main() -> ExitCode {
@@ -49,6 +52,7 @@ fn main() -> ExitCode {
         Command::Run(args) => block_on(run::run(args, cli.log)),
         Command::Bench(args) => bench::run(&args),
         Command::Launch(args) => block_on(launch::run(args)),
+        Command::Probe(args) => block_on(launch::probe(args)),
         Command::Sidecar(args) => block_on(sidecar::run(args)),
     };
     result.unwrap_or_else(|error| {
@@ -78,4 +82,21 @@ fn positive_seconds(text: &str) -> Result<Duration, String> {
     Some(seconds(text)?)
         .filter(|time| !time.is_zero())
         .ok_or_else(|| "expected more than 0 seconds".into())
+}
+
+fn bytes(text: &str) -> Result<u64, String> {
+    let text = text.trim().to_ascii_uppercase();
+    let (number, unit) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let shift = match unit.trim() {
+        "" | "B" => Some(0),
+        "K" | "KB" | "KI" | "KIB" => Some(10),
+        "M" | "MB" | "MI" | "MIB" => Some(20),
+        "G" | "GB" | "GI" | "GIB" => Some(30),
+        _ => None,
+    };
+    let bytes = shift
+        .zip(number.parse::<u64>().ok())
+        .and_then(|(shift, number)| number.checked_mul(1 << shift));
+    bytes.ok_or_else(|| "expected a whole size, such as 4096, 512M or 8G".into())
 }

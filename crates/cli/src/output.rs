@@ -3,11 +3,14 @@
 use std::{
     fmt::Display,
     io::{self, Read, Write},
-    sync::{Mutex, PoisonError},
+    sync::{Arc, Mutex, PoisonError},
 };
 
 /// A longer line is passed on in pieces.
 const LINE_BYTES: usize = 16 << 20;
+
+/// Kubernetes keeps 4096 bytes of a termination message, and less in a pod of many containers.
+const TAIL_BYTES: usize = 1500;
 
 /// One lock for both streams, since they often lead to the same place.
 static WRITING: Mutex<()> = Mutex::new(());
@@ -28,8 +31,32 @@ impl Stream {
     }
 
     /// Returns at the end of `from`, or once nobody reads our own output.
-    pub fn forward(self, from: impl Read) {
-        let _ = by_lines(from, |lines| self.write(lines));
+    pub fn forward(self, from: impl Read, tail: Option<&Tail>) {
+        let _ = by_lines(from, |lines| {
+            tail.iter().for_each(|tail| tail.keep(lines));
+            self.write(lines)
+        });
+    }
+}
+
+/// The end of what a child wrote.
+#[derive(Clone, Default)]
+pub struct Tail(Arc<Mutex<Vec<u8>>>);
+
+impl Tail {
+    fn keep(&self, lines: &[u8]) {
+        let mut kept = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        kept.extend_from_slice(&lines[lines.len().saturating_sub(TAIL_BYTES)..]);
+        let excess = kept.len().saturating_sub(TAIL_BYTES);
+        kept.drain(..excess);
+    }
+
+    pub fn text(&self) -> String {
+        let kept = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let text = String::from_utf8_lossy(&kept);
+        let whole_lines =
+            text.split_once('\n').filter(|(_, rest)| kept.len() == TAIL_BYTES && !rest.is_empty());
+        whole_lines.map_or(&*text, |(_, rest)| rest).into()
     }
 }
 

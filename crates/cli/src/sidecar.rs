@@ -1,9 +1,18 @@
 //! `paceline sidecar`.
 
-use std::{ffi::OsString, net::SocketAddr, path::PathBuf, process::ExitCode, time::Duration};
+use std::{
+    env,
+    ffi::OsString,
+    fs, io,
+    net::{IpAddr, SocketAddr},
+    path::{Path, PathBuf},
+    process::ExitCode,
+    time::Duration,
+};
 
+use anyhow::Context;
 use clap::value_parser;
-use paceline_core::NamedGrouping;
+use paceline_core::{NamedGrouping, check_group_names};
 use paceline_protocol::{limits, roster::PublicKey};
 use paceline_sidecar::Config;
 use tokio::signal::unix::{SignalKind, signal};
@@ -31,21 +40,10 @@ pub struct JobArgs {
     /// QUIC connections between two pods, each with its own thread
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u8).range(1..=limits::LANES as i64))]
     pub lanes: u8,
-}
 
-impl JobArgs {
-    pub fn check(&self) -> anyhow::Result<()> {
-        anyhow::ensure!(
-            self.groups.len() <= limits::NAMED_GROUPS,
-            "a job has at most {} named groups",
-            limits::NAMED_GROUPS
-        );
-        for (at, NamedGrouping { name, .. }) in self.groups.iter().enumerate() {
-            let twice = self.groups[..at].iter().any(|other| other.name.eq_ignore_ascii_case(name));
-            anyhow::ensure!(!twice, "the group {name} is defined twice");
-        }
-        Ok(())
-    }
+    /// How much the ranks of one pod may keep with `save`, as in 512M or 8G
+    #[arg(long, value_name = "BYTES", default_value_t = limits::SAVED_BYTES, value_parser = crate::bytes)]
+    pub max_saved_bytes: u64,
 }
 
 fn peer_timeout(text: &str) -> Result<Duration, String> {
@@ -73,6 +71,14 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     pub token_file: PathBuf,
 
+    /// Where other pods reach this one; by default, the address that leads to the coordinator
+    #[arg(long, value_name = "ADDRESS")]
+    pub address: Option<IpAddr>,
+
+    /// Copy this program into the folder first, for a container that has no launcher of its own
+    #[arg(long)]
+    pub install: bool,
+
     #[command(flatten)]
     pub job: JobArgs,
 }
@@ -87,7 +93,11 @@ impl Args {
             format!("--timeout={}", self.job.timeout.as_secs_f64()),
             format!("--peer-timeout={}", self.job.peer_timeout.as_secs_f64()),
             format!("--lanes={}", self.job.lanes),
-        ];
+            format!("--max-saved-bytes={}", self.job.max_saved_bytes),
+        ]
+        .into_iter()
+        .chain(self.address.map(|address| format!("--address={address}")))
+        .chain(self.install.then(|| "--install".into()));
         let groups = self.job.groups.iter().map(|group| format!("--group={group}"));
         let paths = [
             "--sockets".as_ref(),
@@ -98,15 +108,26 @@ impl Args {
         ["sidecar".into()]
             .into_iter()
             .chain(paths.map(OsString::from))
-            .chain(texts.into_iter().chain(groups).map(OsString::from))
+            .chain(texts.chain(groups).map(OsString::from))
             .collect()
     }
 }
 
+/// A launcher from an earlier start of this container may be running, so the file is replaced whole.
+fn install_in(folder: &Path) -> io::Result<()> {
+    let temporary = folder.join("paceline.new");
+    fs::copy(env::current_exe()?, &temporary)?;
+    fs::rename(temporary, folder.join("paceline"))
+}
+
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let Args { sockets, coordinator, coordinator_key, token_file, job } = args;
-    job.check()?;
-    let JobArgs { ranks_per_pod, groups, timeout, peer_timeout, lanes } = job;
+    let Args { sockets, coordinator, coordinator_key, token_file, address, install, job } = args;
+    check_group_names(&job.groups)?;
+    if install {
+        install_in(&sockets)
+            .with_context(|| format!("cannot copy the launcher to {}", sockets.display()))?;
+    }
+    let JobArgs { ranks_per_pod, groups, timeout, peer_timeout, lanes, max_saved_bytes } = job;
     let config = Config {
         sockets,
         ranks_per_pod,
@@ -117,6 +138,8 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         lanes: lanes.into(),
         timeout,
         peer_timeout,
+        address,
+        max_saved_bytes,
     };
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);

@@ -3,7 +3,7 @@
 use std::{
     io,
     net::IpAddr,
-    sync::{Arc, Mutex, PoisonError},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -12,23 +12,23 @@ use paceline_identity::{Identity, peer_key};
 use paceline_protocol::{
     limits,
     lines::Lines,
-    roster::{self, Announcement, Member, Progress, PublicKey, Registration, Roster},
+    roster::{self, Announcement, Closing, Member, PublicKey, Registration},
 };
 use tokio::{
     net::{TcpListener, TcpStream},
-    sync::{OwnedSemaphorePermit, Semaphore, watch},
+    sync::{OwnedSemaphorePermit, Semaphore},
     task::JoinSet,
-    time::{sleep, sleep_until, timeout},
+    time::{sleep, timeout},
 };
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
 
-use crate::{Membership, Shape};
+use crate::Job;
 
 /// Connections that have not yet proved who they are, and how long they have to do so.
 const STRANGERS: usize = 512;
 const REGISTRATION_TIME: Duration = Duration::from_secs(10);
-/// Room for a token, or for a list of suspects that names every pod.
-const LINE_BYTES: usize = 128 << 10;
+/// Room for a token, or for a report that names every pod several times.
+const LINE_BYTES: usize = 512 << 10;
 
 /// Who a sidecar is. None of it comes from the sidecar's own word.
 pub struct Admission {
@@ -39,62 +39,23 @@ pub struct Admission {
     pub address: IpAddr,
 }
 
+pub enum Denial {
+    /// This is no pod of a job. The reason is shown to the sidecar.
+    Refused(String),
+    /// Its job has ended.
+    Over(Closing),
+    /// Nothing can be said now, and the sidecar will try again.
+    Later(String),
+}
+
 pub trait Authenticator: Send + Sync + 'static {
-    /// `from` is where the connection came from. The error is shown to the sidecar.
+    /// `key` is the sidecar's, and `from` is where its connection came from.
     fn admit(
         &self,
         token: &str,
+        key: PublicKey,
         from: IpAddr,
-    ) -> impl Future<Output = Result<Admission, String>> + Send;
-}
-
-#[derive(Clone, PartialEq)]
-struct View {
-    roster: Option<Arc<Roster>>,
-    progress: Progress,
-    decide_at: Option<Instant>,
-}
-
-pub struct Job {
-    membership: Mutex<Membership>,
-    view: watch::Sender<View>,
-}
-
-impl Job {
-    pub fn new(shape: Shape) -> Arc<Self> {
-        let view = watch::Sender::new(View {
-            roster: None,
-            progress: Progress::default(),
-            decide_at: None,
-        });
-        Arc::new(Self { membership: Mutex::new(Membership::new(shape)), view })
-    }
-
-    /// The pod's sidecar is known to be gone.
-    pub fn lose(&self, pod: PodIndex, reason: String) {
-        self.change(|membership| membership.lose(pod, reason));
-    }
-
-    /// Waits until the job has gone on without this pod.
-    pub async fn dropped(&self, pod: PodIndex) {
-        let without =
-            |view: &View| view.roster.as_ref().is_some_and(|roster| roster.member(pod).is_none());
-        // The sender is in `self`, so the wait cannot fail.
-        let _ = self.view.subscribe().wait_for(without).await;
-    }
-
-    fn change<T>(&self, change: impl FnOnce(&mut Membership) -> T) -> T {
-        let mut membership = self.membership.lock().unwrap_or_else(PoisonError::into_inner);
-        let result = change(&mut membership);
-        let decide_at = membership.decide(Instant::now());
-        let view = View {
-            roster: membership.roster().cloned(),
-            progress: membership.progress(),
-            decide_at,
-        };
-        self.view.send_if_modified(|old| std::mem::replace(old, view) != *old);
-        result
-    }
+    ) -> impl Future<Output = Result<Admission, Denial>> + Send;
 }
 
 /// Serves sidecars until the future is dropped.
@@ -132,7 +93,7 @@ async fn connection(
     permit: OwnedSemaphorePermit,
 ) -> io::Result<()> {
     let from = stream.peer_addr()?.ip().to_canonical();
-    stream.set_nodelay(true)?;
+    roster::keep_alive(&stream)?;
     let registration = async {
         let stream = acceptor.accept(stream).await?;
         let key = stream
@@ -142,17 +103,34 @@ async fn connection(
             .and_then(peer_key)
             .ok_or(io::ErrorKind::InvalidData)?;
         let mut lines = Lines::new(stream, LINE_BYTES);
-        match register(lines.receive().await?, key, from, authenticator).await {
-            Ok((job, pod)) => Ok((lines, job, pod)),
-            Err(reason) => {
-                lines.send(&Announcement::Refused { reason: reason.clone() }).await?;
-                Err(io::Error::new(io::ErrorKind::PermissionDenied, reason))
+        let answer = match register(lines.receive().await?, key, from, authenticator).await {
+            Ok(seat) => return Ok(Some((lines, seat))),
+            Err(Denial::Later(cause)) => return Err(io::Error::other(cause)),
+            Err(Denial::Over(closing)) => Announcement::Over { closing },
+            Err(Denial::Refused(reason)) => {
+                tracing::info!(%from, ?reason, "refused a sidecar");
+                Announcement::Refused { reason }
             }
-        }
+        };
+        lines.send(&answer).await.map(|()| None)
     };
-    let (lines, job, pod) = timeout(REGISTRATION_TIME, registration).await??;
+    let Some((lines, seat)) = timeout(REGISTRATION_TIME, registration).await?? else {
+        return Ok(());
+    };
     drop(permit);
-    stream_roster(lines, &job, pod).await
+    stream_roster(lines, &seat).await
+}
+
+/// A registered stream, which the job counts until this is dropped.
+struct Registered {
+    job: Arc<Job>,
+    key: PublicKey,
+}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        self.job.change(|membership| membership.disconnect(self.key));
+    }
 }
 
 async fn register(
@@ -160,47 +138,47 @@ async fn register(
     key: PublicKey,
     from: IpAddr,
     authenticator: &impl Authenticator,
-) -> Result<(Arc<Job>, PodIndex), String> {
+) -> Result<Registered, Denial> {
     let Registration { version, token, ports } = registration;
     if version != roster::VERSION {
         let ours = roster::VERSION;
-        return Err(format!(
+        return Err(Denial::Refused(format!(
             "the sidecar speaks version {version} of the roster protocol, and the coordinator {ours}"
-        ));
+        )));
     }
     if !(1..=limits::LANES).contains(&ports.len()) {
-        return Err(format!("a sidecar has 1 to {} lanes", limits::LANES));
+        return Err(Denial::Refused(format!("a sidecar has 1 to {} lanes", limits::LANES)));
     }
-    let Admission { job, index, name, node, address } = authenticator.admit(&token, from).await?;
-    job.change(|membership| {
-        membership.register(Member { index, name, node, address, ports, key })
-    })?;
-    Ok((job, index))
+    let Admission { job, index, name, node, address } =
+        authenticator.admit(&token, key, from).await?;
+    let member = Member { index, name, node, address, ports, key };
+    job.change(|membership| membership.register(member, Instant::now()))
+        .map_err(Denial::Refused)?;
+    Ok(Registered { job, key })
 }
 
-async fn stream_roster(mut lines: Stream, job: &Job, pod: PodIndex) -> io::Result<()> {
-    let mut views = job.view.subscribe();
-    let mut told = None;
+async fn stream_roster(mut lines: Stream, Registered { job, key }: &Registered) -> io::Result<()> {
+    let mut views = job.watch();
+    views.mark_changed();
+    let (mut told_epoch, mut told_progress) = (None, None);
     loop {
-        let View { roster, progress, decide_at } = views.borrow_and_update().clone();
-        if let Some(roster) = roster.filter(|roster| told != Some(roster.epoch)) {
-            told = Some(roster.epoch);
-            lines.send(&Announcement::Roster(roster)).await?;
-        }
-        lines.send(&Announcement::Progress(progress)).await?;
-        let due = async {
-            match decide_at {
-                Some(at) => sleep_until(at.into()).await,
-                None => std::future::pending().await,
-            }
-        };
         tokio::select! {
-            standing = lines.receive() => {
-                let standing = standing?;
-                job.change(|membership| membership.set_standing(pod, standing, Instant::now()));
+            report = lines.receive() => {
+                let report = report?;
+                job.change(|membership| membership.report(*key, report, Instant::now()));
             }
-            () = due => job.change(|_| ()),
-            _ = views.changed() => {}
+            _ = views.changed() => {
+                let Some(view) = views.borrow_and_update().clone() else { return Ok(()) };
+                if let Some(roster) = &view.summary.roster
+                    && told_epoch.replace(roster.epoch) != Some(roster.epoch)
+                {
+                    lines.send(&Announcement::Roster(roster.clone())).await?;
+                }
+                let progress = view.progress(*key);
+                if told_progress.replace(progress.clone()).is_none_or(|told| told != progress) {
+                    lines.send(&Announcement::Progress(progress)).await?;
+                }
+            }
         }
     }
 }

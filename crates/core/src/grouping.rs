@@ -157,10 +157,46 @@ pub struct NamedGrouping {
 }
 
 impl NamedGrouping {
+    /// How many a job may have.
+    pub const LIMIT: usize = 64;
+
     pub fn over(&self, replicas: u32) -> Result<Grouping, Invalid> {
         Grouping::new(replicas, self.stride, self.size)
             .map_err(|cause| Invalid(format!("group {}: {cause}", self.name)))
     }
+}
+
+/// The fewest consecutive pods that keep every grouping whole.
+pub fn unit_pods(groups: &[NamedGrouping], ranks_per_pod: u32) -> u32 {
+    let gcd = |mut a: u64, mut b: u64| {
+        while b > 0 {
+            (a, b) = (b, a % b);
+        }
+        a
+    };
+    let ranks = groups.iter().fold(u64::from(ranks_per_pod), |ranks, group| {
+        let period = (u64::from(group.stride) * u64::from(group.size.unwrap_or(1))).max(1);
+        (ranks / gcd(ranks, period)).saturating_mul(period)
+    });
+    (ranks / u64::from(ranks_per_pod)).try_into().unwrap_or(u32::MAX)
+}
+
+/// Refuses a job's groupings unless they have different names and all divide its world.
+pub fn check_groups(groups: &[NamedGrouping], world_size: u32) -> Result<(), Invalid> {
+    check_group_names(groups)?;
+    groups.iter().try_for_each(|group| group.over(world_size).map(drop))
+}
+
+pub fn check_group_names(groups: &[NamedGrouping]) -> Result<(), Invalid> {
+    if groups.len() > NamedGrouping::LIMIT {
+        return Err(Invalid(format!("a job has at most {} named groups", NamedGrouping::LIMIT)));
+    }
+    for (at, group) in groups.iter().enumerate() {
+        if groups[..at].iter().any(|other| other.name.eq_ignore_ascii_case(&group.name)) {
+            return Err(Invalid(format!("the group {} is defined twice", group.name)));
+        }
+    }
+    Ok(())
 }
 
 impl FromStr for NamedGrouping {
@@ -203,6 +239,18 @@ mod tests {
 
     fn listed(grouping: Grouping) -> Vec<Vec<u32>> {
         grouping.groups().map(|group| group.ranks().map(|rank| rank.0).collect()).collect()
+    }
+
+    #[test]
+    fn a_unit_is_the_fewest_pods_over_which_every_grouping_fits() {
+        for texts in [&[][..], &["a=2"], &["a=:3"], &["a=2", "b=:2"], &["a=4:2", "b=3"], &["a=6"]] {
+            let groups: Vec<NamedGrouping> =
+                texts.iter().map(|text| text.parse().unwrap()).collect();
+            for per_pod in 1..=8 {
+                let fewest = (1..).find(|pods| check_groups(&groups, pods * per_pod).is_ok());
+                assert_eq!(Some(unit_pods(&groups, per_pod)), fewest, "{texts:?}, {per_pod}");
+            }
+        }
     }
 
     fn every(replicas: u32) -> Vec<Grouping> {

@@ -52,6 +52,10 @@ impl RankSet {
         self.normalize();
     }
 
+    pub fn without(&self, other: &Self) -> Self {
+        self.iter().filter(|rank| !other.contains(*rank)).collect()
+    }
+
     fn normalize(&mut self) {
         self.0.sort_unstable();
         self.0.dedup_by(|next, run| {

@@ -13,7 +13,9 @@ mod stripes;
 
 pub use array::{ArraySpec, Element, MAX_AXES, Shape};
 pub use dtype::{DType, Scalar};
-pub use grouping::{Grouping, NamedGrouping, Progression};
+pub use grouping::{
+    Grouping, NamedGrouping, Progression, check_group_names, check_groups, unit_pods,
+};
 pub use half::{bf16, f16};
 pub use ids::{PodIndex, Rank, RankSet};
 pub use layout::Layout;

@@ -25,14 +25,16 @@ pub fn admit(
     } else {
         check(call, rank, size)
     };
-    cx.ranks[call.local_rank.index()].last_fault.take_if(|_| verdict.is_ok());
+    let state = &mut cx.ranks[call.local_rank.index()];
+    state.last_fault.take_if(|_| verdict.is_ok());
+    state.agrees |= matches!(call.operation, Operation::Agree { .. });
     seat.refused += u64::from(verdict.is_err());
     (open.rank, open.refused) = (rank, seat.refused);
     verdict
 }
 
 /// After this, no schedule can reach outside the call's memory.
-fn check(call: &Call, rank: Rank, size: u32) -> Result<(), Fault> {
+pub fn check(call: &Call, rank: Rank, size: u32) -> Result<(), Fault> {
     call.remarks.check()?;
     call.operation.check(rank, size)?;
     let holds = |bytes: usize, array: &ArraySpec| bytes as u64 >= array.bytes();
@@ -47,7 +49,7 @@ fn check(call: &Call, rank: Rank, size: u32) -> Result<(), Fault> {
             call.operation.output(rank, size).is_some_and(|array| holds(memory.bytes(), &array))
         }
         Output::Nothing => true,
-        _ => !matches!(call.operation, Operation::Send { .. }),
+        _ => !matches!(call.operation, Operation::Send { .. } | Operation::Save { .. }),
     };
     (input_fits && output_fits)
         .then_some(())

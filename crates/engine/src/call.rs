@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use paceline_core::{ArraySpec, PodIndex, Rank};
 use paceline_protocol::{
-    Epoch, Fault, GroupId, LocalRank, Operation, Remarks, Reply, limits, peer::Frame,
-    roster::Standing, session::TileCopy,
+    Epoch, Fault, GroupId, LocalRank, Operation, Remarks, Reply, launch::Direction, limits,
+    peer::Frame, roster::Report, session::TileCopy,
 };
 
 /// Bytes that the engine reads and writes where they lie.
@@ -68,7 +68,9 @@ pub enum Event {
     /// Comes once for every call, after its last copy.
     Finished(CallId, Result<Reply, Fault>),
     /// For the coordinator.
-    Standing(Standing),
+    Report(Box<Report>),
+    /// For the launcher.
+    Direct(Direction),
 }
 
 /// A call that has been accepted and has not finished.

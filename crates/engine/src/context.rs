@@ -5,7 +5,7 @@ use std::{collections::VecDeque, time::Instant};
 use bytes::Bytes;
 use paceline_core::{ArraySpec, PodIndex, Rank};
 use paceline_protocol::{
-    Epoch, Fault, GroupId, Reply, limits,
+    Epoch, Fault, FaultKind, GroupId, LocalRank, Operation, Reply, limits,
     peer::{Body, Frame, GroupBody},
 };
 use rustc_hash::FxHashMap;
@@ -14,15 +14,63 @@ use crate::{
     ClientId, Event, Output,
     budget::{Budget, Held, Holdings},
     call::Open,
-    overlay::Contacts,
+    contacts::Contacts,
     window::Window,
 };
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Life {
+    /// It waits to be started.
+    Due,
+    Running,
+    Ended,
+}
+
+#[derive(Debug)]
 pub struct RankState {
     pub open_calls: usize,
+    /// When one of its calls last began or ended.
+    pub active_at: Option<Instant>,
     /// An error that it has made no call since, and passes on if it now leaves.
     pub last_fault: Option<Fault>,
+    pub life: Life,
+    /// Its process has been in no epoch, so its calls wait for the next.
+    pub is_new: bool,
+    /// Its process has called `agree`.
+    pub agrees: bool,
+    /// The job's restarts, as far as it has taken part in them. Ranks that fail in one epoch all
+    /// count on from the same number, so together they use one restart.
+    pub restarts: u32,
+    /// Its last process made no call, so the next may do its work even if no epoch can follow.
+    pub needs_no_epoch: bool,
+}
+
+impl RankState {
+    pub fn new() -> Self {
+        let (open_calls, active_at, last_fault, agrees, restarts, needs_no_epoch) =
+            Default::default();
+        Self {
+            open_calls,
+            active_at,
+            last_fault,
+            life: Life::Due,
+            is_new: true,
+            agrees,
+            restarts,
+            needs_no_epoch,
+        }
+    }
+
+    /// Returns its restart count.
+    pub fn start(&mut self, jobs_restarts: u32) -> u32 {
+        (self.life, self.restarts) = (Life::Running, self.restarts.max(jobs_restarts));
+        self.restarts
+    }
+
+    pub fn restart(&mut self) {
+        let (restarts, needs_no_epoch) = (self.restarts + 1, self.active_at.is_none());
+        *self = Self { open_calls: self.open_calls, restarts, needs_no_epoch, ..Self::new() };
+    }
 }
 
 pub struct Context {
@@ -35,9 +83,15 @@ pub struct Context {
     pub budget: Budget,
     pub holdings: Holdings,
     pub contacts: Contacts,
+    /// What this pod's ranks say of joiners in `agree`.
+    pub joiners: u32,
 }
 
 impl Context {
+    pub fn local_ranks(&self) -> impl Iterator<Item = LocalRank> + use<> {
+        (0..self.ranks.len() as u32).map(LocalRank)
+    }
+
     pub fn send(&mut self, to: PodIndex, body: Body) {
         self.send_with(to, body, Bytes::new());
     }
@@ -71,11 +125,19 @@ impl Context {
         self.windows.get(&open.call.id.client).is_some_and(|window| window.has_stopped(self.now))
     }
 
-    pub fn finish(&mut self, open: Open, result: Result<Reply, Fault>) {
-        if let Some(fault) = result.as_ref().err().filter(|fault| !fault.is_refusal()) {
-            self.ranks[open.call.local_rank.index()].last_fault = Some(fault.clone());
+    pub fn finish(&mut self, open: Open, mut result: Result<Reply, Fault>) {
+        let (rank, operation) =
+            (&mut self.ranks[open.call.local_rank.index()], &open.call.operation);
+        if let Some(fault) = result.as_mut().err().filter(|fault| !fault.is_refusal()) {
+            rank.last_fault = Some(fault.clone());
+            // A loss ends calls of all kinds, so its verdict cannot name this one.
+            if fault.kind == FaultKind::PeerLost
+                && !matches!(operation, Operation::Join | Operation::Regroup)
+            {
+                fault.detail = format!("{operation} failed: {}", fault.detail);
+            }
         }
-        self.ranks[open.call.local_rank.index()].open_calls -= 1;
+        (rank.open_calls, rank.active_at) = (rank.open_calls - 1, Some(self.now));
         self.events.push_back(Event::Finished(open.call.id, result));
     }
 

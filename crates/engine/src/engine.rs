@@ -8,20 +8,22 @@ use std::{
 use paceline_core::{PodIndex, Rank, RankSet};
 use paceline_protocol::{
     Epoch, Fault, FaultKind, GroupId, LocalRank, Operation, Reply,
-    launch::Ending,
+    launch::{Direction, Ending},
     limits,
-    peer::{Frame, Manner},
-    roster::{Progress, Roster},
+    peer::{Body, Frame, Manner},
+    roster::{Closing, Progress, Roster},
 };
 
 use crate::{
     Call, CallId, ClientId, Event, Memory,
-    admission::{admit, no_such_group},
+    admission::{self, admit, no_such_group},
     budget::{Budget, Held},
     call::Open,
-    context::{Context, RankState},
-    overlay::BEAT,
-    regroup::Regrouping,
+    contacts::{BEAT, Contacts},
+    context::{Context, Life, RankState},
+    lifecycle::Lifecycle,
+    saved::Saved,
+    waits,
     window::Window,
     world::World,
 };
@@ -36,13 +38,17 @@ pub struct Config {
     pub timeout: Duration,
     /// How long another sidecar may be silent.
     pub peer_timeout: Duration,
+    /// What the pod's ranks may save in all.
+    pub max_saved_bytes: u64,
 }
 
 pub struct Engine {
     config: Config,
     cx: Context,
+    /// The last epoch that this pod was in.
     world: Option<World>,
-    regrouping: Regrouping,
+    lifecycle: Lifecycle,
+    saved: Saved,
     /// Frames of an epoch whose roster has not come yet.
     ahead: Vec<(PodIndex, Frame, Held)>,
     next_beat: Instant,
@@ -52,11 +58,28 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(config: Config, now: Instant) -> Self {
-        let ranks = (0..config.ranks_per_pod).map(|_| RankState::default()).collect();
-        let (pod, epoch, events, windows, budget, holdings, contacts) = Default::default();
-        let cx = Context { now, pod, epoch, events, ranks, windows, budget, holdings, contacts };
-        let (world, regrouping, ahead, next_expiry) = Default::default();
-        Self { config, cx, world, regrouping, ahead, next_beat: now + BEAT, next_expiry }
+        let ranks = (0..config.ranks_per_pod).map(|_| RankState::new()).collect();
+        let (pod, epoch, events, windows, budget, holdings, joiners) = Default::default();
+        let contacts = Contacts::new(config.peer_timeout);
+        let cx = Context {
+            now,
+            pod,
+            epoch,
+            events,
+            ranks,
+            windows,
+            budget,
+            holdings,
+            contacts,
+            joiners,
+        };
+        let (world, lifecycle, ahead, next_expiry) = Default::default();
+        let saved = Saved::new(config.max_saved_bytes);
+        Self { config, cx, world, lifecycle, saved, ahead, next_beat: now + BEAT, next_expiry }
+    }
+
+    fn update(&mut self) {
+        self.lifecycle.update(&mut self.cx, self.world.as_ref());
     }
 
     pub fn poll(&mut self) -> Option<Event> {
@@ -65,7 +88,8 @@ impl Engine {
 
     /// Moves a few tiles of each running call. Until it returns false, there may be more to move.
     pub fn work(&mut self) -> bool {
-        self.world.as_mut().is_some_and(|world| world.work(&mut self.cx))
+        self.saved.work(&mut self.cx)
+            | self.world.as_mut().is_some_and(|world| world.work(&mut self.cx))
     }
 
     /// Sets the time for everything that follows, and runs the timers that are due.
@@ -73,14 +97,22 @@ impl Engine {
         self.cx.now = now;
         if now >= self.next_beat {
             self.next_beat = now + BEAT;
-            self.world
-                .iter_mut()
-                .for_each(|world| world.beat(&mut self.cx, self.config.peer_timeout));
+            if let Some(world) = self.world.as_mut().filter(|_| self.lifecycle.is_watched(&self.cx))
+            {
+                world.beat(
+                    &mut self.cx,
+                    self.config.peer_timeout,
+                    &self.lifecycle.progress.retired,
+                );
+            }
+            self.lifecycle.wait =
+                self.world.as_ref().and_then(|world| waits::survey(&self.cx, world));
+            self.update();
         }
         if self.next_expiry.is_some_and(|expiry| now >= expiry) {
             self.world.iter_mut().for_each(|world| world.expire(&mut self.cx));
-            self.regrouping.expire(&mut self.cx, self.world.as_ref());
-            let calls = self.world.iter().flat_map(World::calls).chain(&self.regrouping.waiting);
+            self.lifecycle.expire(&mut self.cx, self.world.as_ref());
+            let calls = self.world.iter().flat_map(World::calls).chain(&self.lifecycle.waiting);
             let next_look =
                 |open: &Open| if open.deadline > now { open.deadline } else { now + OVERDUE_POLL };
             self.next_expiry = calls.map(next_look).min();
@@ -96,49 +128,95 @@ impl Engine {
         self.cx.holdings.bytes()
     }
 
-    /// Starts the roster's epoch. `pod` is this pod, which may no longer be in it.
-    pub fn set_roster(&mut self, roster: Arc<Roster>, pod: PodIndex) {
-        if roster.epoch <= self.cx.epoch {
+    /// Starts the roster's epoch. `pod` is this pod's index, if it is on the roster.
+    pub fn set_roster(&mut self, roster: Arc<Roster>, pod: Option<PodIndex>) {
+        if roster.epoch <= self.lifecycle.latest {
             return;
         }
-        if roster.member(pod).is_none() {
-            let ranks =
-                self.world.as_ref().map(|world| world.roster.ranks_of(pod)).unwrap_or_default();
-            let detail = format!("the job went on to epoch {} without this pod", roster.epoch);
-            let fault = Fault::new(FaultKind::PeerLost, ranks, detail);
-            self.world.iter_mut().for_each(|world| world.fail(&mut self.cx, &fault));
-            self.regrouping.retired.get_or_insert(fault);
-            return self.regrouping.update(&mut self.cx, self.world.as_ref());
-        }
-        let ended = ended_epoch(self.cx.epoch, roster.epoch);
-        self.world.iter_mut().for_each(|world| world.fail(&mut self.cx, &ended));
-        let cx = &mut self.cx;
+        let (cx, lifecycle) = (&mut self.cx, &mut self.lifecycle);
+        let Progress { drains, closing, .. } = std::mem::take(&mut lifecycle.progress);
+        lifecycle.progress = Progress { drains, closing, ..Progress::default() };
+        (lifecycle.latest, lifecycle.wait, cx.joiners) = (roster.epoch, None, 0);
+        let Some(pod) = pod else {
+            if let Some(world) = &mut self.world {
+                let detail = format!("the job went on to epoch {} without this pod", roster.epoch);
+                world.fail(
+                    cx,
+                    &Fault::new(FaultKind::PeerLost, world.roster.ranks_of(cx.pod), detail),
+                );
+            }
+            self.ahead.retain(|(_, frame, _)| frame.epoch > roster.epoch);
+            return self.update();
+        };
+        let ended = ended_epoch(cx.epoch, roster.epoch);
+        self.world.iter_mut().for_each(|world| world.fail(cx, &ended));
         (cx.pod, cx.epoch) = (pod, roster.epoch);
-        (cx.budget, cx.contacts) = (Budget::new(roster.members.len()), Default::default());
-        cx.ranks.iter_mut().for_each(|rank| rank.last_fault = None);
+        cx.budget = Budget::new(roster.members.len());
+        cx.contacts = Contacts::new(self.config.peer_timeout);
+        for rank in &mut cx.ranks {
+            (rank.last_fault, rank.is_new) = (None, false);
+            rank.restarts = rank.restarts.max(roster.restarts);
+        }
         self.world = Some(World::new(cx, roster));
-        self.regrouping.progress = Progress::default();
-        for mut open in std::mem::take(&mut self.regrouping.waiting) {
+        // A rank can end after its pod has said that it is ready.
+        if let Some(local) =
+            cx.local_ranks().find(|rank| cx.ranks[rank.index()].life == Life::Ended)
+        {
+            self.lose_rank(local, "ended while the epoch was being formed");
+        }
+        for mut open in std::mem::take(&mut self.lifecycle.waiting) {
             if open.call.operation == Operation::Regroup && open.call.epoch.is_some() {
                 open.call.operation = Operation::Join;
             }
             self.dispatch(open);
         }
-        self.regrouping.update(&mut self.cx, self.world.as_ref());
+        self.update();
         for (from, frame, _) in std::mem::take(&mut self.ahead) {
             self.receive(from, frame);
         }
     }
 
     pub fn set_progress(&mut self, progress: Progress) {
-        if progress.epoch != self.cx.epoch {
+        if progress.epoch != self.lifecycle.latest {
             return;
         }
         for (pod, reason) in &progress.gone {
             self.lose_pod(*pod, reason);
         }
-        self.regrouping.progress = progress;
-        self.regrouping.update(&mut self.cx, self.world.as_ref());
+        self.cx.joiners = progress.joiners;
+        self.lifecycle.progress = progress;
+        self.update();
+    }
+
+    /// The job has ended, whatever its last epoch was.
+    pub fn close(&mut self, closing: Closing) {
+        self.lifecycle.progress.closing.get_or_insert(closing);
+        self.update();
+    }
+
+    /// Until the coordinator is back no epoch can begin, so no rank is told to wait for one.
+    pub fn lose_coordinator(&mut self) {
+        let progress = &mut self.lifecycle.progress;
+        (progress.drains, progress.start, self.cx.joiners) = (false, None, 0);
+        self.update();
+    }
+
+    /// From now on the engine says when to start ranks.
+    pub fn attach_launcher(&mut self) {
+        self.lifecycle.has_launcher = true;
+        self.update();
+    }
+
+    /// Ranks do not outlive their launcher.
+    pub fn detach_launcher(&mut self, ending: &Ending) {
+        self.lifecycle.has_launcher = false;
+        self.cx.local_ranks().for_each(|rank| self.end_rank(rank, ending));
+    }
+
+    /// The pod is being stopped.
+    pub fn drain(&mut self) {
+        self.lifecycle.leaving = true;
+        self.update();
     }
 
     /// Frames to or from the pod may have been lost.
@@ -148,19 +226,25 @@ impl Engine {
 
     /// `from` must be the authenticated sender.
     pub fn receive(&mut self, from: PodIndex, frame: Frame) {
-        if frame.epoch > self.cx.epoch {
+        let world = self.world.as_mut().filter(|world| world.roster.member(from).is_some());
+        if let Some(world) = world {
+            self.cx.contacts.heard(from);
+            if frame.epoch == self.cx.epoch {
+                return world.receive(&mut self.cx, from, frame.body, frame.payload);
+            }
+        }
+        if frame.epoch > self.lifecycle.latest {
+            // One heartbeat shows who is in contact; more would only pile up.
+            let repeats =
+                |(other, held, _): &(_, Frame, _)| *other == from && held.epoch == frame.epoch;
+            if frame.body == Body::Heartbeat && self.ahead.iter().any(repeats) {
+                return;
+            }
             match self.cx.hold(from, frame.held_bytes()) {
                 Ok(held) => self.ahead.push((from, frame, held)),
                 Err(breach) => {
                     self.world.iter_mut().for_each(|world| world.breach(&mut self.cx, breach))
                 }
-            }
-        } else if let Some(world) = &mut self.world
-            && world.roster.member(from).is_some()
-        {
-            self.cx.contacts.heard(from);
-            if frame.epoch == self.cx.epoch {
-                world.receive(&mut self.cx, from, frame.body, frame.payload);
             }
         }
     }
@@ -169,7 +253,8 @@ impl Engine {
         let timeout = call.timeout.unwrap_or(self.config.timeout).min(limits::TIMEOUT);
         let deadline = self.cx.now + timeout;
         self.next_expiry = Some(self.next_expiry.map_or(deadline, |expiry| expiry.min(deadline)));
-        self.cx.ranks[call.local_rank.index()].open_calls += 1;
+        let rank = &mut self.cx.ranks[call.local_rank.index()];
+        (rank.open_calls, rank.active_at) = (rank.open_calls + 1, Some(self.cx.now));
         self.dispatch(Open { call, rank: Rank(0), refused: 0, timeout, deadline, gathered: None });
     }
 
@@ -186,17 +271,25 @@ impl Engine {
             );
             return self.refuse(rank, epoch, group);
         }
-        let Some((world, rank)) = locate(&mut self.world, cx, call.local_rank) else {
-            self.regrouping.waiting.push(open);
-            return self.regrouping.update(cx, None);
+        if call.operation.is_private() {
+            return match admission::check(call, Rank(0), 1) {
+                Ok(()) => self.saved.submit(open),
+                Err(fault) => cx.finish(open, Err(fault)),
+            };
+        }
+        let is_new = cx.ranks[call.local_rank.index()].is_new;
+        let Some((world, rank)) = locate(&mut self.world, cx, call.local_rank).filter(|_| !is_new)
+        else {
+            self.lifecycle.waiting.push(open);
+            return self.update();
         };
         let epoch = call.epoch.unwrap_or(cx.epoch);
         match call.operation {
             Operation::Regroup if epoch >= cx.epoch => {
                 open.call.epoch = Some(epoch);
                 world.leave(cx, rank, Manner::Regrouped);
-                self.regrouping.waiting.push(open);
-                self.regrouping.update(cx, Some(world));
+                self.lifecycle.waiting.push(open);
+                self.update();
             }
             Operation::Join | Operation::Regroup => {
                 let group =
@@ -270,10 +363,11 @@ impl Engine {
     }
 
     fn abandon(&mut self, chosen: impl Fn(CallId) -> bool, how: &str, hint: &str) {
-        for open in self.regrouping.waiting.extract_if(.., |open| chosen(open.call.id)) {
+        for open in self.lifecycle.waiting.extract_if(.., |open| chosen(open.call.id)) {
             self.cx.finish(open, Err(Fault::usage("the call was cancelled")));
         }
-        self.regrouping.update(&mut self.cx, self.world.as_ref());
+        self.saved.abandon(&mut self.cx, &chosen);
+        self.update();
         let call = self.world.iter().flat_map(World::calls).find(|open| chosen(open.call.id));
         if let Some((local, what)) =
             call.map(|open| (open.call.local_rank, open.call.operation.to_string()))
@@ -292,26 +386,48 @@ impl Engine {
     fn blame(&mut self, local: LocalRank, what_it_did: &str) -> Fault {
         let (ranks, who) = match locate(&mut self.world, &self.cx, local) {
             Some((world, rank)) => (RankSet::of(rank), world.roster.describe(&RankSet::of(rank))),
-            None => (RankSet::default(), format!("local rank {local}")),
+            None => {
+                (RankSet::default(), format!("local rank {local} of a pod that was about to join"))
+            }
         };
         Fault::new(FaultKind::PeerLost, ranks, format!("{who} {what_it_did}"))
     }
 
-    /// A rank's process has ended. Returns the error that its last call had ended with.
-    pub fn end_rank(&mut self, local: LocalRank, ending: &Ending) -> Option<Fault> {
-        let state = &self.cx.ranks[local.index()];
-        let (last_fault, in_call) = (state.last_fault.clone(), state.open_calls > 0);
-        if !ending.is_clean() {
-            self.lose_rank(local, &ending.to_string());
+    /// A rank's process has ended. The launcher gets a [`Direction::Witness`].
+    pub fn end_rank(&mut self, local: LocalRank, ending: &Ending) {
+        let Some(state) = self.cx.ranks.get(local.index()).filter(|rank| rank.life != Life::Ended)
+        else {
+            return;
+        };
+        let (last_fault, was_new) = (state.last_fault.clone(), state.is_new);
+        let in_call =
+            self.world.iter().flat_map(World::calls).any(|open| open.call.local_rank == local);
+        if self.lifecycle.progress.closing == Some(Closing::Drained) {
+            // Its pod has left the job, and how it ends is nobody's business.
+        } else if !ending.is_clean() {
+            self.lose_rank(local, &format!("{ending}; look at its log"));
         } else if in_call {
             self.lose_rank(local, "exited with status 0 before its calls had finished");
         } else if let Some((world, rank)) = locate(&mut self.world, &self.cx, local) {
             world.leave(&mut self.cx, rank, Manner::Exited);
         }
-        let fault = self.blame(local, &ending.to_string());
-        self.regrouping.retired.get_or_insert(fault);
-        self.regrouping.update(&mut self.cx, self.world.as_ref());
-        last_fault
+        let blame = self.blame(local, &ending.to_string());
+        // The epoch's verdict names who was first, also if this rank made no call to learn it.
+        let verdict =
+            self.world.as_ref().and_then(|world| world.fault.as_ref()).filter(|_| !was_new);
+        let cause = verdict
+            .or(last_fault.as_ref())
+            .filter(|fault| last_fault.is_some() || fault.ranks != blame.ranks);
+        let cause = (!ending.is_clean()).then(|| cause.unwrap_or(&blame).detail.clone());
+        let rank = blame.ranks.iter().next().filter(|_| !was_new);
+        let again = self.lifecycle.end_rank(&mut self.cx, local, blame, cause);
+        self.cx.events.push_back(Event::Direct(Direction::Witness {
+            local_rank: local,
+            rank,
+            last_fault,
+            again,
+        }));
+        self.update();
     }
 }
 

@@ -95,9 +95,14 @@ impl Inquiry {
             causes.push(format!("{} {cause}", members.roster.describe(ranks)));
         }
         causes.extend(elsewhere.iter().map(|(rank, call)| format!("rank {rank} is in {call}")));
-        if causes.is_empty() {
-            causes.push("every rank made the call, but it needs more time".into());
-        }
+        causes.push(
+            match (found, causes.is_empty()) {
+                (true, _) => "look at the log there, or at its stack with py-spy or gdb",
+                (false, false) => "check that pod's load and network, or raise the timeout",
+                (false, true) => "every rank made the call, but it needs more time",
+            }
+            .into(),
+        );
         Some(Fault::new(
             FaultKind::Stall,
             at_fault,

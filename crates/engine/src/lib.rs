@@ -5,7 +5,9 @@
 //! simulator.
 //!
 //! ```text
-//! Engine           epochs, joining, the ends of ranks
+//! Engine           admits calls, and keeps the timers
+//! ├ Lifecycle      ranks that start, end and wait for an epoch; reports to the coordinator
+//! ├ Saved          arrays that outlive a rank
 //! └ World          one epoch: the overlay, verdicts, inquiries into timeouts
 //!   └ Group        one communicator: numbering, departures
 //!     ├ Collective the signature check, then a plan, then a Transfer
@@ -15,13 +17,17 @@
 mod admission;
 mod budget;
 mod call;
+mod contacts;
 mod context;
 mod engine;
 mod group;
 mod inquiry;
+mod lifecycle;
+mod losses;
 mod overlay;
-mod regroup;
+mod saved;
 mod transfer;
+mod waits;
 mod window;
 mod world;
 

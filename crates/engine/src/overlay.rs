@@ -1,4 +1,4 @@
-//! The standing connections of an epoch: heartbeats, and facts flooded to every pod.
+//! The standing connections of an epoch, over which facts are flooded to every pod.
 //!
 //! A pod's *fingers* are the pods 1, 2, 4, ... places after it, passing over pods whose ranks have
 //! all exited. Facts travel along fingers. Heartbeats go both ways between any two pods that have
@@ -7,7 +7,6 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
-    time::Duration,
 };
 
 use paceline_core::{PodIndex, Rank};
@@ -18,28 +17,8 @@ use paceline_protocol::{
 
 use crate::context::Context;
 
-pub const BEAT: Duration = Duration::from_millis(500);
 /// Facts of one origin that may overtake an earlier one.
 const REORDERED_FACTS: usize = 4096;
-
-/// For each pod in contact, the beats since it was last heard. Counting this pod's own beats,
-/// instead of time, discounts any pause of its own.
-#[derive(Default)]
-pub struct Contacts(BTreeMap<PodIndex, u32>);
-
-impl Contacts {
-    pub fn add(&mut self, pod: PodIndex) {
-        self.0.entry(pod).or_default();
-    }
-
-    pub fn heard(&mut self, pod: PodIndex) {
-        self.0.insert(pod, 0);
-    }
-
-    fn pods(&self) -> Vec<PodIndex> {
-        self.0.keys().copied().collect()
-    }
-}
 
 /// The numbers of one origin's facts that have been seen.
 #[derive(Default)]
@@ -140,22 +119,5 @@ impl Overlay {
             _ => {}
         }
         true
-    }
-
-    /// Sends one round of heartbeats, and returns the pods that have been silent for too long.
-    pub fn beat(&self, cx: &mut Context, peer_timeout: Duration) -> Vec<PodIndex> {
-        let mut silent = Vec::new();
-        for pod in cx.contacts.pods() {
-            if self.has_left(pod) || self.has_left(cx.pod) {
-                continue;
-            }
-            cx.send(pod, Body::Heartbeat);
-            let beats = cx.contacts.0.entry(pod).or_default();
-            *beats += 1;
-            if BEAT * *beats > peer_timeout {
-                silent.push(pod);
-            }
-        }
-        silent
     }
 }

@@ -3,13 +3,12 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
-    time::Duration,
 };
 
 use bytes::Bytes;
 use paceline_core::{PodIndex, Rank, RankSet};
 use paceline_protocol::{
-    Fault, FaultKind, GroupId, Operation, Seq, limits,
+    Fault, GroupId, Operation, Seq, limits,
     peer::{Body, Departure, Fact, GroupBody, Manner, Tally, Testimony, wire_bytes},
     roster::Roster,
 };
@@ -34,7 +33,7 @@ pub struct World {
     pub groups: BTreeMap<GroupId, Group>,
     /// The groups that have transfers running.
     moving: BTreeSet<GroupId>,
-    overlay: Overlay,
+    pub overlay: Overlay,
     inquiries: BTreeMap<GroupId, Inquiry>,
     deferred: Vec<(PodIndex, Deferred, Held)>,
     /// The verdict that ended the epoch.
@@ -53,6 +52,12 @@ impl World {
 
     pub fn calls(&self) -> impl Iterator<Item = &Open> {
         self.groups.values().flat_map(Group::calls)
+    }
+
+    /// The verdict on the epoch, or else those on its groups.
+    pub fn faults(&self) -> impl Iterator<Item = &Fault> {
+        let groups = self.groups.values().take(if self.fault.is_some() { 0 } else { usize::MAX });
+        self.fault.iter().chain(groups.filter_map(|group| group.fault.as_ref()))
     }
 
     /// Finds a group, or sets up one of a grouping that has ranks in this pod.
@@ -174,6 +179,8 @@ impl World {
         }
         match body {
             Body::Heartbeat => {}
+            Body::Probe(about) => self.answer_probe(cx, from, about),
+            Body::Sighting(pod) => cx.contacts.sighted(pod),
             Body::Group(id, body) => self.group_frame(cx, from, id, body, payload),
             Body::Fact { origin, number, fact } => {
                 if self.overlay.relay(cx, origin, number, &fact) {
@@ -297,24 +304,6 @@ impl World {
         }
     }
 
-    /// Fails the epoch because of other pods, unless their ranks had all finished.
-    pub fn lose_pods(&mut self, cx: &mut Context, pods: &[PodIndex], cause: &str) {
-        let mut ranks = RankSet::default();
-        for pod in pods.iter().filter(|pod| !self.overlay.has_left(**pod)) {
-            ranks.add(&self.roster.ranks_of(*pod));
-        }
-        if !ranks.is_empty() && !self.overlay.has_left(cx.pod) {
-            let detail = format!("lost {}: {cause}", self.roster.describe(&ranks));
-            self.condemn(cx, Fault::new(FaultKind::PeerLost, ranks, detail));
-        }
-    }
-
-    pub fn breach(&mut self, cx: &mut Context, Breach(pod, what): Breach) {
-        let ranks = self.roster.ranks_of(pod);
-        let detail = format!("the sidecar of {} sent {what}", self.roster.describe(&ranks));
-        self.condemn(cx, Fault::new(FaultKind::PeerLost, ranks, detail));
-    }
-
     /// Announces that a local rank will make no more calls in any group.
     pub fn leave(&mut self, cx: &mut Context, rank: Rank, manner: Manner) {
         let tallies = self.groups.values().filter_map(|group| group.tally(rank)).collect();
@@ -325,20 +314,6 @@ impl World {
         if self.fault.is_none() {
             let cause = cx.ranks[self.roster.local_rank(rank).index()].last_fault.clone();
             self.announce(cx, Fact::Departure(Departure { rank, manner, cause, tallies }));
-        }
-    }
-
-    pub fn beat(&mut self, cx: &mut Context, peer_timeout: Duration) {
-        if self.fault.is_none() {
-            let silent = self.overlay.beat(cx, peer_timeout);
-            if !silent.is_empty() {
-                let observer = self.roster.member(cx.pod).map_or("", |member| &member.name);
-                let cause = format!(
-                    "pod {observer} has heard nothing from there for {peer_timeout:?}; check that \
-                     the pod runs and that UDP can pass between the two"
-                );
-                self.lose_pods(cx, &silent, &cause);
-            }
         }
     }
 

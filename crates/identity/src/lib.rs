@@ -1,6 +1,6 @@
 //! Keys, and mutual TLS 1.3 that trusts keys instead of certificates (RFC 7250).
 //!
-//! Every process makes a key when it starts. A client knows the one key that it expects, and a
+//! Every sidecar makes a key when it starts. A client knows the one key that it expects, and a
 //! server asks whether a client's key is on its roster. Nothing expires, so nothing is rotated.
 
 use std::{fmt, sync::Arc};
@@ -43,11 +43,19 @@ pub struct Identity {
 
 impl Identity {
     pub fn generate() -> Result<Self, Error> {
-        let document = Ed25519KeyPair::generate_pkcs8(&SystemRandom::new())
-            .map_err(|_| Error::FailedToGetRandomBytes)?;
-        let pair = Ed25519KeyPair::from_pkcs8(document.as_ref())
+        Self::from_pkcs8(&Self::generate_pkcs8()?)
+    }
+
+    /// A new private key, in a form that can be stored.
+    pub fn generate_pkcs8() -> Result<Vec<u8>, Error> {
+        let document = Ed25519KeyPair::generate_pkcs8(&SystemRandom::new());
+        Ok(document.map_err(|_| Error::FailedToGetRandomBytes)?.as_ref().into())
+    }
+
+    pub fn from_pkcs8(document: &[u8]) -> Result<Self, Error> {
+        let pair = Ed25519KeyPair::from_pkcs8(document)
             .map_err(|error| Error::General(error.to_string()))?;
-        let signer = backend::sign::any_eddsa_type(&PrivatePkcs8KeyDer::from(document.as_ref()))?;
+        let signer = backend::sign::any_eddsa_type(&PrivatePkcs8KeyDer::from(document))?;
         let info = CertificateDer::from([&KEY_PREFIX, pair.public_key().as_ref()].concat());
         let public = key_in(&info)?;
         // The fastest suite, and the one that QUIC's first packets need anyway.

@@ -112,6 +112,12 @@ pub struct GroupInfo {
 }
 
 impl GroupInfo {
+    /// The place of a rank that has joined no epoch.
+    pub fn nowhere() -> Self {
+        let (epoch, rank, pod, local_rank) = Default::default();
+        Self { epoch, id: GroupId::WORLD, rank, size: 1, world_rank: rank, pod, local_rank }
+    }
+
     /// The same rank's view of its group in a grouping of this group's ranks.
     pub fn within(&self, grouping: Grouping) -> Result<Self, Fault> {
         if grouping.replicas() != self.size {
@@ -168,6 +174,24 @@ pub enum Reply {
         data: Option<Bytes>,
     },
     Group(GroupInfo),
+    Agreed(Agreement),
+}
+
+/// What `agree` finds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Agreement {
+    /// The and of all flags.
+    pub agreed: bool,
+    /// How many pods wait for the ranks to regroup.
+    pub joiners: u32,
+}
+
+impl Agreement {
+    pub const UNANIMOUS: Self = Self { agreed: true, joiners: 0 };
+
+    pub fn and(self, other: Self) -> Self {
+        Self { agreed: self.agreed && other.agreed, joiners: self.joiners.max(other.joiners) }
+    }
 }
 
 pub fn timeout_from_seconds(seconds: f64) -> Result<Duration, Fault> {

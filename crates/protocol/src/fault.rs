@@ -16,6 +16,8 @@ pub enum FaultKind {
     PeerLost,
     /// The timeout passed.
     Stall,
+    /// The job no longer needs this rank, which should exit with status 0.
+    Dismissed,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]

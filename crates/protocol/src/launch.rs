@@ -1,8 +1,8 @@
 //! What a sidecar and the launcher of its pod tell each other, and where they meet.
 //!
-//! The launcher says [`Hello`], and gets the pod's [`Assignment`] once the job has a roster. It
-//! then reports each rank's [`Exit`], which no socket can show: a rank may open any number of
-//! connections, or none.
+//! The launcher says [`Hello`], and so does the sidecar. From then on the sidecar gives each
+//! [`Direction`], and the launcher reports each rank's [`Exit`], which no socket can show: a rank
+//! may open any number of connections, or none.
 
 use std::{
     fmt,
@@ -13,9 +13,12 @@ use std::{
 use paceline_core::Rank;
 use serde::{Deserialize, Serialize};
 
-use crate::{Fault, LocalRank};
+use crate::{Fault, LocalRank, roster::Closing};
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
+
+/// In a launcher's termination message, this shows that its rank's failure followed from another.
+pub const FOLLOW_ON: &str = ", after its last call ended with: ";
 
 pub fn launcher_socket(folder: &Path) -> PathBuf {
     folder.join("launcher.sock")
@@ -28,14 +31,20 @@ pub fn rank_socket(folder: &Path, rank: LocalRank) -> PathBuf {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hello {
     pub version: u32,
+    /// The caller only checks that the sidecar is alive.
+    #[serde(default)]
+    pub probe: bool,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+/// A pod's place in the epoch that it is in, or is expected to be in next.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Assignment {
-    pub version: u32,
     pub first_rank: Rank,
     pub ranks_per_pod: u32,
     pub world_size: u32,
+    /// The restarts that the job has used, and those that it may.
+    pub restarts: u32,
+    pub max_restarts: u32,
     /// The address of rank 0's pod.
     pub master_address: IpAddr,
 }
@@ -81,10 +90,34 @@ pub struct Exit {
     pub ending: Ending,
 }
 
-/// The sidecar's answer to each [`Exit`].
+/// From the launcher.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Witness {
-    pub local_rank: LocalRank,
-    /// The error that the rank's last call ended with.
-    pub last_fault: Option<Fault>,
+#[serde(rename_all = "snake_case")]
+pub enum News {
+    Exit(Exit),
+    /// The pod is being stopped. The launcher holds the signal until [`Direction::Release`].
+    Drain,
+}
+
+/// From the sidecar.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Direction {
+    /// Start these ranks, each with its restart count.
+    Start(Assignment, Vec<(LocalRank, u32)>),
+    /// The answer to an [`Exit`].
+    Witness {
+        local_rank: LocalRank,
+        /// Its rank in the last epoch that it was in.
+        rank: Option<Rank>,
+        /// The error that the rank's last call ended with.
+        last_fault: Option<Fault>,
+        /// A `Start` of this rank will follow, unless the job ends first.
+        again: bool,
+    },
+    /// The ranks that the job has given up on, to be ended unless they come back in time.
+    Laggards(Vec<LocalRank>),
+    Release,
+    /// No more ranks will be started.
+    Close(Closing),
 }

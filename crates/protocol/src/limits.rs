@@ -6,9 +6,12 @@ pub const RANKS: u32 = 16_384;
 pub const RANKS_PER_POD: u32 = 256;
 /// Every pod learns every rank's counts, so their size grows with the square of the group's.
 pub const RANKS_WITH_COUNTS: u32 = 2048;
-pub const NAMED_GROUPS: usize = 64;
 pub const LANES: usize = 16;
 pub const LABEL_BYTES: usize = 1024;
+/// A key of `save`.
+pub const KEY_BYTES: usize = 1024;
+/// What a pod's ranks may save in all, unless the job sets another limit.
+pub const SAVED_BYTES: u64 = 4 << 30;
 /// Unfinished calls of one rank.
 pub const OPEN_CALLS: usize = 4096;
 /// Communicators of one rank that are not closed.

@@ -5,7 +5,7 @@ use std::{fmt, ops::Range};
 use paceline_core::{ArraySpec, Method, Rank, list, schedule};
 use serde::{Deserialize, Serialize};
 
-use crate::{Fault, Movement};
+use crate::{Fault, Movement, limits};
 
 /// Ranks in arguments count within the group.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,6 +44,19 @@ pub enum Operation {
     Recv {
         src: Option<Rank>,
         tag: i64,
+        array: Option<ArraySpec>,
+    },
+    Agree {
+        flag: bool,
+    },
+    /// These two belong to no group, and work in any epoch and between epochs.
+    Save {
+        key: String,
+        array: ArraySpec,
+    },
+    /// `array` is set by a rank that has already made its output.
+    Load {
+        key: String,
         array: Option<ArraySpec>,
     },
 }
@@ -115,25 +128,40 @@ impl Operation {
             Self::Split { .. } => "split",
             Self::Send { .. } => "send",
             Self::Recv { .. } => "recv",
+            Self::Agree { .. } => "agree",
+            Self::Save { .. } => "save",
+            Self::Load { .. } => "load",
         }
     }
 
     /// The array that the call names: its input, or else its output.
     pub fn array(&self) -> Option<&ArraySpec> {
         match self {
-            Self::Reduce { array, .. } | Self::Send { array, .. } => Some(array),
-            Self::Broadcast { array, .. } | Self::Move { array, .. } | Self::Recv { array, .. } => {
-                array.as_ref()
+            Self::Reduce { array, .. } | Self::Send { array, .. } | Self::Save { array, .. } => {
+                Some(array)
             }
-            Self::Join | Self::Regroup | Self::Barrier | Self::Split { .. } => None,
+            Self::Broadcast { array, .. }
+            | Self::Move { array, .. }
+            | Self::Recv { array, .. }
+            | Self::Load { array, .. } => array.as_ref(),
+            Self::Join
+            | Self::Regroup
+            | Self::Barrier
+            | Self::Split { .. }
+            | Self::Agree { .. } => None,
         }
+    }
+
+    /// Whether it concerns the caller and its sidecar alone, so that its refusal upsets no count.
+    pub fn is_private(&self) -> bool {
+        matches!(self, Self::Save { .. } | Self::Load { .. })
     }
 
     /// The array that `rank` puts in.
     pub fn input(&self, rank: Rank) -> Option<&ArraySpec> {
         match self {
             Self::Broadcast { root, .. } if *root != rank => None,
-            Self::Recv { .. } => None,
+            Self::Recv { .. } | Self::Load { .. } => None,
             _ => self.array(),
         }
     }
@@ -143,7 +171,7 @@ impl Operation {
         match self {
             Self::Reduce { array, to, .. } => to.output(array, rank, size),
             Self::Move { out, .. } => out.clone(),
-            Self::Send { .. } => None,
+            Self::Send { .. } | Self::Save { .. } => None,
             _ => self.array().cloned(),
         }
     }
@@ -176,6 +204,13 @@ impl Operation {
             Self::Broadcast { root, .. } => in_group("root", root),
             Self::Send { dst, .. } => in_group("dst", dst),
             Self::Recv { src: Some(src), .. } => in_group("src", src),
+            Self::Save { key, .. } | Self::Load { key, .. } if key.len() > limits::KEY_BYTES => {
+                Err(Fault::limit(format!(
+                    "a key has at most {} bytes, not {}",
+                    limits::KEY_BYTES,
+                    key.len()
+                )))
+            }
             _ => Ok(()),
         }
     }
@@ -202,7 +237,12 @@ impl Operation {
             Self::Send { dst, tag, .. } => Some(format!("dst={dst}, tag={tag}")),
             Self::Recv { src: Some(src), tag, .. } => Some(format!("src={src}, tag={tag}")),
             Self::Recv { src: None, tag, .. } => Some(format!("src=any, tag={tag}")),
-            Self::Join | Self::Regroup | Self::Barrier | Self::Split { .. } => None,
+            Self::Save { key, .. } | Self::Load { key, .. } => Some(format!("key={key:?}")),
+            Self::Join
+            | Self::Regroup
+            | Self::Barrier
+            | Self::Split { .. }
+            | Self::Agree { .. } => None,
         }
     }
 }

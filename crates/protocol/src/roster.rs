@@ -1,16 +1,17 @@
 //! Membership: what a sidecar and the coordinator tell each other.
 //!
-//! A sidecar registers, then repeats its [`Standing`] whenever that changes or the stream is made
+//! A sidecar registers, then repeats its [`Report`] whenever that changes or the stream is made
 //! anew. The coordinator's messages each hold a whole state too, so none is ever missed.
 
-use std::{fmt, net::IpAddr, str::FromStr};
+use std::{fmt, io, net::IpAddr, os::fd::AsFd, str::FromStr, time::Duration};
 
 use paceline_core::{PodIndex, Rank, RankSet};
+use rustix::net::sockopt;
 use serde::{Deserialize, Serialize};
 
-use crate::{Epoch, LocalRank};
+use crate::{Epoch, LocalRank, launch::Assignment};
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// An Ed25519 public key.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -52,6 +53,8 @@ pub struct Member {
 pub struct Roster {
     pub epoch: Epoch,
     pub ranks_per_pod: u32,
+    /// How many restarts the job had used when this epoch began.
+    pub restarts: u32,
     pub members: Vec<Member>,
 }
 
@@ -73,7 +76,14 @@ impl Roster {
     }
 
     pub fn ranks_of(&self, pod: PodIndex) -> RankSet {
-        (0..self.ranks_per_pod).filter_map(|local| self.rank(pod, LocalRank(local))).collect()
+        self.ranks_of_all([&pod])
+    }
+
+    pub fn ranks_of_all<'a>(&self, pods: impl IntoIterator<Item = &'a PodIndex>) -> RankSet {
+        let locals = || (0..self.ranks_per_pod).map(LocalRank);
+        pods.into_iter()
+            .flat_map(|pod| locals().filter_map(|local| self.rank(*pod, local)))
+            .collect()
     }
 
     pub fn home(&self, rank: Rank) -> &Member {
@@ -110,18 +120,73 @@ pub struct Registration {
 pub enum Standing {
     #[default]
     Working,
-    /// All of its ranks wait for an epoch after this one.
-    Regrouping {
-        epoch: Epoch,
-        /// Pods that a verdict named.
-        suspects: Vec<PodIndex>,
-    },
-    /// One of its ranks has ended, so it can be in no later epoch.
-    Retired { reason: String },
+    /// Some of its ranks are new processes, and not all ranks are ready yet.
+    Starting,
+    /// All of its ranks wait for the next epoch.
+    Ready,
+    /// One of its ranks has exited with status 0, so it can be in no later epoch.
+    Finishing { reason: String },
+    /// All of its ranks have exited with status 0.
+    Finished,
+    /// One of its ranks has failed, and does not start again. The reason names who was first.
+    Failed { reason: String },
+}
+
+/// All that a sidecar knows which the coordinator needs.
+#[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Report {
+    /// Of the newest roster that it has seen, whether it is on that or not.
+    pub epoch: Epoch,
+    pub standing: Standing,
+    /// Its launcher waits for an [`Assignment`].
+    pub awaits_start: bool,
+    /// The highest restart count of its ranks.
+    pub restarts: u32,
+    /// It has been in an epoch, so it may hold the job's state.
+    pub warm: bool,
+    /// Its ranks call `agree`, so they notice pods that join late.
+    pub agrees: bool,
+    /// It is being drained.
+    pub leaving: bool,
+    /// The first error of this epoch.
+    pub verdict: Option<String>,
+    /// Pods that a verdict named.
+    pub suspects: Vec<PodIndex>,
+    /// After a verdict, the pods in contact that it does not hear, and those that it does.
+    pub silent: Vec<PodIndex>,
+    pub heard: Vec<PodIndex>,
+    pub wait: Option<Wait>,
+}
+
+/// The calls of one pod that have been open for a while.
+#[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Wait {
+    /// The ranks that are in them.
+    pub ranks: RankSet,
+    /// The ranks that take part in them.
+    pub awaited: RankSet,
+    /// Whether any has begun to move its data.
+    pub moving: bool,
+    /// One that has been open for so long that the job counts as stalled.
+    pub overlong: Option<String>,
+}
+
+/// Why a pod has no more to do.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Closing {
+    /// The job has succeeded.
+    Finished,
+    /// The others no longer need this pod, which asked to leave.
+    Drained,
+    /// The job has failed, or has given this pod up.
+    Failed(String),
 }
 
 /// What stands between an epoch and the next.
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Progress {
     pub epoch: Epoch,
     /// Members whose sidecar is known to be gone, and why.
@@ -132,6 +197,16 @@ pub struct Progress {
     pub waiting_for: Vec<PodIndex>,
     /// Why there will be no next epoch.
     pub impasse: Option<String>,
+    /// What `agree` tells the ranks.
+    pub joiners: u32,
+    /// Whether the job can go on after a pod has left.
+    pub drains: bool,
+    /// A call is overlong, so every pod is to report its [`Wait`].
+    pub asks_waits: bool,
+    /// For this pod alone, if it awaits a start.
+    pub start: Option<Assignment>,
+    /// For this pod alone.
+    pub closing: Option<Closing>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -139,8 +214,21 @@ pub struct Progress {
 pub enum Announcement {
     Roster(std::sync::Arc<Roster>),
     Progress(Progress),
-    /// The registration was turned down, for good.
+    /// The job ended before this registration.
+    Over {
+        closing: Closing,
+    },
+    /// The registration was turned down.
     Refused {
         reason: String,
     },
+}
+
+/// Makes a roster stream end within about 10 s when its other side vanishes without closing it.
+pub fn keep_alive(stream: impl AsFd) -> io::Result<()> {
+    sockopt::set_tcp_nodelay(&stream, true)?;
+    sockopt::set_socket_keepalive(&stream, true)?;
+    sockopt::set_tcp_keepidle(&stream, Duration::from_secs(5))?;
+    sockopt::set_tcp_keepintvl(&stream, Duration::from_secs(1))?;
+    Ok(sockopt::set_tcp_user_timeout(&stream, 10_000)?)
 }

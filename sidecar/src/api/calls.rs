@@ -70,12 +70,20 @@ pub async fn call(
     // The body is read before anything is refused, or a client that is still sending would see
     // a broken pipe instead of the reason.
     let upload = door.uploads.read(&head.headers, body).await;
-    let info = find_group(&door, &group).await?;
     let name = name.to_ascii_lowercase().replace('_', "-");
+    // These need no epoch, so a rank that has started again can make them at once.
+    let private = ["save", "load"].contains(&name.as_str());
+    let info = if private && group.eq_ignore_ascii_case("world") {
+        GroupInfo::nowhere()
+    } else {
+        find_group(&door, &group).await?
+    };
     let prepared =
         upload.and_then(|mut upload| Ok((prepare(&name, &head.uri, &info, &mut upload)?, upload)));
-    let (action, upload) =
-        prepared.inspect_err(|_| door.host.send(Command::Refuse(door.rank, info.id)))?;
+    if prepared.is_err() && !private {
+        door.host.send(Command::Refuse(door.rank, info.id));
+    }
+    let (action, upload) = prepared?;
     let reply = match action {
         Action::Close => {
             door.host.send(Command::Close(door.rank, info.id));
@@ -90,6 +98,7 @@ pub async fn call(
     };
     Ok(match reply {
         Reply::Group(info) => describe(&door, &info),
+        Reply::Agreed(agreement) => Json(agreement).into_response(),
         Reply::Array { array, sender, data: Some(data) } => {
             upload.format.respond(&array, data, sender)
         }
@@ -136,6 +145,7 @@ fn prepare(name: &str, uri: &Uri, info: &GroupInfo, upload: &mut Upload) -> Resu
             to,
         })
     };
+    let key = || required("key", parameters.text("key").map(str::to_owned));
     let rearrange = |how| Operation::Move { how, array: given.clone(), out: None };
     let (tag, src) = (parameters.integer("tag")?.unwrap_or(0), parameters.rank("src", info.size)?);
     let operation = match name {
@@ -165,6 +175,12 @@ fn prepare(name: &str, uri: &Uri, info: &GroupInfo, upload: &mut Upload) -> Resu
             key: parameters.integer("key")?,
         },
         "barrier" => Operation::Barrier,
+        "agree" => {
+            required("flag", parameters.text("flag").filter(|flag| !flag.is_empty()))?;
+            Operation::Agree { flag: parameters.flag("flag")? }
+        }
+        "save" => Operation::Save { key: key()?, array: array() },
+        "load" => Operation::Load { key: key()?, array: None },
         "regroup" => Operation::Regroup,
         _ => return Ok(Action::Close),
     };

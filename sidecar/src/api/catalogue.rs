@@ -55,7 +55,10 @@ pub enum Gives {
     Array,
     /// At the root; others get nothing.
     RootsArray,
+    /// If there is one.
+    SavedArray,
     Group,
+    Agreement,
     Nothing,
 }
 
@@ -114,6 +117,12 @@ pub const CALLS: &[CallKind] = calls! {
         "Wait for all ranks";
     "split" Nothing -> Group, "color key label timeout",
         "A group for each color, ordered by key and then by rank";
+    "agree" Nothing -> Agreement, "flag! label timeout",
+        "The and of all flags, and the number of pods that wait for a regroup";
+    "save" Array -> Nothing, "key! dtype shape",
+        "Keep an array in the sidecar, for this pod and local rank";
+    "load" Nothing -> SavedArray, "key!",
+        "The array that was saved under this key";
     "regroup" Nothing -> Group, "timeout",
         "The world of a newer epoch";
     "close" Nothing -> Nothing, "",

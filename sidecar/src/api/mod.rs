@@ -108,7 +108,7 @@ impl Door {
     async fn submit(&self, group: GroupId, request: Request) -> Result<Reply, Fault> {
         let Request { operation, remarks, timeout, input } = request;
         let output = match operation {
-            Operation::Send { .. } => Output::Nothing,
+            Operation::Send { .. } | Operation::Save { .. } => Output::Nothing,
             _ => Output::Returned { limit_bytes: body::BODY_BYTES as u64 },
         };
         let id = CallId { client: new_client(), number: 0 };

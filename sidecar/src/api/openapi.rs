@@ -69,11 +69,14 @@ fn operation(call: &CallKind) -> Value {
     let parameters: Vec<_> = [reference("parameters", "group")].into_iter().chain(own).collect();
     let mut responses = json!({"default": reference("responses", "Problem")});
     match call.gives {
-        Gives::Array | Gives::RootsArray => responses["200"] = reference("responses", "Array"),
+        Gives::Agreement => responses["200"] = reference("responses", "Agreement"),
+        Gives::Array | Gives::RootsArray | Gives::SavedArray => {
+            responses["200"] = reference("responses", "Array")
+        }
         Gives::Group => responses["200"] = reference("responses", "Group"),
         Gives::Nothing => {}
     }
-    if call.gives != Gives::Array {
+    if !matches!(call.gives, Gives::Array | Gives::Agreement) {
         responses["204"] = response("This rank has no result", None);
     }
     let mut operation = json!({"operationId": call.name, "summary": call.summary, "parameters": parameters, "responses": responses});
@@ -120,6 +123,10 @@ fn parameter(name: &str, required: bool) -> Value {
         "from_axis" => ("The axis that is sharded now", integer),
         "to_axis" => ("The axis to shard", integer),
         "color" => ("Without one, this rank joins no group", integer),
+        "flag" => ("This rank's vote", json!({"type": "boolean"})),
+        "key" if required => {
+            ("The array's name", json!({"type": "string", "maxLength": limits::KEY_BYTES}))
+        }
         "key" => ("The order in the new group; the rank by default", integer),
         other => unreachable!("the parameter {other} has no description"),
     };
@@ -152,11 +159,11 @@ fn responses() -> Value {
         "Paceline-Shape": header("The result's lengths, with commas"),
         "Paceline-Sender": header("The rank that sent the message"),
     });
-    let statuses =
-        "400 for usage, 409 for a mismatch, 413 past a limit, 502 for a lost peer, 504 for a stall";
+    let statuses = "400 for usage, 409 for a mismatch, 410 if the job no longer needs this rank, 413 past a limit, 502 for a lost peer, 504 for a stall";
     json!({
         "Array": array,
         "Group": response("This rank's place in the group", Some(json!({"application/json": {"schema": reference("schemas", "Group")}}))),
+        "Agreement": response("The same on all ranks", Some(json!({"application/json": {"schema": reference("schemas", "Agreement")}}))),
         "Problem": response(statuses, Some(json!({problem::MEDIA_TYPE: {"schema": reference("schemas", "Problem")}}))),
     })
 }
@@ -173,6 +180,11 @@ fn schemas() -> Value {
             "type": "object",
             "required": ["rank", "size", "local_rank", "pod", "epoch"],
             "properties": {"id": text, "rank": integer, "size": integer, "local_rank": integer, "pod": integer, "epoch": integer},
+        },
+        "Agreement": {
+            "type": "object",
+            "required": ["agreed", "joiners"],
+            "properties": {"agreed": {"type": "boolean"}, "joiners": integer},
         },
         "Problem": {
             "type": "object",

@@ -48,6 +48,12 @@ struct Peer {
     failed_attempts: u32,
 }
 
+impl Peer {
+    fn broken(&self, pod: PodIndex, cause: &str) -> LinkEvent {
+        LinkEvent::Broken { pod, key: self.key, cause: cause.into() }
+    }
+}
+
 pub struct Lane {
     index: usize,
     socket: Socket,
@@ -132,7 +138,7 @@ impl Lane {
                 .and_then(|handle| self.connections.get_mut(&handle))
                 .into_iter()
                 .for_each(|c| c.close(Instant::now(), cause));
-            return self.events.push_back(LinkEvent::Broken(to, cause.into()));
+            return self.events.push_back(peer.broken(to, cause));
         }
         match peer.connection.and_then(|handle| self.connections.get_mut(&handle)) {
             Some(connection) => connection.dirty = true,
@@ -214,10 +220,8 @@ impl Lane {
             }
             Err(error) => {
                 peer.outbox = Outbox::default();
-                self.events.push_back(LinkEvent::Broken(
-                    pod,
-                    format!("cannot dial {}: {error}", peer.address),
-                ));
+                self.events
+                    .push_back(peer.broken(pod, &format!("cannot dial {}: {error}", peer.address)));
             }
         }
     }
@@ -294,7 +298,7 @@ impl Lane {
         if was_open {
             // The outbox may start in the middle of a frame.
             (peer.outbox, peer.failed_attempts) = (Outbox::default(), 0);
-            self.events.push_back(LinkEvent::Broken(pod, cause.into()));
+            self.events.push_back(peer.broken(pod, cause));
         } else if !peer.outbox.is_empty() {
             self.dials
                 .insert(pod, now + (REDIAL.0 * (1 << peer.failed_attempts.min(16))).min(REDIAL.1));

@@ -13,7 +13,7 @@ mod tests;
 
 use std::{
     io,
-    net::SocketAddr,
+    net::IpAddr,
     sync::Arc,
     thread::{self, JoinHandle},
     time::Instant,
@@ -21,10 +21,14 @@ use std::{
 
 use paceline_core::PodIndex;
 use paceline_identity::Identity;
-use paceline_protocol::{peer::Frame, roster::Roster};
+use paceline_protocol::{
+    peer::Frame,
+    roster::{PublicKey, Roster},
+};
 use rustix::event::{PollFd, PollFlags};
 
 use self::lane::Lane;
+pub use self::socket::route;
 use crate::queue::{self, Receiver, Sender};
 
 /// Frames that a lane's thread may be ahead of the host before it stops reading its socket.
@@ -34,7 +38,11 @@ const LANE_BACKLOG: usize = 256;
 pub enum LinkEvent {
     Frame(PodIndex, Frame),
     /// Frames to or from this pod may have been lost.
-    Broken(PodIndex, String),
+    Broken {
+        pod: PodIndex,
+        key: PublicKey,
+        cause: String,
+    },
 }
 
 enum Order {
@@ -52,9 +60,7 @@ pub struct Links {
 }
 
 impl Links {
-    /// Binds on the address that this machine would use to reach `toward`.
-    pub fn bind(toward: SocketAddr, lanes: usize, identity: &Identity) -> io::Result<Self> {
-        let address = socket::route(toward)?.source;
+    pub fn bind(address: IpAddr, lanes: usize, identity: &Identity) -> io::Result<Self> {
         let first = Lane::bind(address, 0, identity.clone())?;
         let (arrival_sender, arrivals) = queue::queue()?;
         let (mut ports, mut others) = (vec![first.port()], Vec::new());
@@ -97,7 +103,11 @@ impl Links {
     }
 
     pub fn next_event(&mut self) -> Option<LinkEvent> {
-        self.first.next_event().or_else(|| self.arrivals.take())
+        // Another lane may still speak of a pod whose index has passed to its replacement.
+        let key_of = |pod| Some(self.roster.as_ref()?.member(pod)?.key);
+        let is_stale = |event: &LinkEvent| matches!(event, LinkEvent::Broken { pod, key, .. } if key_of(*pod) != Some(*key));
+        std::iter::from_fn(|| self.first.next_event().or_else(|| self.arrivals.take()))
+            .find(|event| !is_stale(event))
     }
 
     /// Sends what is due. Returns true if anything was.

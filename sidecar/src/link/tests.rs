@@ -22,7 +22,7 @@ struct Pod {
 
 fn pod(index: u32, lanes: usize) -> Pod {
     let identity = Identity::generate().unwrap();
-    let links = Links::bind((Ipv4Addr::LOCALHOST, 1).into(), lanes, &identity).unwrap();
+    let links = Links::bind(Ipv4Addr::LOCALHOST.into(), lanes, &identity).unwrap();
     let (name, node, address) = (index.to_string(), "here".into(), Ipv4Addr::LOCALHOST.into());
     let member = Member {
         index: PodIndex(index),
@@ -37,7 +37,7 @@ fn pod(index: u32, lanes: usize) -> Pod {
 
 fn roster(pods: &[&Pod]) -> Arc<Roster> {
     let members = pods.iter().map(|pod| pod.member.clone()).collect();
-    Arc::new(Roster { epoch: Epoch(1), ranks_per_pod: 1, members })
+    Arc::new(Roster { epoch: Epoch(1), ranks_per_pod: 1, restarts: 0, members })
 }
 
 fn heartbeat() -> Frame {
@@ -60,7 +60,7 @@ fn drive_until(pods: &mut [&mut Pod], done: impl Fn(&[&mut Pod]) -> bool) {
             while let Some(event) = pod.links.next_event() {
                 match event {
                     LinkEvent::Frame(from, frame) => pod.frames.push((from, frame)),
-                    LinkEvent::Broken(from, cause) => pod.broken.push((from, cause)),
+                    LinkEvent::Broken { pod: from, cause, .. } => pod.broken.push((from, cause)),
                 }
             }
         }

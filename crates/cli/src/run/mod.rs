@@ -2,31 +2,27 @@
 //! launcher; the sidecars are real processes that speak real QUIC.
 
 mod pod;
+mod supervisor;
 mod tokens;
 
 use std::{
-    ffi::OsString, fs, net::IpAddr, os::unix::fs::PermissionsExt, path::Path, process::ExitCode,
-    time::Duration,
+    convert::Infallible, ffi::OsString, fs, net::IpAddr, os::unix::fs::PermissionsExt, path::Path,
+    process::ExitCode, sync::Arc, time::Duration,
 };
 
 use anyhow::{Context, ensure};
 use clap::value_parser;
-use paceline_coordinator::{Job, Shape};
-use paceline_core::PodIndex;
+use paceline_coordinator::{Job, Membership, Shape, Spares};
+use paceline_core::{PodIndex, check_groups, unit_pods};
 use paceline_identity::Identity;
-use paceline_protocol::{LocalRank, launch::rank_socket, limits};
-use rustix::process::Signal;
-use tokio::{net::TcpListener, sync::mpsc};
+use paceline_protocol::{Epoch, LocalRank, launch::rank_socket, limits};
+use tokio::net::TcpListener;
 use tracing::level_filters::LevelFilter;
 
-use self::{
-    pod::{Pod, Report},
-    tokens::Tokens,
-};
+use self::{pod::Pod, supervisor::Supervisor, tokens::Tokens};
 use crate::{
     children::{Children, stop_signals},
-    launcher::{Failure, Launcher, Order},
-    output::say,
+    launcher::Launcher,
     sidecar,
 };
 
@@ -39,6 +35,11 @@ pub struct Args {
     /// Go on without failed pods while this many remain
     #[arg(long, value_name = "M", value_parser = value_parser!(u32).range(1..))]
     min_pods: Option<u32>,
+
+    /// Start a failed rank again beside its sidecar, this many times in all. Ranks that fail
+    /// together use one restart
+    #[arg(long, value_name = "R", default_value_t = 0)]
+    max_restarts: u32,
 
     /// How long the other ranks have to end after one has failed
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = crate::seconds)]
@@ -67,9 +68,16 @@ impl Args {
         let min_pods = self.min_pods.unwrap_or(pods);
         ensure!(min_pods <= pods, "--min-pods is {min_pods}, but the job has only {pods} pods");
         ensure!(pods * ranks_per_pod <= limits::RANKS, "a job has at most {} ranks", limits::RANKS);
-        self.job.check()?;
-        self.job.groups.iter().try_for_each(|group| group.over(pods * ranks_per_pod).map(drop))?;
-        Ok(Shape { pods, ranks_per_pod, min_pods })
+        check_groups(&self.job.groups, pods * ranks_per_pod)?;
+        let unit_pods = unit_pods(&self.job.groups, ranks_per_pod);
+        Ok(Shape {
+            pods,
+            ranks_per_pod,
+            min_pods,
+            unit_pods,
+            max_restarts: self.max_restarts,
+            spares: Spares::Never,
+        })
     }
 
     fn wrapped(
@@ -93,40 +101,28 @@ pub async fn run(args: Args, log: LevelFilter) -> anyhow::Result<ExitCode> {
         .permissions(private)
         .tempdir()
         .context("cannot make a folder for the sockets")?;
+    let job = Job::new(Membership::new(shape, Epoch(0)));
+    let pods = prepare(&args, log, folder.path(), &job).await?;
     let (children, sweeper) = Children::new()?;
-    let (sender, reports) = mpsc::unbounded_channel();
-    let mut job = Supervisor {
-        shape,
-        pods: Vec::new(),
-        failures: Vec::new(),
-        pod_failure: None,
-        signal: None,
-    };
-
-    let started = start(&args, log, folder.path(), &children, &sender, &mut job.pods).await;
-    if started.is_err() {
-        job.order_all(Order::WindDown);
-    }
-    drop(children);
-    job.watch(reports, signals).await;
-    job.pods.iter().for_each(Pod::kill_sidecar);
+    let code = Supervisor::start(pods, shape.min_pods, &job, children).watch(signals).await;
     sweeper.sweep().await;
-    started.map(|()| job.conclude())
+    Ok(code)
 }
 
-async fn start(
+/// Starts the coordinator, and makes each pod's folder and commands.
+async fn prepare(
     args: &Args,
     log: LevelFilter,
     folder: &Path,
-    children: &Children,
-    reports: &mpsc::UnboundedSender<(PodIndex, Report)>,
-    pods: &mut Vec<Pod>,
-) -> anyhow::Result<()> {
+    job: &Arc<Job>,
+) -> anyhow::Result<Vec<Pod>> {
     let listener = TcpListener::bind((args.bind, 0))
         .await
         .with_context(|| format!("cannot listen on {}", args.bind))?;
-    let (coordinator, identity, job) =
-        (listener.local_addr()?, Identity::generate()?, Job::new(args.shape()?));
+    let (coordinator, identity, driven) =
+        (listener.local_addr()?, Identity::generate()?, job.clone());
+    // This coordinator is the only one that the job will have, so rosters need no store.
+    tokio::spawn(async move { driven.drive(|_| async { Ok::<_, Infallible>(()) }).await });
     let (coordinator_key, tokens) = (identity.public_key(), Tokens::new(job.clone(), args.pods)?);
     let secrets = tokens.secrets.clone();
     tokio::spawn(paceline_coordinator::serve(listener, identity, tokens));
@@ -136,6 +132,7 @@ async fn start(
     let defaults = if crowded { vec![("OMP_NUM_THREADS", "1")] } else { Vec::new() };
     let program = [std::env::current_exe()?.into(), format!("--log={log}").into()];
 
+    let mut pods = Vec::new();
     for (index, secret) in (0..).map(PodIndex).zip(secrets) {
         let sockets = folder.join(index.to_string());
         let longest = rank_socket(&sockets, LocalRank(limits::RANKS_PER_POD));
@@ -152,6 +149,8 @@ async fn start(
             coordinator,
             coordinator_key,
             token_file,
+            address: None,
+            install: false,
             job: args.job.clone(),
         };
         let sidecar =
@@ -163,93 +162,7 @@ async fn start(
             master_port,
             defaults: defaults.clone(),
         };
-        let pod = Pod::start(index, &sidecar, launcher, children, &job, reports);
-        pods.push(pod.with_context(|| format!("cannot start {:?}", sidecar[0]))?);
+        pods.push(Pod { index, sidecar, launcher });
     }
-    Ok(())
-}
-
-struct Supervisor {
-    shape: Shape,
-    pods: Vec<Pod>,
-    failures: Vec<Failure>,
-    /// Set if a pod was lost before any rank failed.
-    pod_failure: Option<String>,
-    signal: Option<Signal>,
-}
-
-impl Supervisor {
-    fn order_all(&self, order: Order) {
-        self.pods.iter().for_each(|pod| pod.order(order));
-    }
-
-    fn healthy(&self) -> u32 {
-        self.pods.iter().filter(|pod| !pod.failed).count() as u32
-    }
-
-    async fn watch(
-        &mut self,
-        mut reports: mpsc::UnboundedReceiver<(PodIndex, Report)>,
-        mut signals: mpsc::Receiver<Signal>,
-    ) {
-        while !self.pods.iter().all(|pod| pod.ended) {
-            tokio::select! {
-                Some((index, report)) = reports.recv() => self.note(index, report),
-                Some(signal) = signals.recv() => {
-                    // A second Ctrl-C does not wait.
-                    self.order_all(Order::Forward(if self.signal.is_some() { Signal::KILL } else { signal }));
-                    self.order_all(Order::WindDown);
-                    self.signal.get_or_insert(signal);
-                }
-            }
-        }
-    }
-
-    fn note(&mut self, index: PodIndex, report: Report) {
-        let pod = &mut self.pods[index.0 as usize];
-        let reason = match report {
-            Report::Ended => return pod.ended = true,
-            Report::RankFailed(failure) => {
-                let reason = format!("rank {} {}", failure.rank, failure.ending);
-                self.failures.push(failure);
-                reason
-            }
-            Report::PodFailed(reason) => {
-                if self.failures.is_empty() {
-                    self.pod_failure.get_or_insert(format!("pod {index} failed first: {reason}"));
-                }
-                reason
-            }
-        };
-        pod.order(Order::WindDown);
-        if std::mem::replace(&mut pod.failed, true) {
-            return;
-        }
-        if self.healthy() < self.shape.min_pods {
-            self.order_all(Order::WindDown);
-        } else if self.signal.is_none() {
-            say(format_args!(
-                "pod {index} failed: {reason}; the job may go on with {} pods",
-                self.healthy()
-            ));
-        }
-    }
-
-    fn conclude(&self) -> ExitCode {
-        if let Some(signal) = self.signal {
-            say(format_args!("stopped by signal {}", signal.as_raw()));
-            return ExitCode::from(128 + signal.as_raw() as u8);
-        }
-        match (&self.pod_failure, Failure::first(&self.failures)) {
-            _ if self.healthy() >= self.shape.min_pods => ExitCode::SUCCESS,
-            (None, Some(failure)) => {
-                say(failure);
-                failure.exit_code()
-            }
-            (reason, _) => {
-                reason.iter().for_each(say);
-                ExitCode::FAILURE
-            }
-        }
-    }
+    Ok(pods)
 }

@@ -3,8 +3,9 @@
 
 use std::{net::IpAddr, sync::Arc};
 
-use paceline_coordinator::{Admission, Authenticator, Job};
+use paceline_coordinator::{Admission, Authenticator, Denial, Job};
 use paceline_core::PodIndex;
+use paceline_protocol::roster::PublicKey;
 use ring::rand::{SecureRandom, SystemRandom};
 use subtle::ConstantTimeEq;
 
@@ -27,10 +28,13 @@ impl Tokens {
 }
 
 impl Authenticator for Tokens {
-    async fn admit(&self, token: &str, from: IpAddr) -> Result<Admission, String> {
+    async fn admit(&self, token: &str, _: PublicKey, from: IpAddr) -> Result<Admission, Denial> {
         let is_token = |secret: &String| secret.as_bytes().ct_eq(token.as_bytes()).into();
-        let index =
-            self.secrets.iter().position(is_token).ok_or("its token is not one of this job's")?;
+        let index = self
+            .secrets
+            .iter()
+            .position(is_token)
+            .ok_or_else(|| Denial::Refused("its token is not one of this job's".into()))?;
         let node = rustix::system::uname().nodename().to_string_lossy().into_owned();
         Ok(Admission {
             job: self.job.clone(),

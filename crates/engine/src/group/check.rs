@@ -7,7 +7,7 @@
 use bytes::Bytes;
 use paceline_core::{ArraySpec, Method, PodIndex, RankSet, Reduction};
 use paceline_protocol::{
-    Movement, Operation, Seq, limits,
+    Agreement, Movement, Operation, Seq, limits,
     peer::{GroupBody, Note, SharedArguments, Signature, Summary},
 };
 
@@ -64,6 +64,14 @@ impl Check {
                 }
                 Operation::Split { color, key } => {
                     (SharedArguments::Split, Some(Note::Color { color, key }))
+                }
+                Operation::Agree { flag } => {
+                    let joiners = if open.rank == calls[0].rank { cx.joiners } else { 0 };
+                    let vote = Agreement { agreed: flag, joiners };
+                    (
+                        SharedArguments::Agree,
+                        (vote != Agreement::UNANIMOUS).then_some(Note::Vote(vote)),
+                    )
                 }
                 other => unreachable!("{other} is no collective"),
             };

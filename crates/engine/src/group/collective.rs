@@ -157,6 +157,9 @@ impl Collective {
                 self.phase = Phase::Moving(outputs, Box::new(transfer));
                 return Advance::Moved;
             }
+            Plan::Agreed(agreement) => {
+                self.calls.drain(..).for_each(|open| cx.finish(open, Ok(Reply::Agreed(agreement))));
+            }
             Plan::Split(colors) => {
                 let here = |rank: &_| members.placement.pod_of(*rank) == cx.pod;
                 let children: Vec<Members> = (colors

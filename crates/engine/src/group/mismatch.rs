@@ -100,6 +100,7 @@ fn show(signature: &Signature) -> String {
             format!("{}({})", how.name(), list(array.into_iter().chain(how.arguments())))
         }
         SharedArguments::Split => "split()".into(),
+        SharedArguments::Agree => "agree()".into(),
     };
     format!("{call}{}", signature.remarks)
 }

@@ -8,7 +8,7 @@ use paceline_core::{
     schedule::{self, Steps, TILE_BYTES},
 };
 use paceline_protocol::{
-    Fault, FaultKind, Misfit, Movement, Resolved, Seq, Target,
+    Agreement, Fault, FaultKind, Misfit, Movement, Resolved, Seq, Target,
     peer::{Note, SharedArguments, Summary},
 };
 use smallvec::SmallVec;
@@ -27,6 +27,7 @@ pub enum Plan {
     Run(Results<ArraySpec>, Reduction, Steps),
     /// The ranks of each color, in their new order.
     Split(BTreeMap<i64, Vec<Rank>>),
+    Agreed(Agreement),
 }
 
 struct Planner<'a> {
@@ -53,6 +54,7 @@ pub fn plan(members: &Members, pod: PodIndex, seq: Seq, summary: Summary) -> Res
             planner.rearrange(&how, template).transpose().map_err(Trouble::Common)?
         }
         SharedArguments::Split => planner.split(),
+        SharedArguments::Agree => planner.agree(),
     };
     // Which pod started the nonsense cannot be known, so the last to pass it on is named.
     let informant = members.check_pattern.last().and_then(|step| step.receive).unwrap_or(pod);
@@ -205,6 +207,14 @@ impl Planner<'_> {
             self.members.roster.describe(&at_fault)
         );
         Fault::new(FaultKind::Mismatch, at_fault, detail)
+    }
+
+    fn agree(&self) -> Option<Plan> {
+        let count = |all: Agreement, (_, note): &(Rank, Note)| match note {
+            Note::Vote(vote) => Some(all.and(*vote)),
+            _ => None,
+        };
+        self.notes.iter().try_fold(Agreement::UNANIMOUS, count).map(Plan::Agreed)
     }
 
     fn split(&self) -> Option<Plan> {

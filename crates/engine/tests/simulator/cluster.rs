@@ -1,344 +1,321 @@
-//! A whole job in one thread: real engines, with made-up links, clients and time.
-//!
-//! Everything that happens later is an entry in one queue, with a delay drawn from the seed. Each
-//! channel of each link keeps its order, and nothing else does. Frames pass through the real codec.
+//! A whole job in one thread: real engines and the real coordinator's decisions, with made-up links,
+//! clients and time. Frames pass through the real codec.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use paceline_core::{PodIndex, schedule::TILE_BYTES};
-use paceline_engine::{Call, CallId, ClientId, Config, Engine, Event, Input, Memory, Output};
+use paceline_coordinator::{Shape, Spares};
+use paceline_core::PodIndex;
+use paceline_engine::{ClientId, Config, Engine, Event};
 use paceline_protocol::{
-    Epoch, Fault, GroupId, LocalRank, Operation, Reply, Target,
-    launch::Ending,
-    limits::INLINE_BYTES,
+    Epoch, Fault, LocalRank, Reply,
+    launch::{Direction, Ending},
     peer::{Decoder, Frame, PREAMBLE},
     roster::{Member, PublicKey, Roster},
-    session::{Direction, Shared, TileCopy, WINDOW_BYTES},
 };
-use rand::{RngExt, SeedableRng, rngs::StdRng};
+use rand::{SeedableRng, rngs::StdRng};
+
+use crate::{
+    calls::{Block, Made, Ticket},
+    control::{Control, Message, Stream},
+    network::{Channel, Host, Network, delay},
+};
 
 const LANES: usize = 3;
-/// More than any scenario needs, so that a livelock fails instead of hanging.
-const STEP_LIMIT: u64 = 2_000_000;
+/// More than any scenario needs at one instant, so that a livelock fails instead of hanging.
+const STEPS_AN_INSTANT: u64 = 2_000_000;
 
-#[derive(Clone)]
-struct Block(Arc<Shared>);
-
-impl Block {
-    fn new(bytes: usize) -> Self {
-        Self(Arc::new(Shared::create(bytes).expect("memory").0))
-    }
-}
-
-impl Memory for Block {
-    fn bytes(&self) -> usize {
-        self.0.bytes()
-    }
-
-    fn read(&self, offset: usize, len: usize) -> &[u8] {
-        self.0.read(offset, len)
-    }
-
-    fn write(&mut self, offset: usize, data: &[u8]) {
-        self.0.write(offset, data);
-    }
-}
-
-/// A call that a rank has made.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket(u64);
-
-struct Made {
-    rank: usize,
-    input: Vec<u8>,
-    output: Vec<u8>,
-    shared_output: Option<Block>,
-    result: Option<Result<Reply, Fault>>,
-}
-
-enum Happening {
-    Roster(usize, Arc<Roster>),
-    Frame(usize, usize, Vec<u8>),
-    Submit(usize, Box<Call>),
-    /// The client acts on one of the engine's events.
+pub enum Happening {
+    /// On the connection with this number. Without bytes, it says that the connection was closed.
+    Frame {
+        from: Host,
+        to: Host,
+        connection: u64,
+        bytes: Option<Vec<u8>>,
+    },
+    Act(Host, Box<dyn FnOnce(&mut Engine)>),
+    /// A rank acts on one of the engine's events.
     Notice(usize, Event),
-    Exit(usize, Ending),
-    Work(usize),
+    Tick(Host),
+    Control(Message),
 }
 
-/// What keeps its order: a link's channel, or one direction between a rank and its sidecar.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Channel {
-    Link(usize, usize, Option<usize>),
-    ToSidecar(usize),
-    ToClient(usize),
+pub struct Pod {
+    pub member: Member,
+    pub engine: Engine,
+    /// The roster that its links follow, if it is on it.
+    pub peers: Option<Arc<Roster>>,
+    pub stream: Stream,
+    pub is_paused: bool,
+    pub is_dead: bool,
+    next_tick: Option<Instant>,
 }
 
 pub struct Cluster {
     pub rng: StdRng,
     pub ranks_per_pod: usize,
-    pub engines: Vec<Engine>,
+    pub pods: Vec<Pod>,
+    pub control: Control,
+    pub network: Network<Happening>,
     /// These ranks have stopped acting on notices.
     pub frozen: BTreeSet<usize>,
-    /// Frames to and from these pods vanish.
-    pub cut_off: BTreeSet<usize>,
     pub now: Instant,
     pub tile_bytes_sent: usize,
-    queue: BTreeMap<(Instant, u64), Happening>,
-    channel_ends: BTreeMap<Channel, Instant>,
-    windows: Vec<Block>,
-    calls: Vec<Made>,
-    counter: u64,
+    /// What the launchers have been told.
+    pub directions: VecDeque<(Host, Direction)>,
+    /// The epoch that a rank's calls name, if any.
+    pub epochs: BTreeMap<usize, Epoch>,
+    pub windows: BTreeMap<usize, Block>,
+    pub calls: BTreeMap<Ticket, Made>,
+    pub results: BTreeMap<Ticket, (usize, Result<Reply, Fault>)>,
+    pub tickets: u64,
+    connections: BTreeMap<(Host, Host), u64>,
+    steps_this_instant: u64,
+}
+
+pub fn host_of(member: &Member) -> Host {
+    member.name.parse().expect("a pod's name is its number")
 }
 
 impl Cluster {
     pub fn new(seed: u64, pods: usize, ranks_per_pod: usize) -> Self {
-        let now = Instant::now();
-        let (timeout, peer_timeout) = (Duration::from_secs(600), Duration::from_secs(5));
-        let config = Config { ranks_per_pod: ranks_per_pod as u32, timeout, peer_timeout };
-        let mut engines: Vec<_> = (0..pods).map(|_| Engine::new(config.clone(), now)).collect();
-        let windows: Vec<_> = (0..pods * ranks_per_pod).map(|_| Block::new(WINDOW_BYTES)).collect();
-        for (rank, window) in windows.iter().enumerate() {
-            engines[rank / ranks_per_pod]
-                .open_client(ClientId(rank as u64), Box::new(window.clone()));
-        }
-        let (frozen, cut_off, queue, channel_ends, calls) = Default::default();
-        let rng = StdRng::seed_from_u64(seed);
+        let (pods, ranks_per_pod) = (pods as u32, ranks_per_pod as u32);
+        Self::of(
+            seed,
+            Shape {
+                pods,
+                ranks_per_pod,
+                min_pods: 1,
+                unit_pods: 1,
+                max_restarts: 0,
+                spares: Spares::Never,
+            },
+        )
+    }
+
+    pub fn of(seed: u64, shape: Shape) -> Self {
+        let (pods, frozen, tile_bytes_sent, directions, epochs, windows) = Default::default();
+        let (calls, results, tickets, connections, steps_this_instant) = Default::default();
+        let (rng, now, ranks_per_pod) =
+            (StdRng::seed_from_u64(seed), Instant::now(), shape.ranks_per_pod as usize);
+        let (control, network) = (Control::new(shape), Network::new());
         let mut cluster = Self {
             rng,
             ranks_per_pod,
-            engines,
+            pods,
+            control,
+            network,
             frozen,
-            cut_off,
             now,
-            tile_bytes_sent: 0,
-            queue,
-            channel_ends,
+            tile_bytes_sent,
+            directions,
+            epochs,
             windows,
             calls,
-            counter: 0,
+            results,
+            tickets,
+            connections,
+            steps_this_instant,
         };
-        cluster.announce(1, &(0..pods).collect::<Vec<_>>());
+        (0..shape.pods).for_each(|index| _ = cluster.add_pod(PodIndex(index)));
+        cluster.network.push(now, None, Happening::Control(Message::Connect));
         cluster
     }
 
-    pub fn size(&self) -> usize {
-        self.windows.len()
-    }
-
-    /// Plays the coordinator. Each pod gets the roster at another time.
-    pub fn announce(&mut self, epoch: u64, pods: &[usize]) {
-        let member = |&pod: &usize| Member {
-            index: PodIndex(pod as u32),
-            name: pod.to_string(),
-            node: "simulator".into(),
-            address: [127, 0, 0, 1].into(),
-            ports: vec![],
-            key: PublicKey([0; 32]),
-        };
-        let members = pods.iter().map(member).collect();
-        let roster = Arc::new(Roster {
-            epoch: Epoch(epoch),
+    pub fn add_pod(&mut self, index: PodIndex) -> Host {
+        let (host, mut key) = (self.pods.len(), [0; 32]);
+        key[..8].copy_from_slice(&(host as u64).to_be_bytes());
+        let (name, node, address) = (host.to_string(), "simulator".into(), [127, 0, 0, 1].into());
+        let member = Member { index, name, node, address, ports: vec![], key: PublicKey(key) };
+        let (timeout, peer_timeout) = (Duration::from_secs(600), Duration::from_secs(5));
+        let config = Config {
             ranks_per_pod: self.ranks_per_pod as u32,
-            members,
-        });
-        pods.iter().for_each(|pod| self.later(None, Happening::Roster(*pod, roster.clone())));
-    }
-
-    /// Mostly microseconds, and now and then up to 50 ms.
-    fn later(&mut self, channel: Option<Channel>, happening: Happening) {
-        let most_us = if self.rng.random_ratio(1, 20) { 50_000 } else { 300 };
-        let mut at = self.now + Duration::from_micros(self.rng.random_range(0..most_us));
-        if let Some(end) = channel.map(|channel| self.channel_ends.entry(channel).or_insert(at)) {
-            at = at.max(*end);
-            *end = at;
-        }
-        self.counter += 1;
-        self.queue.insert((at, self.counter), happening);
-    }
-
-    /// Ranks are numbered as in the first epoch. Arrays travel in any of the ways that they can.
-    pub fn call(
-        &mut self,
-        rank: usize,
-        group: GroupId,
-        operation: Operation,
-        input: Option<Vec<u8>>,
-        timeout: Option<Duration>,
-    ) -> Ticket {
-        let shared = self.rng.random_ratio(1, 3);
-        let known_output = match &operation {
-            Operation::Reduce { to: Target::All, .. }
-            | Operation::Broadcast { .. }
-            | Operation::Recv { .. } => operation.array(),
-            Operation::Move { out, .. } => out.as_ref(),
-            _ => None,
-        };
-        let shared_output =
-            known_output.filter(|_| shared).map(|array| Block::new(array.bytes() as usize));
-        let call = Call {
-            id: CallId { client: ClientId(rank as u64), number: self.calls.len() as u64 },
-            local_rank: LocalRank((rank % self.ranks_per_pod) as u32),
-            epoch: None,
-            group,
-            remarks: Default::default(),
             timeout,
-            input: match &input {
-                None => Input::Nothing,
-                Some(data) if shared => {
-                    let in_place = shared_output.clone().filter(|_| operation.works_in_place());
-                    let mut block = in_place.unwrap_or_else(|| Block::new(data.len()));
-                    block.write(0, data);
-                    Input::Shared(Box::new(block))
-                }
-                Some(data) if data.len() as u64 <= INLINE_BYTES => {
-                    Input::Owned(data.clone().into())
-                }
-                Some(_) => Input::Streamed,
-            },
-            output: match &shared_output {
-                Some(block) => Output::Shared(Box::new(block.clone())),
-                None if matches!(operation, Operation::Send { .. }) => Output::Nothing,
-                None => Output::Streamed,
-            },
-            operation,
+            peer_timeout,
+            max_saved_bytes: 0,
         };
-        self.calls.push(Made {
-            rank,
-            input: input.unwrap_or_default(),
-            output: vec![],
-            shared_output,
-            result: None,
+        let (peers, stream, is_paused, is_dead, next_tick) = Default::default();
+        self.pods.push(Pod {
+            member,
+            engine: Engine::new(config, self.now),
+            peers,
+            stream,
+            is_paused,
+            is_dead,
+            next_tick,
         });
-        self.later(Some(Channel::ToSidecar(rank)), Happening::Submit(rank, Box::new(call)));
-        Ticket(self.calls.len() as u64 - 1)
+        self.act(host, Engine::attach_launcher);
+        host
+    }
+
+    pub fn size(&self) -> usize {
+        self.pods.len() * self.ranks_per_pod
+    }
+
+    pub fn later(&mut self, channel: Channel, happening: Happening) {
+        let at = self.now + delay(&mut self.rng);
+        self.network.push(at, Some(channel), happening);
     }
 
     pub fn exit(&mut self, rank: usize, ending: Ending) {
-        self.frozen.insert(rank);
-        self.later(Some(Channel::ToSidecar(rank)), Happening::Exit(rank, ending));
-    }
-
-    /// Runs the job until this call has finished. An array's bytes are always in the reply.
-    pub fn wait(&mut self, ticket: Ticket) -> Result<Reply, Fault> {
-        assert!(
-            !self.frozen.contains(&self.calls[ticket.0 as usize].rank),
-            "a frozen rank hears nothing"
+        self.calls.retain(|_, made| made.rank != rank);
+        self.results.retain(|_, (other, _)| *other != rank);
+        self.windows.remove(&rank);
+        self.epochs.remove(&rank);
+        let local = LocalRank((rank % self.ranks_per_pod) as u32);
+        let end = move |engine: &mut Engine| {
+            engine.end_rank(local, &ending);
+            engine.close_client(ClientId(rank as u64));
+        };
+        self.later(
+            Channel::ToSidecar(rank),
+            Happening::Act(rank / self.ranks_per_pod, Box::new(end)),
         );
-        for _ in 0..STEP_LIMIT {
-            if let Some(result) = self.calls[ticket.0 as usize].result.take() {
-                return result;
-            }
-            self.step();
-        }
-        panic!("the job makes no progress");
     }
 
     pub fn run_for(&mut self, time: Duration) {
         let end = self.now + time;
-        while self.now < end {
-            self.step();
-        }
+        while self.step(end) {}
     }
 
-    fn step(&mut self) {
-        let (tick, pod) = self.engines.iter().map(Engine::next_tick).zip(0..).min().expect("a pod");
-        let Some(entry) = self.queue.first_entry().filter(|entry| entry.key().0 <= tick) else {
-            self.now = self.now.max(tick);
-            return self.act(pod, |_| ());
-        };
-        let ((at, _), happening) = entry.remove_entry();
-        self.now = self.now.max(at);
-        let local = |rank: usize| {
-            (rank / self.ranks_per_pod, LocalRank((rank % self.ranks_per_pod) as u32))
-        };
-        match happening {
-            Happening::Roster(pod, roster) => {
-                self.act(pod, |engine| engine.set_roster(roster, PodIndex(pod as u32)))
+    /// Lets whatever waited for a fault to end go on.
+    pub fn resume(&mut self) {
+        self.network.retry(|_| true);
+        (0..self.pods.len()).for_each(|host| self.act(host, |_| ()));
+    }
+
+    /// Returns false, with the clock at `end`, if nothing happens before then.
+    pub fn step(&mut self, end: Instant) -> bool {
+        let (pods, frozen, ranks_per_pod) = (&self.pods, &self.frozen, self.ranks_per_pod);
+        let connections = &self.connections;
+        let takes = |happening: &Happening| match happening {
+            Happening::Frame { from, to, connection, .. } => {
+                let is_lost = pods[*to].is_dead || *connection != connections[&pair(*from, *to)];
+                is_lost || (!pods[*to].is_paused && pods[*to].trusts(&pods[*from].member))
             }
-            Happening::Frame(from, to, _)
-                if self.cut_off.contains(&from) || self.cut_off.contains(&to) => {}
-            Happening::Frame(from, to, bytes) => {
+            Happening::Notice(rank, _) => {
+                !frozen.contains(rank) && !pods[rank / ranks_per_pod].is_paused
+            }
+            Happening::Act(host, _) | Happening::Control(Message::Down(host, ..)) => {
+                !pods[*host].is_paused
+            }
+            Happening::Tick(_) | Happening::Control(_) => true,
+        };
+        let Some((at, happening)) = self.network.pop(end, takes) else {
+            self.now = self.now.max(end);
+            return false;
+        };
+        self.steps_this_instant = if at > self.now { 0 } else { self.steps_this_instant + 1 };
+        assert!(self.steps_this_instant < STEPS_AN_INSTANT, "time stands still");
+        self.now = self.now.max(at);
+        match happening {
+            Happening::Frame { from, to, connection, .. }
+                if connection != self.connections[&pair(from, to)] => {}
+            Happening::Frame { from, to, bytes: Some(bytes), .. } => {
                 let frame =
                     Decoder::default().next(&mut &bytes[..]).ok().flatten().expect("a whole frame");
                 self.inject(from, to, frame);
             }
-            Happening::Submit(rank, call) => self.act(local(rank).0, |engine| engine.submit(*call)),
-            Happening::Notice(rank, _) if self.frozen.contains(&rank) => {}
-            Happening::Notice(rank, event) => self.notice(rank, event),
-            Happening::Exit(rank, ending) => {
-                let (pod, local) = local(rank);
-                self.act(pod, |engine| drop(engine.end_rank(local, &ending)));
+            Happening::Frame { from, to, bytes: None, .. } => {
+                let index = self.pods[from].member.index;
+                self.act(to, |engine| engine.lose_pod(index, "its connection ended"));
             }
-            Happening::Work(pod) => self.act(pod, |_| ()),
+            Happening::Act(host, action) => self.act(host, action),
+            Happening::Notice(_, event) => self.notice(event),
+            Happening::Tick(host) if self.pods[host].next_tick == Some(at) => {
+                self.pods[host].next_tick = None;
+                self.act(host, |_| ());
+            }
+            Happening::Tick(_) => {}
+            Happening::Control(message) => self.control(message),
         }
+        true
     }
 
-    pub fn inject(&mut self, from: usize, to: usize, frame: Frame) {
-        self.act(to, |engine| engine.receive(PodIndex(from as u32), frame));
+    pub fn inject(&mut self, from: Host, to: Host, frame: Frame) {
+        let index = self.pods[from].member.index;
+        self.act(to, |engine| engine.receive(index, frame));
     }
 
-    pub fn act(&mut self, pod: usize, action: impl FnOnce(&mut Engine)) {
-        self.engines[pod].tick(self.now);
-        action(&mut self.engines[pod]);
-        if self.engines[pod].work() {
-            self.later(None, Happening::Work(pod));
+    /// As in the sidecar, a pod closes its connections to pods that are not its peers any more.
+    pub fn set_roster(&mut self, host: Host, roster: Arc<Roster>) {
+        let pod = &mut self.pods[host];
+        let index =
+            Some(pod.member.index).filter(|index| roster.member(*index) == Some(&pod.member));
+        let before = std::mem::replace(&mut pod.peers, index.map(|_| roster.clone()));
+        for member in before.iter().flat_map(|roster| &roster.members) {
+            let other = host_of(member);
+            if !self.pods[host].trusts(member)
+                && let Some(connection) = self.connections.get_mut(&pair(host, other))
+            {
+                *connection += 1;
+                if self.pods[other].trusts(&self.pods[host].member) {
+                    self.send(host, other, None, None);
+                }
+            }
         }
-        while let Some(event) = self.engines[pod].poll() {
+        self.network.retry(|channel| matches!(channel, Channel::Link(_, to, _) if *to == host));
+        self.act(host, |engine| engine.set_roster(roster, index));
+    }
+
+    fn send(&mut self, from: Host, to: Host, lane: Option<usize>, bytes: Option<Vec<u8>>) {
+        let connection = *self.connections.entry(pair(from, to)).or_default();
+        self.later(Channel::Link(from, to, lane), Happening::Frame { from, to, connection, bytes });
+    }
+
+    pub fn act(&mut self, host: Host, action: impl FnOnce(&mut Engine)) {
+        let pod = &mut self.pods[host];
+        if pod.is_dead || pod.is_paused {
+            return;
+        }
+        pod.engine.tick(self.now);
+        action(&mut pod.engine);
+        let soon = pod.engine.work().then(|| self.now + delay(&mut self.rng));
+        let tick = soon.unwrap_or(pod.engine.next_tick());
+        if pod.next_tick.is_none_or(|planned| tick < planned) {
+            pod.next_tick = Some(tick);
+            self.network.push(tick, None, Happening::Tick(host));
+        }
+        while let Some(event) = self.pods[host].engine.poll() {
             match event {
-                Event::Send(PodIndex(to), frame) => {
+                Event::Send(to, frame) => {
+                    let Some(to) = self.pods[host]
+                        .peers
+                        .as_ref()
+                        .and_then(|roster| roster.member(to))
+                        .map(host_of)
+                    else {
+                        continue;
+                    };
                     let mut bytes = PREAMBLE.to_vec();
                     frame.encode_head(&mut bytes);
                     bytes.extend_from_slice(&frame.payload);
                     self.tile_bytes_sent += frame.payload.len();
-                    let channel = Channel::Link(pod, to as usize, frame.lane(LANES));
-                    self.later(Some(channel), Happening::Frame(pod, to as usize, bytes));
+                    self.send(host, to, frame.lane(LANES), Some(bytes));
                 }
                 Event::Output(id, _) | Event::Copy(id, _) | Event::Finished(id, _) => {
                     let rank = id.client.0 as usize;
-                    self.later(Some(Channel::ToClient(rank)), Happening::Notice(rank, event));
+                    self.later(Channel::ToClient(rank), Happening::Notice(rank, event));
                 }
-                Event::Standing(_) => {}
+                Event::Report(report) => self.report(host, *report),
+                Event::Direct(direction) => self.directions.push_back((host, direction)),
             }
         }
     }
+}
 
-    fn notice(&mut self, rank: usize, event: Event) {
-        match event {
-            Event::Output(id, array) => {
-                self.calls[id.number as usize].output = vec![0xee; array.bytes() as usize]
-            }
-            Event::Copy(id, TileCopy { direction, stripes, offset_bytes, len_bytes, slot }) => {
-                let (made, window) = (&mut self.calls[id.number as usize], &mut self.windows[rank]);
-                let mut at = slot * TILE_BYTES;
-                for run in stripes.runs(offset_bytes, len_bytes as u64) {
-                    match direction {
-                        Direction::FromInput => window.write(at, &made.input[run.clone()]),
-                        Direction::ToOutput => {
-                            made.output[run.clone()].copy_from_slice(window.read(at, run.len()))
-                        }
-                    }
-                    at += run.len();
-                }
-                self.act(rank / self.ranks_per_pod, |engine| engine.copied(id.client, 1));
-            }
-            Event::Finished(id, mut result) => {
-                let made = &mut self.calls[id.number as usize];
-                if let Ok(Reply::Array { array, data: data @ None, .. }) = &mut result {
-                    let shared = made
-                        .shared_output
-                        .take()
-                        .map(|block| block.read(0, array.bytes() as usize).to_vec());
-                    *data = Some(shared.unwrap_or(std::mem::take(&mut made.output)).into());
-                }
-                made.input = Vec::new();
-                assert!(made.result.replace(result).is_none(), "a call finished twice");
-            }
-            Event::Send(..) | Event::Standing(_) => unreachable!(),
-        }
+impl Pod {
+    fn trusts(&self, other: &Member) -> bool {
+        self.peers
+            .as_ref()
+            .and_then(|roster| roster.member(other.index))
+            .is_some_and(|member| member.key == other.key)
     }
+}
+
+fn pair(a: Host, b: Host) -> (Host, Host) {
+    (a.min(b), a.max(b))
 }

@@ -1,6 +1,11 @@
 //! Whole jobs, run from a seed. `SEEDS=100..200` picks others, and `SEEDS=7..8` replays one.
 
+mod calls;
 mod cluster;
+mod control;
+mod faults;
+mod network;
+mod training;
 mod work;
 
 use std::{panic, time::Duration};
@@ -15,19 +20,22 @@ use paceline_protocol::{
 use rand::{RngExt, seq::IndexedRandom};
 use work::{Expected, Group};
 
-/// Runs a scenario on jobs of at least `least_pods` pods, of 1 to 3 ranks each.
-fn for_seeds(least_pods: usize, scenario: fn(&mut Cluster, Group)) {
-    let seeds = std::env::var("SEEDS").unwrap_or("0..42".into());
+fn each_seed(usual: u64, scenario: impl Fn(u64) + panic::RefUnwindSafe) {
+    let seeds = std::env::var("SEEDS").unwrap_or(format!("0..{usual}"));
     let (first, end) = seeds.split_once("..").expect("SEEDS is a range, such as 0..42");
     for seed in first.parse::<u64>().expect("a first seed")..end.parse().expect("a last seed") {
-        let outcome = panic::catch_unwind(|| {
-            let mut cluster =
-                Cluster::new(seed, least_pods + seed as usize % 7, 1 + seed as usize % 3);
-            let world = Group::world(&cluster);
-            scenario(&mut cluster, world);
-        });
+        let outcome = panic::catch_unwind(|| scenario(seed));
         assert!(outcome.is_ok(), "replay with SEEDS={seed}..{}", seed + 1);
     }
+}
+
+/// Runs a scenario on jobs of at least `least_pods` pods, of 1 to 3 ranks each.
+fn for_seeds(least_pods: usize, scenario: fn(&mut Cluster, Group)) {
+    each_seed(42, |seed| {
+        let mut cluster = Cluster::new(seed, least_pods + seed as usize % 7, 1 + seed as usize % 3);
+        let world = Group::world(&cluster);
+        scenario(&mut cluster, world);
+    });
 }
 
 fn succeed(cluster: &mut Cluster, calls: Vec<Expected>) {
@@ -72,7 +80,7 @@ fn overlapping_calls_in_nested_groups_give_right_results_and_leave_nothing_held(
             groups.extend(parent.divide(cluster));
             succeed(cluster, calls);
         }
-        assert!(cluster.engines.iter().all(|engine| engine.held_bytes() == 0));
+        assert!(cluster.pods.iter().all(|pod| pod.engine.held_bytes() == 0));
     });
 }
 
@@ -157,7 +165,7 @@ fn after_a_loss_no_result_is_wrong_all_name_the_same_ranks_and_a_new_epoch_works
         let lost: Vec<usize> =
             if silent { (pod * per_pod..(pod + 1) * per_pod).collect() } else { vec![victim] };
         if silent {
-            _ = cluster.cut_off.insert(pod)
+            _ = cluster.network.isolated.insert(pod)
         } else {
             cluster.exit(victim, Ending::Signal(9))
         }
@@ -181,11 +189,6 @@ fn after_a_loss_no_result_is_wrong_all_name_the_same_ranks_and_a_new_epoch_works
         let regroup =
             |rank: &usize| cluster.call(*rank, GroupId::WORLD, Operation::Regroup, None, None);
         let regroups: Vec<_> = survivors.members.iter().map(regroup).collect();
-        cluster.run_for(Duration::from_secs(1));
-        cluster.announce(
-            2,
-            &(0..cluster.engines.len()).filter(|other| *other != pod).collect::<Vec<_>>(),
-        );
         let mut barriers = Vec::new();
         for (position, (ticket, rank)) in regroups.into_iter().zip(&survivors.members).enumerate() {
             let Ok(Reply::Group(info)) = cluster.wait(ticket) else { panic!("the regroup failed") };
@@ -210,7 +213,10 @@ fn ranks_and_sidecars_that_leave_one_by_one_fail_only_calls_that_they_never_made
         }
         succeed(cluster, vec![own]);
         cluster.run_for(Duration::from_secs(1));
-        cluster.cut_off.extend((0..cluster.engines.len()).filter(|pod| *pod != last / per_pod));
+        cluster
+            .network
+            .isolated
+            .extend((0..cluster.pods.len()).filter(|pod| *pod != last / per_pod));
         cluster.run_for(Duration::from_secs(30));
 
         let alone = Operation::Send {
@@ -288,6 +294,7 @@ fn a_tile_without_credit_is_a_verdict_on_its_sender() {
 fn frames_of_noise_panic_no_engine() {
     for_seeds(2, |cluster, world| {
         let mut decoded = 0;
+        cluster.run_for(Duration::from_secs(1));
         for _ in 0..4 {
             world.anything(cluster);
             for _ in 0..3000 {

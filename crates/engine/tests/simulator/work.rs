@@ -6,7 +6,7 @@ use paceline_core::{ArraySpec, DType, Grouping, Op, Rank, schedule::block};
 use paceline_protocol::{Fault, GroupId, Movement, Operation, Reply, Subgroup, Target};
 use rand::{RngExt, seq::IndexedRandom};
 
-use crate::cluster::{Cluster, Ticket};
+use crate::{calls::Ticket, cluster::Cluster};
 
 /// On both sides of each change of algorithm, in elements of four bytes.
 const LENGTHS: [usize; 9] = [0, 1, 7, 300, 8192, 8193, 16_385, 70_001, 300_007];

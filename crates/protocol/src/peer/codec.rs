@@ -10,7 +10,7 @@ use paceline_core::schedule::TILE_BYTES;
 use super::Frame;
 use crate::Malformed;
 
-pub const VERSION: u16 = 1;
+pub const VERSION: u16 = 2;
 pub const PREAMBLE: [u8; 8] = {
     let [low, high] = VERSION.to_le_bytes();
     [b'P', b'A', b'C', b'E', b'L', b'N', low, high]

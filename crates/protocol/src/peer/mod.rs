@@ -7,7 +7,7 @@ pub use codec::{Decoder, PREAMBLE, VERSION, wire_bytes};
 use paceline_core::{ArraySpec, Method, PodIndex, Rank, RankSet, number};
 use serde::{Deserialize, Serialize};
 
-use crate::{Epoch, Fault, GroupId, Movement, Remarks, Seq, Shard, Target};
+use crate::{Agreement, Epoch, Fault, GroupId, Movement, Remarks, Seq, Shard, Target};
 
 number! {
     /// Counts the messages that one pod has offered in one group.
@@ -56,6 +56,10 @@ pub enum Body {
         seq: Seq,
         testimony: Testimony,
     },
+    /// The sender has not heard from this pod for a while. Has the receiver?
+    Probe(PodIndex),
+    /// Yes, just now.
+    Sighting(PodIndex),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -150,6 +154,7 @@ pub enum SharedArguments {
     Broadcast { root: Rank, array: Option<ArraySpec> },
     Move { how: Movement, template: Option<ArraySpec> },
     Split,
+    Agree,
 }
 
 /// An argument that may differ between ranks, and that all must learn.
@@ -163,6 +168,8 @@ pub enum Note {
         color: Option<i64>,
         key: Option<i64>,
     },
+    /// Left out by a rank with nothing to object or to add.
+    Vote(Agreement),
 }
 
 /// Ranks in a fact count in the world, except inside a [`Tally`].

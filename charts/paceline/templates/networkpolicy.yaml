@@ -1,0 +1,21 @@
+{{- if .Values.networkPolicy.enabled -}}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+{{ include "paceline.metadata" . }}
+spec:
+  podSelector:
+    matchLabels: {{- include "paceline.selector" . | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: coordinator}]
+      from:
+        - namespaceSelector: {}
+          podSelector:
+            matchLabels: {paceline.dev/sidecar: "true"}
+    # The API server has no address that a chart could know.
+    - ports: [{port: webhook}]
+    - ports: [{port: metrics}]
+      {{- with .Values.networkPolicy.metricsFrom }}
+      from: {{- toYaml . | nindent 8 }}
+      {{- end }}
+{{- end }}

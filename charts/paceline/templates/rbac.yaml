@@ -1,0 +1,57 @@
+{{- $name := include "paceline.name" . -}}
+apiVersion: v1
+kind: ServiceAccount
+{{ include "paceline.metadata" . }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+{{ include "paceline.clusterMetadata" . }}
+rules:
+  # It deletes a job whose ttlSecondsAfterFinished has passed.
+  - {apiGroups: [paceline.dev], resources: [collectivejobs], verbs: [list, watch, delete]}
+  - {apiGroups: [paceline.dev], resources: [collectivejobs/status], verbs: [patch]}
+  - {apiGroups: [paceline.dev], resources: [collectiverosters], verbs: [get, create, update]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create, patch, delete]}
+  # It deletes a pod that has stopped answering, so that it is replaced.
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, delete]}
+  # Only an Event says that a quota has refused a pod.
+  - {apiGroups: [""], resources: [events], verbs: [list]}
+  - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+  {{- if .Values.webhook.enabled }}
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [{{ $name }}]
+    verbs: [get, update]
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+{{ include "paceline.metadata" . }}
+rules:
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ $name }}], verbs: [get, update]}
+  - {apiGroups: [""], resources: [services], resourceNames: [{{ $name }}], verbs: [get]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $name }}], verbs: [get, patch, update]}
+{{- range $kind, $metadata := dict "ClusterRole" "paceline.clusterMetadata" "Role" "paceline.metadata" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+{{ include $metadata $ }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ $.Release.Namespace | quote }}}
+{{- end }}
+{{- range $role, $verbs := dict "view" "get, list, watch" "edit" "create, update, patch, delete, deletecollection" }}
+---
+# Whoever may {{ $role }} a namespace's Jobs may {{ $role }} its CollectiveJobs.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}-{{ $role }}
+  labels:
+    {{- include "paceline.labels" $ | nindent 4 }}
+    rbac.authorization.k8s.io/aggregate-to-{{ $role }}: "true"
+rules:
+  - {apiGroups: [paceline.dev], resources: [collectivejobs, collectivejobs/scale], verbs: [{{ $verbs }}]}
+{{- end }}

@@ -1,0 +1,150 @@
+//! Watches a local job to its end, and says how it went.
+
+use std::{cell::Cell, collections::BTreeSet, process::ExitCode, rc::Rc, sync::Arc};
+
+use paceline_coordinator::{Job, Outcome, Summary, View};
+use paceline_core::PodIndex;
+use rustix::process::Signal;
+use tokio::sync::{mpsc, watch};
+
+use super::pod::{Pod, Report, Site};
+use crate::{
+    children::{Children, Group},
+    failure::Failure,
+    launcher::Order,
+    output::say,
+};
+
+pub struct Supervisor {
+    min_pods: u32,
+    orders: Vec<mpsc::UnboundedSender<Order>>,
+    reports: mpsc::UnboundedReceiver<(PodIndex, Report)>,
+    views: watch::Receiver<Option<Arc<View>>>,
+    stopping: Rc<Cell<bool>>,
+    summary: Summary,
+    /// The pods whose ranks have ended, with any sidecar that still runs.
+    ended: Vec<Option<Group>>,
+    failed: BTreeSet<PodIndex>,
+    failures: Vec<(PodIndex, Failure)>,
+    /// Set if a pod was lost before any rank failed.
+    pod_failure: Option<String>,
+    signal: Option<Signal>,
+}
+
+impl Supervisor {
+    pub fn start(pods: Vec<Pod>, min_pods: u32, job: &Arc<Job>, children: Children) -> Self {
+        let (sender, reports) = mpsc::unbounded_channel();
+        let site = Site { job: job.clone(), children, reports: sender, stopping: Rc::default() };
+        let orders = pods.into_iter().map(|pod| pod.start(site.clone())).collect();
+        let (summary, ended, failed, failures, pod_failure, signal) = Default::default();
+        let (views, stopping) = (job.watch(), site.stopping);
+        Self {
+            min_pods,
+            orders,
+            reports,
+            views,
+            stopping,
+            summary,
+            ended,
+            failed,
+            failures,
+            pod_failure,
+            signal,
+        }
+    }
+
+    pub async fn watch(mut self, mut signals: mpsc::Receiver<Signal>) -> ExitCode {
+        while self.ended.len() < self.orders.len() {
+            tokio::select! {
+                Some((index, report)) = self.reports.recv() => self.note(index, report),
+                Ok(()) = self.views.changed() => self.follow_job(),
+                Some(signal) = signals.recv() => {
+                    // A second Ctrl-C does not wait.
+                    self.order_all(Order::Forward(if self.signal.is_some() { Signal::KILL } else { signal }));
+                    self.stop();
+                    self.signal.get_or_insert(signal);
+                }
+            }
+        }
+        // No peer needs anything more from them.
+        self.ended.iter().flatten().for_each(|sidecar| sidecar.signal(Signal::KILL));
+        self.conclude()
+    }
+
+    fn order_all(&self, order: Order) {
+        // A pod that has ended has no ranks left to act on.
+        self.orders.iter().for_each(|pod| _ = pod.send(order));
+    }
+
+    fn stop(&self) {
+        self.stopping.set(true);
+        self.order_all(Order::WindDown);
+    }
+
+    fn follow_job(&mut self) {
+        let Some(view) = self.views.borrow_and_update().clone() else { return };
+        let before = std::mem::replace(&mut self.summary, view.summary.clone());
+        if let Some(stall) = view.summary.stall.as_ref().filter(|_| before.stall.is_none()) {
+            say(format_args!("the job is stalled: {stall}"));
+        }
+        // Pods that the coordinator cannot reach must end too.
+        if view.summary.outcome.is_some() {
+            self.stop();
+        }
+    }
+
+    fn healthy(&self) -> u32 {
+        (self.orders.len() - self.failed.len()) as u32
+    }
+
+    fn note(&mut self, index: PodIndex, report: Report) {
+        let reason = match report {
+            Report::Ended(sidecar) => return self.ended.push(sidecar),
+            Report::Abandoned => return self.failed.extend([index]),
+            Report::Replaced(reason) => {
+                self.failures.retain(|(pod, _)| *pod != index);
+                self.failed.remove(&index);
+                return say(format_args!("pod {index} failed: {reason}; starting it again"));
+            }
+            Report::RankFailed(failure) => {
+                let reason = format!("rank {} {}", failure.rank, failure.ending);
+                self.failures.push((index, failure));
+                reason
+            }
+            Report::PodFailed(reason) => {
+                if self.failures.is_empty() {
+                    self.pod_failure.get_or_insert(format!("pod {index} failed first: {reason}"));
+                }
+                reason
+            }
+        };
+        if self.failed.insert(index) && self.healthy() >= self.min_pods && !self.stopping.get() {
+            let left = self.healthy();
+            say(format_args!("pod {index} failed: {reason}; the job may go on with {left} pods"));
+        }
+    }
+
+    fn conclude(self) -> ExitCode {
+        if let Some(signal) = self.signal {
+            say(format_args!("stopped by signal {}", signal.as_raw()));
+            return ExitCode::from(128 + signal.as_raw() as u8);
+        }
+        let cause = match &self.summary.outcome {
+            Some(Outcome::Complete) => return ExitCode::SUCCESS,
+            None if self.healthy() >= self.min_pods => return ExitCode::SUCCESS,
+            None => None,
+            Some(Outcome::Failed(cause)) => Some(cause),
+        };
+        let failures: Vec<_> = self.failures.into_iter().map(|(_, failure)| failure).collect();
+        match (&self.pod_failure, Failure::first(&failures)) {
+            (None, Some(failure)) => {
+                say(failure);
+                failure.exit_code()
+            }
+            (reason, _) => {
+                reason.iter().chain(cause).take(1).for_each(say);
+                ExitCode::FAILURE
+            }
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! One job's membership, shared among its connections and its owner.
+
+use std::{
+    sync::{Arc, Mutex, PoisonError},
+    time::Instant,
+};
+
+use paceline_protocol::roster::Roster;
+use tokio::{
+    sync::{Notify, watch},
+    time::timeout_at,
+};
+
+use crate::{Membership, View};
+
+pub struct Job {
+    membership: Mutex<Membership>,
+    changed: Notify,
+    /// `None` once this coordinator has let go of the job.
+    view: watch::Sender<Option<Arc<View>>>,
+}
+
+impl Job {
+    pub fn new(membership: Membership) -> Arc<Self> {
+        let view = watch::Sender::new(Some(Arc::new(membership.view(Instant::now()))));
+        Arc::new(Self { membership: Mutex::new(membership), changed: Notify::new(), view })
+    }
+
+    pub fn change<T>(&self, change: impl FnOnce(&mut Membership) -> T) -> T {
+        self.changed.notify_one();
+        self.with(change)
+    }
+
+    fn with<T>(&self, action: impl FnOnce(&mut Membership) -> T) -> T {
+        action(&mut self.membership.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    pub fn watch(&self) -> watch::Receiver<Option<Arc<View>>> {
+        self.view.subscribe()
+    }
+
+    /// Makes the job's decisions, one round for all the changes since the last. No roster is
+    /// announced before `store` has taken it, so two coordinators cannot both announce one epoch.
+    ///
+    /// When this returns or is dropped, the job's streams end. After an error the roster may or may
+    /// not have been stored, so a new `Job` must start from what the store holds.
+    pub async fn drive<E, F>(&self, mut store: impl FnMut(Arc<Roster>) -> F) -> E
+    where
+        F: Future<Output = Result<(), E>>,
+    {
+        let _ends_streams = EndsStreams(self);
+        loop {
+            let now = Instant::now();
+            if let Some(roster) = self.with(|membership| membership.decide(now)) {
+                if let Err(error) = store(roster.clone()).await {
+                    return error;
+                }
+                self.with(|membership| membership.commit(roster, Instant::now()));
+                continue;
+            }
+            let (view, deadline) =
+                self.with(|membership| (membership.view(now), membership.next_deadline(now)));
+            let view = Some(Arc::new(view));
+            self.view.send_if_modified(|old| std::mem::replace(old, view) != *old);
+            match deadline {
+                Some(at) => drop(timeout_at(at.into(), self.changed.notified()).await),
+                None => self.changed.notified().await,
+            }
+        }
+    }
+}
+
+struct EndsStreams<'a>(&'a Job);
+
+impl Drop for EndsStreams<'_> {
+    fn drop(&mut self) {
+        self.0.view.send_replace(None);
+    }
+}

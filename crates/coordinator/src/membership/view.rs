@@ -1,0 +1,241 @@
+//! What the sidecars and the pods' owner are told.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use paceline_core::{PodIndex, Rank, RankSet};
+use paceline_protocol::{
+    Epoch,
+    launch::Assignment,
+    roster::{Closing, Member, Progress, PublicKey, Roster, Standing, Wait},
+};
+
+use super::{
+    Membership, Outcome,
+    pod::{Out, Pod},
+};
+use crate::Spares;
+
+/// How long all pods have to report their waits, before those who have none are named.
+const STALL_INQUIRY: Duration = Duration::from_secs(2);
+
+/// The state of a job, for whoever owns its pods.
+#[derive(Debug, Default, Clone, PartialEq, Eq)]
+pub struct Summary {
+    pub roster: Option<Arc<Roster>>,
+    pub restarts: u32,
+    /// Pods outside the roster that could be on the next, by name.
+    pub joiners: BTreeSet<String>,
+    /// Why no epoch is at work.
+    pub hold_up: Option<String>,
+    /// The first error of the last epoch that had one.
+    pub verdict: Option<(Epoch, String)>,
+    pub stall: Option<String>,
+    /// Pods that the job has given up on, which may still be running.
+    pub given_up: Vec<Member>,
+    pub outcome: Option<Outcome>,
+}
+
+#[derive(Debug, Default, Clone, PartialEq, Eq)]
+pub struct View {
+    pub summary: Summary,
+    shared: Progress,
+    starts: BTreeMap<PublicKey, Assignment>,
+    closings: BTreeMap<PublicKey, Closing>,
+}
+
+impl View {
+    pub fn progress(&self, pod: PublicKey) -> Progress {
+        let (start, closing) = (self.starts.get(&pod).copied(), self.closings.get(&pod).cloned());
+        Progress { start, closing, ..self.shared.clone() }
+    }
+}
+
+impl Membership {
+    pub fn view(&self, now: Instant) -> View {
+        let gone = |pod: &Pod| match &pod.out {
+            Some(out @ (Out::Gone(_) | Out::GivenUp)) => Some(out.reason().to_owned()),
+            _ => None,
+        };
+        let staying = self.seated().any(|pod| pod.is_active() && !pod.report.leaving);
+        let shared = Progress {
+            epoch: self.epoch(),
+            gone: self.seated().filter_map(|pod| Some((pod.member.index, gone(pod)?))).collect(),
+            retired: self
+                .seated()
+                .filter(|pod| !pod.is_active())
+                .map(|pod| pod.member.index)
+                .collect(),
+            waiting_for: self.waiting_for(),
+            impasse: self.impasse(),
+            joiners: self.joiners(now),
+            drains: staying && self.shape.spares == Spares::WhileAnySurvives,
+            asks_waits: self.stalled_since.is_some(),
+            ..Progress::default()
+        };
+        let outside = self.candidates().into_values().filter(|pod| !pod.seated);
+        let summary = Summary {
+            roster: self.roster.clone(),
+            restarts: self.restarts,
+            joiners: outside.map(|pod| pod.member.name.clone()).collect(),
+            hold_up: self.hold_up(&shared),
+            verdict: self.verdict.clone(),
+            stall: self.stall(now),
+            given_up: self
+                .pods
+                .values()
+                .filter(|pod| pod.out == Some(Out::GivenUp))
+                .map(|pod| pod.member.clone())
+                .collect(),
+            outcome: self.outcome.clone(),
+        };
+        let closings = self.pods.iter().filter_map(|(key, pod)| Some((*key, self.closing(pod)?)));
+        View { summary, shared, starts: self.starts(), closings: closings.collect() }
+    }
+
+    fn closing(&self, pod: &Pod) -> Option<Closing> {
+        match (&pod.out, &self.outcome) {
+            (Some(Out::Drained), _) => Some(Closing::Drained),
+            (Some(out @ (Out::Gone(_) | Out::GivenUp)), _) => {
+                Some(Closing::Failed(format!("the job has given up on this pod: {}", out.reason())))
+            }
+            (_, Some(Outcome::Failed(cause))) => {
+                Some(Closing::Failed(format!("the job has failed: {cause}")))
+            }
+            (None, Some(Outcome::Complete)) => Some(Closing::Finished),
+            _ => None,
+        }
+    }
+
+    /// Whether the job is between two epochs. Joiners alone do not make it so.
+    fn is_regrouping(&self) -> bool {
+        let current = self.epoch();
+        let moves_on = |pod: &Pod| {
+            pod.testimony(current).is_some_and(|report| {
+                matches!(report.standing, Standing::Ready | Standing::Starting)
+            })
+        };
+        let mut members = self.seated().filter(|pod| pod.is_active()).peekable();
+        members.peek().is_none() || members.any(moves_on)
+    }
+
+    /// Only pods that wait want to know, and a working job should cause no traffic.
+    fn waiting_for(&self) -> Vec<PodIndex> {
+        if !self.is_regrouping() {
+            return Vec::new();
+        }
+        let (current, candidates) = (self.epoch(), self.candidates());
+        let members = self.seated().filter(|pod| pod.is_active() && !pod.is_ready(current));
+        let mut lagging: BTreeSet<_> = members.map(|pod| pod.member.index).collect();
+        let is_ready =
+            |index: &PodIndex| candidates.get(index).is_some_and(|pod| pod.is_ready(current));
+        if lagging.is_empty() || !self.shape.is_enough(candidates.keys().copied()) {
+            lagging.extend(self.shape.indexes().filter(|index| !is_ready(index)));
+        }
+        lagging.into_iter().collect()
+    }
+
+    fn hold_up(&self, progress: &Progress) -> Option<String> {
+        const SHOWN: usize = 16;
+        let waiting_for = &progress.waiting_for;
+        if self.roster.is_some() && !self.finished.is_empty() {
+            return None;
+        }
+        let failed = self.verdict.as_ref().filter(|_| self.first_loss.is_some());
+        let shown = waiting_for.iter().take(SHOWN).map(PodIndex::to_string);
+        let more =
+            (waiting_for.len() > SHOWN).then(|| format!("{} more", waiting_for.len() - SHOWN));
+        match waiting_for.len() {
+            0 => failed.map(|(_, verdict)| verdict.clone()),
+            1 => Some(format!("waiting for pod {}", waiting_for[0])),
+            _ => Some(format!("waiting for pods {}", paceline_core::list(shown.chain(more)))),
+        }
+    }
+
+    /// How many pods a regroup would add, or if that is more, how many wait to leave.
+    fn joiners(&self, now: Instant) -> u32 {
+        let (current, mut expected) = (self.epoch(), self.candidates());
+        expected.retain(|_, pod| pod.seated || pod.is_ready(current));
+        let arriving = self.pick(expected, now).values().filter(|pod| !pod.seated).count();
+        let leaving = |pod: &&Pod| pod.report.leaving || pod.member.index.0 >= self.shape.pods;
+        let members = || self.seated().filter(|pod| pod.is_active());
+        let departing = members().filter(leaving).count();
+        let goes_on =
+            self.shape.spares == Spares::WhileAnySurvives && departing < members().count();
+        arriving.max(if goes_on { departing } else { 0 }) as u32
+    }
+
+    /// Members that have not begun start with their place on the roster. Others get the place that
+    /// they are expected to have next, once enough pods are in sight to say.
+    fn starts(&self) -> BTreeMap<PublicKey, Assignment> {
+        let Some(roster) = self.roster.as_ref().filter(|_| self.outcome.is_none()) else {
+            return BTreeMap::new();
+        };
+        let mut expected = self.candidates();
+        let in_doubt = |pod: &Pod| pod.streams == 0 && pod.suspected_since.is_some();
+        expected.retain(|_, pod| pod.silent_since.is_none() && !in_doubt(pod));
+        let enough = self.shape.is_enough(expected.keys().copied());
+        let expected: Vec<_> = expected.values().map(|pod| &pod.member).collect();
+        let seated: Vec<_> = roster.members.iter().collect();
+        let start = |pod: &Pod| {
+            let in_place = pod
+                .testimony(roster.epoch)
+                .is_some_and(|report| report.standing == Standing::Working);
+            let members = if in_place { &seated } else { enough.then_some(&expected)? };
+            let position =
+                members.binary_search_by_key(&pod.member.index, |member| member.index).ok()?;
+            (members[position].key == pod.member.key).then(|| Assignment {
+                first_rank: Rank(position as u32 * roster.ranks_per_pod),
+                ranks_per_pod: roster.ranks_per_pod,
+                world_size: members.len() as u32 * roster.ranks_per_pod,
+                restarts: if in_place { roster.restarts } else { self.restarts },
+                max_restarts: self.shape.max_restarts,
+                master_address: members[0].address,
+            })
+        };
+        let awaiting =
+            self.pods.iter().filter(|(_, pod)| pod.report.awaits_start && pod.is_active());
+        awaiting.filter_map(|(key, pod)| Some((*key, start(pod)?))).collect()
+    }
+
+    fn waits(&self) -> impl Iterator<Item = &Wait> {
+        let (current, size) =
+            (self.epoch(), self.roster.as_ref().map_or(0, |roster| roster.size()));
+        (self.seated().filter(|pod| pod.is_active()))
+            .filter_map(move |pod| pod.testimony(current)?.wait.as_ref())
+            .filter(move |wait| wait.ranks.fits(size) && wait.awaited.fits(size))
+    }
+
+    pub(super) fn note_stall(&mut self, now: Instant) {
+        let stalled = self.waits().any(|wait| wait.overlong.is_some());
+        self.stalled_since = stalled.then_some(self.stalled_since.unwrap_or(now));
+    }
+
+    pub(super) fn stall_shows_at(&self) -> Option<Instant> {
+        self.stalled_since.map(|since| since + STALL_INQUIRY)
+    }
+
+    /// The ranks that others wait for, and that wait for nobody themselves, hold the job up.
+    fn stall(&self, now: Instant) -> Option<String> {
+        let roster =
+            self.roster.as_ref().filter(|_| self.stall_shows_at().is_some_and(|at| at <= now))?;
+        let (mut waiting, mut awaited) = (RankSet::default(), RankSet::default());
+        for wait in self.waits() {
+            waiting.add(&wait.ranks);
+            awaited.add(&wait.awaited);
+        }
+        let call = self.waits().filter_map(|wait| wait.overlong.as_ref()).min()?;
+        let absent = awaited.without(&waiting);
+        if absent.is_empty() {
+            let moving = self.waits().any(|wait| wait.moving);
+            return (!moving).then(|| format!("{waiting} wait for each other, as in {call}"));
+        }
+        Some(format!(
+            "{call} is waiting for {}; look at the log there, or at its stack with py-spy or gdb",
+            roster.describe(&absent)
+        ))
+    }
+}

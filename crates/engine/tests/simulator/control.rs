@@ -1,0 +1,198 @@
+//! The coordinator, its store, and the roster streams.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use paceline_coordinator::{Membership, Shape, Summary};
+use paceline_engine::Engine;
+use paceline_protocol::{
+    Epoch,
+    roster::{Announcement, Progress, Report, Roster},
+};
+
+use crate::{
+    cluster::{Cluster, Happening},
+    network::{COORDINATOR, Channel, Host, delay},
+};
+
+const RECONNECT: Duration = Duration::from_millis(500);
+/// As TCP's keep-alive finds it.
+const STREAM_TIMEOUT: Duration = Duration::from_secs(10);
+/// Changes that come together are decided together.
+const ROUND: Duration = Duration::from_millis(10);
+
+/// Those on a stream carry its number.
+pub enum Message {
+    Up(Host, u64, Box<Report>),
+    Down(Host, u64, Box<Announcement>),
+    Connect,
+    Decide,
+}
+
+#[derive(Default)]
+pub struct Stream {
+    number: u64,
+    is_open: bool,
+    blocked_since: Option<Instant>,
+    report: Report,
+    told: (Option<Epoch>, Option<Progress>),
+    /// Announcements take this much longer.
+    pub lag: Duration,
+}
+
+pub struct Control {
+    pub shape: Shape,
+    /// `None` while the operator is down.
+    pub membership: Option<Membership>,
+    pub summary: Summary,
+    /// The operator dies right after it has stored its next roster.
+    pub dies_storing: bool,
+    stored: Option<Arc<Roster>>,
+    next_round: Option<Instant>,
+}
+
+impl Control {
+    pub fn new(shape: Shape) -> Self {
+        let (summary, dies_storing, stored, next_round) = Default::default();
+        Self {
+            shape,
+            membership: Some(Membership::new(shape, Epoch(0))),
+            summary,
+            dies_storing,
+            stored,
+            next_round,
+        }
+    }
+}
+
+impl Cluster {
+    /// Tells the coordinator something, if it runs.
+    pub fn change(&mut self, change: impl FnOnce(&mut Membership)) {
+        if let Some(membership) = &mut self.control.membership {
+            change(membership);
+        }
+        self.plan_round(self.now + ROUND);
+    }
+
+    fn plan_round(&mut self, at: Instant) {
+        if self.control.next_round.is_none_or(|planned| at < planned) {
+            self.control.next_round = Some(at);
+            self.network.push(at, None, Happening::Control(Message::Decide));
+        }
+    }
+
+    pub fn stop_operator(&mut self) {
+        (self.control.membership, self.control.dies_storing) = (None, false);
+        (0..self.pods.len()).for_each(|host| self.hang_up(host));
+    }
+
+    pub fn start_operator(&mut self) {
+        let Control { shape, membership, stored, dies_storing, .. } = &mut self.control;
+        *dies_storing = false;
+        membership.get_or_insert_with(|| match stored {
+            Some(roster) => Membership::restore(*shape, roster.clone(), self.now),
+            None => Membership::new(*shape, Epoch(0)),
+        });
+    }
+
+    pub fn hang_up(&mut self, host: Host) {
+        let pod = &mut self.pods[host];
+        if std::mem::take(&mut pod.stream.is_open) {
+            let key = pod.member.key;
+            pod.stream.number += 1;
+            self.change(|membership| membership.disconnect(key));
+            self.act(host, Engine::lose_coordinator);
+        }
+    }
+
+    pub fn report(&mut self, host: Host, report: Report) {
+        let stream = &mut self.pods[host].stream;
+        stream.report = report.clone();
+        let (is_open, message) = (stream.is_open, Message::Up(host, stream.number, report.into()));
+        if is_open {
+            self.later(Channel::Link(host, COORDINATOR, None), Happening::Control(message));
+        }
+    }
+
+    pub fn control(&mut self, message: Message) {
+        let now = self.now;
+        match message {
+            Message::Up(host, number, _) | Message::Down(host, number, _)
+                if number != self.pods[host].stream.number => {}
+            Message::Up(host, _, report) => {
+                let key = self.pods[host].member.key;
+                self.change(|membership| membership.report(key, *report, now));
+            }
+            Message::Down(host, _, announcement) => match *announcement {
+                Announcement::Roster(roster) => self.set_roster(host, roster),
+                Announcement::Progress(progress) => {
+                    self.act(host, |engine| engine.set_progress(progress))
+                }
+                other => unreachable!("{other:?}"),
+            },
+            Message::Connect => {
+                (0..self.pods.len()).for_each(|host| self.tend_stream(host));
+                self.network.push(now + RECONNECT, None, Happening::Control(Message::Connect));
+            }
+            Message::Decide if self.control.next_round.is_some_and(|at| at <= now) => self.decide(),
+            Message::Decide => {}
+        }
+    }
+
+    fn tend_stream(&mut self, host: Host) {
+        let (now, pod) = (self.now, &mut self.pods[host]);
+        let blocked = pod.is_dead
+            || !self.network.is_open(host, COORDINATOR)
+            || !self.network.is_open(COORDINATOR, host);
+        let stream = &mut pod.stream;
+        stream.blocked_since = blocked.then_some(stream.blocked_since.unwrap_or(now));
+        if stream.blocked_since.is_some_and(|since| now - since >= STREAM_TIMEOUT) {
+            self.hang_up(host);
+        } else if !(stream.is_open || blocked || pod.is_paused) && self.control.membership.is_some()
+        {
+            (stream.is_open, stream.told) = (true, Default::default());
+            let (member, report) = (pod.member.clone(), stream.report.clone());
+            self.change(|membership| {
+                membership.register(member, now).expect("names and keys are unique")
+            });
+            self.report(host, report);
+        }
+    }
+
+    fn decide(&mut self) {
+        let (now, control) = (self.now, &mut self.control);
+        control.next_round = None;
+        let Some(membership) = &mut control.membership else { return };
+        while let Some(roster) = membership.decide(now) {
+            let last = control.stored.replace(roster.clone()).map_or(0, |last| last.epoch.0);
+            assert_eq!(roster.epoch.0, last + 1, "two rosters have one epoch");
+            if control.dies_storing {
+                return self.stop_operator();
+            }
+            membership.commit(roster, now);
+        }
+        let (view, deadline) = (membership.view(now), membership.next_deadline(now));
+        control.summary = view.summary.clone();
+        deadline.into_iter().for_each(|at| self.plan_round(at));
+        for host in 0..self.pods.len() {
+            let pod = &mut self.pods[host];
+            let Stream { is_open: true, number, told, lag, .. } = &mut pod.stream else { continue };
+            let roster = (view.summary.roster.clone())
+                .filter(|roster| told.0.replace(roster.epoch) != Some(roster.epoch));
+            let progress = Some(view.progress(pod.member.key))
+                .filter(|progress| told.1.as_ref() != Some(progress));
+            told.1 = progress.clone().or(told.1.take());
+            for announcement in roster
+                .map(Announcement::Roster)
+                .into_iter()
+                .chain(progress.map(Announcement::Progress))
+            {
+                let at = now + *lag + delay(&mut self.rng);
+                let message = Happening::Control(Message::Down(host, *number, announcement.into()));
+                self.network.push(at, Some(Channel::Link(COORDINATOR, host, None)), message);
+            }
+        }
+    }
+}

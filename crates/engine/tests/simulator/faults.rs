@@ -1,0 +1,259 @@
+//! Elastic jobs under random faults. `training` checks every result; this checks that the job moves
+//! again, with all its pods and no more errors, once the faults have ended.
+
+use std::time::Duration;
+
+use paceline_coordinator::{Shape, Spares};
+use paceline_protocol::launch::Ending;
+use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+
+use crate::{
+    cluster::Cluster,
+    each_seed,
+    network::{COORDINATOR, Host},
+    training::{CALL_TIMEOUT, Training},
+};
+
+const LONGEST_FAULT_MS: u64 = 30_000;
+
+fn seconds(seconds: u64) -> Duration {
+    Duration::from_secs(seconds)
+}
+
+fn any_shape(rng: &mut StdRng) -> Shape {
+    let (unit_pods, units) = (if rng.random_ratio(1, 4) { 2 } else { 1 }, rng.random_range(2..=5));
+    // Neither kind ever gives up: one restarts its ranks, and the other gets new pods.
+    let (max_restarts, spares) =
+        if rng.random() { (1000, Spares::WhileAnySurvives) } else { (0, Spares::Always) };
+    let (pods, min_pods) = (units * unit_pods, rng.random_range(1..=units) * unit_pods);
+    Shape {
+        pods,
+        ranks_per_pod: rng.random_range(1..=2),
+        min_pods,
+        unit_pods,
+        max_restarts,
+        spares,
+    }
+}
+
+fn live_pods(training: &Training) -> Vec<Host> {
+    (0..training.cluster.pods.len()).filter(|host| !training.cluster.pods[*host].is_dead).collect()
+}
+
+/// Causes a fault, and plans its end. Returns its name.
+fn any_fault(training: &mut Training) -> String {
+    let live = live_pods(training);
+    let most_ms = if training.cluster.rng.random() { 4000 } else { LONGEST_FAULT_MS };
+    let (time, rng) = (training.up_to(most_ms), &mut training.cluster.rng);
+    let Some(&host) = live.choose(rng) else { return "nothing".into() };
+    let other = *live.choose(rng).expect("a pod");
+    let (kind, seen) = (rng.random_range(0..11), rng.random());
+    let rank = training.ranks_of(host).choose(&mut training.cluster.rng).copied();
+    let mut cuts = Vec::new();
+    let name = match (kind, rank) {
+        (0, Some(rank)) => {
+            training.end(rank, Ending::Signal(9));
+            format!("kill rank {rank}")
+        }
+        (1, Some(rank)) => {
+            training.cluster.frozen.insert(rank);
+            training.after(time * 2, move |training| _ = training.cluster.frozen.remove(&rank));
+            format!("freeze rank {rank}")
+        }
+        (0..=2, _) => {
+            training.kill_pod(host, seen);
+            // Kubernetes evicts the pods of a node that has gone.
+            training.after(seconds(60), move |training| training.kill_pod(host, true));
+            format!("kill pod {host}, seen: {seen}")
+        }
+        (3, _) => {
+            training.cluster.pods[host].is_paused = true;
+            training.after(time, move |training| training.cluster.pods[host].is_paused = false);
+            format!("freeze pod {host}")
+        }
+        (4, _) => {
+            cuts.extend([(host, other)].into_iter().chain(seen.then_some((other, host))));
+            format!("cut {cuts:?}")
+        }
+        (5 | 6, _) => {
+            let hosts = live.iter().copied().chain([COORDINATOR]);
+            let (near, far): (Vec<_>, Vec<_>) = hosts.partition(|_| training.cluster.rng.random());
+            for (a, b) in near.iter().flat_map(|a| far.iter().map(move |b| (*a, *b))) {
+                cuts.extend([(a, b)].into_iter().chain((kind == 5).then_some((b, a))));
+            }
+            format!("partition {near:?} from {far:?}, both ways: {}", kind == 5)
+        }
+        (7, _) => {
+            training.cluster.pods[host].stream.lag = time / 4;
+            training.after(time, move |training| {
+                training.cluster.pods[host].stream.lag = Duration::ZERO
+            });
+            format!("delay the rosters of pod {host}")
+        }
+        (8, _) => {
+            if seen {
+                training.cluster.stop_operator()
+            } else {
+                training.cluster.control.dies_storing = true
+            }
+            training.after(time, |training| training.cluster.start_operator());
+            format!("stop the operator, at once: {seen}")
+        }
+        (9, _) => {
+            training.drain(host);
+            format!("drain pod {host}")
+        }
+        _ => {
+            let Shape { min_pods, unit_pods, .. } = training.cluster.control.shape;
+            let pods = min_pods + unit_pods * training.cluster.rng.random_range(0..3);
+            let shape = Shape { pods, ..training.cluster.control.shape };
+            training.cluster.control.shape = shape;
+            training.cluster.change(|membership| membership.reshape(shape));
+            format!("resize to {pods}")
+        }
+    };
+    training.cluster.network.cuts.extend(&cuts);
+    training.after(time, move |training| {
+        training.cluster.network.cuts.retain(|cut| !cuts.contains(cut))
+    });
+    [time, time * 2]
+        .into_iter()
+        .for_each(|time| training.after(time, |training| training.cluster.resume()));
+    format!("{name}, for {time:?}")
+}
+
+fn is_whole(training: &Training) -> bool {
+    let control = &training.cluster.control;
+    let (epoch, _, size) = training.latest;
+    let is_current = control.summary.roster.as_ref().is_some_and(|roster| roster.epoch == epoch);
+    is_current && size == control.shape.pods * control.shape.ranks_per_pod
+}
+
+fn assert_recovers(training: &mut Training, within: Duration) {
+    let step = training.latest;
+    let moves = training.run_until(within, |training| is_whole(training) && training.latest > step);
+    assert!(moves, "the job does not recover: {:#?}", training.cluster.control.summary);
+}
+
+fn assert_undisturbed(training: &mut Training, time: Duration) {
+    let (errors, (epoch, step, _)) = (training.errors, training.latest);
+    training.run_until(time, |_| false);
+    assert_eq!(
+        (training.errors, training.latest.0),
+        (errors, epoch),
+        "{:#?}",
+        training.cluster.control.summary
+    );
+    assert!(training.latest.1 > step);
+}
+
+#[test]
+fn under_random_faults_no_result_is_wrong_and_the_job_recovers() {
+    each_seed(500, |seed| {
+        let shape = any_shape(&mut StdRng::seed_from_u64(seed));
+        let mut training = Training::new(Cluster::of(seed, shape));
+        let start = training.cluster.now;
+        println!("{shape:?}");
+        for _ in 0..training.cluster.rng.random_range(1..=6) {
+            // Many faults fall into the regrouping after the last.
+            let most_ms = *[200, 3000, 12_000].choose(&mut training.cluster.rng).expect("times");
+            let pause = training.up_to(most_ms);
+            training.run_until(pause, |_| false);
+            println!("{:?}: {}", training.cluster.now - start, any_fault(&mut training));
+        }
+        training
+            .run_until(Duration::from_millis(2 * LONGEST_FAULT_MS) + CALL_TIMEOUT / 2, |_| false);
+        assert_recovers(&mut training, seconds(400));
+        assert_undisturbed(&mut training, seconds(8));
+    });
+}
+
+fn steady(seed: u64, pods: u32) -> Training {
+    let shape = Shape {
+        pods,
+        ranks_per_pod: 1,
+        min_pods: 1,
+        unit_pods: 1,
+        max_restarts: 0,
+        spares: Spares::WhileAnySurvives,
+    };
+    let mut training = Training::new(Cluster::of(seed, shape));
+    assert_recovers(&mut training, seconds(30));
+    training
+}
+
+/// The time until a step is committed in the next epoch.
+fn recovery(training: &mut Training) -> Duration {
+    let (start, epoch) = (training.cluster.now, training.latest.0);
+    assert!(training.run_until(seconds(60), |training| training.latest.0 > epoch));
+    training.cluster.now - start
+}
+
+#[test]
+fn a_drained_pod_leaves_and_is_replaced_without_failing_a_call() {
+    each_seed(40, |seed| {
+        let mut training = steady(seed, 2 + seed as u32 % 4);
+        let pause = seconds(1) + training.up_to(1000);
+        training.run_until(pause, |_| false);
+        training.drain(seed as usize % 2);
+        recovery(&mut training);
+        assert_recovers(&mut training, seconds(20));
+        training.run_until(seconds(40), |_| false);
+        assert_eq!(training.errors, 0);
+    });
+}
+
+#[test]
+fn a_pause_below_the_peer_timeout_and_a_lost_operator_cause_no_error() {
+    each_seed(40, |seed| {
+        let mut training = steady(seed, 2 + seed as u32 % 4);
+        training.cluster.stop_operator();
+        training.cluster.pods[seed as usize % 2].is_paused = true;
+        training.after(seconds(4), |training| {
+            training.cluster.pods.iter_mut().for_each(|pod| pod.is_paused = false);
+            training.cluster.resume();
+        });
+        training.after(seconds(30), |training| training.cluster.start_operator());
+        assert_undisturbed(&mut training, seconds(60));
+    });
+}
+
+#[test]
+fn after_a_partition_the_larger_side_goes_on_and_on_a_tie_the_lowest_index() {
+    for (far, expected) in
+        [(&[0, 1][..], &[2, 3, 4][..]), (&[1, 2, 4], &[1, 2, 4]), (&[1, 3], &[0, 2])]
+    {
+        let pods = far.len() + if far == expected { 2 } else { expected.len() };
+        let mut training = steady(0, pods as u32);
+        let near = (0..pods).filter(|host| !far.contains(host));
+        training
+            .cluster
+            .network
+            .cuts
+            .extend(near.flat_map(|a| far.iter().flat_map(move |b| [(a, *b), (*b, a)])));
+        assert!(recovery(&mut training) < seconds(8));
+        let roster = training.cluster.control.summary.roster.clone().expect("a roster");
+        assert_eq!(
+            roster.members.iter().map(crate::cluster::host_of).collect::<Vec<_>>(),
+            expected
+        );
+    }
+}
+
+/// `PODS=1024` is the largest that has been run.
+#[test]
+fn a_large_job_loses_pods_and_takes_their_replacements() {
+    let pods = std::env::var("PODS").map_or(64, |pods| pods.parse().expect("a number"));
+    let mut training = steady(0, pods);
+    training.end(pods as usize / 3, Ending::Signal(9));
+    let after_exit = recovery(&mut training);
+    assert_recovers(&mut training, seconds(60));
+    training.kill_pod(0, false);
+    let after_silence = recovery(&mut training);
+    assert_recovers(&mut training, seconds(60));
+    println!(
+        "{pods} pods: a step {after_exit:?} after an exit, and {after_silence:?} after a silent loss"
+    );
+    assert!(after_exit < seconds(3) && after_silence < seconds(9));
+    assert_undisturbed(&mut training, seconds(3));
+}

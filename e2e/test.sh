@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Runs the kind tests in a cluster of their own. Arguments go to pytest. KEEP=1 leaves the cluster.
+set -euo pipefail
+export KIND_CLUSTER_NAME=paceline-test
+# shellcheck source=common.sh
+source "$(dirname "$0")/common.sh"
+cd "$ROOT"
+
+if ! docker info &>/dev/null; then
+  echo "skipped: the kind tests need a running Docker engine" >&2
+  [[ -z ${REQUIRE_KIND:-} ]]
+  exit
+fi
+[[ -n ${KEEP:-} ]] || trap 'e2e/cluster.sh down' EXIT
+make cluster
+# Status 5 says that the arguments chose no test of that kind.
+.venv/bin/pytest e2e --numprocesses 3 -m 'not alone' "$@" || (($? == 5 && $# > 0))
+.venv/bin/pytest e2e -m alone "$@" || (($? == 5 && $# > 0))

@@ -1,0 +1,133 @@
+//! The Indexed Job of a `CollectiveJob`.
+
+use k8s_openapi::api::batch::v1::Job;
+use kube::{Resource, ResourceExt};
+use serde_json::{Value, json};
+
+use crate::{
+    crd::CollectiveJob,
+    settings::Settings,
+    template::{LABEL, Sidecar},
+    webhook::INJECT,
+};
+
+/// The value of `suspend` that was last passed on. A queue may have changed the Job's since.
+const SUSPEND: &str = "paceline.dev/suspend";
+const QUEUE: &str = "kueue.x-k8s.io/queue-name";
+/// A pod's host name is the Job's name and an index, and has at most 63 characters.
+const NAME_CHARACTERS: usize = 58;
+
+pub fn name(job: &CollectiveJob) -> String {
+    let name = job.name_any();
+    if name.len() <= NAME_CHARACTERS && !name.contains('.') {
+        return name;
+    }
+    let digest = hex::encode(ring::digest::digest(&ring::digest::SHA256, name.as_bytes()));
+    format!("{:.*}-{digest:.8}", NAME_CHARACTERS - 9, name.replace('.', "-"))
+}
+
+/// Kueue decides when its Jobs run, and would resume a suspended one. So there is to be none.
+pub fn is_withheld(job: &CollectiveJob) -> bool {
+    job.spec.suspend && job.labels().contains_key(QUEUE)
+}
+
+pub fn build(job: &CollectiveJob, sidecar: &Sidecar) -> anyhow::Result<Value> {
+    let (spec, settings) = (&job.spec, Settings::from(&job.spec));
+    settings.check(spec.pods)?;
+    let mut template = spec.template.clone();
+    let resources = spec.sidecar_resources.clone().unwrap_or_else(|| sidecar.resources.clone());
+    Sidecar { resources, ..sidecar.clone() }.inject(&mut template, &settings)?;
+    let (mut labels, mut annotations) = (job.labels().clone(), settings.annotations());
+    labels.remove(INJECT);
+    labels.insert(LABEL.into(), "true".into());
+    annotations.insert(SUSPEND.into(), spec.suspend.to_string());
+    Ok(json!({
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {
+            "name": name(job),
+            "labels": labels,
+            "annotations": annotations,
+            "ownerReferences": [job.controller_owner_ref(&())],
+        },
+        "spec": {
+            "completionMode": "Indexed",
+            "completions": spec.pods,
+            "parallelism": spec.pods,
+            "suspend": spec.suspend,
+            "activeDeadlineSeconds": spec.active_deadline_seconds,
+            // The coordinator decides when to give up. A limit for each index never makes the Job
+            // controller delete the other pods, and their logs with them.
+            "backoffLimitPerIndex": if spec.min_pods.is_some() { i32::MAX as u32 } else { spec.max_restarts },
+            // A pod on a dead node never finishes terminating. The roster fences it.
+            "podReplacementPolicy": "TerminatingOrFailed",
+            "template": template,
+        },
+    }))
+}
+
+/// A merge patch with what has changed in the spec, if anything has.
+pub fn changes(job: &CollectiveJob, child: &Job) -> Option<Value> {
+    let (spec, theirs) = (&job.spec, child.spec.as_ref()?);
+    let mut patch = Value::Null;
+    if theirs.completions != Some(spec.pods as i32) {
+        (patch["spec"]["completions"], patch["spec"]["parallelism"]) =
+            (spec.pods.into(), spec.pods.into());
+    }
+    if theirs.active_deadline_seconds != spec.active_deadline_seconds.map(i64::from) {
+        patch["spec"]["activeDeadlineSeconds"] = spec.active_deadline_seconds.into();
+    }
+    let mut annotations = Settings::from(spec).annotations();
+    annotations.insert(SUSPEND.into(), spec.suspend.to_string());
+    for (key, value) in
+        annotations.into_iter().filter(|(key, value)| child.annotations().get(key) != Some(value))
+    {
+        if key == SUSPEND && !job.labels().contains_key(QUEUE) {
+            patch["spec"]["suspend"] = spec.suspend.into();
+        }
+        patch["metadata"]["annotations"][key] = value.into();
+    }
+    (!patch.is_null()).then_some(patch)
+}
+
+#[cfg(test)]
+pub mod tests {
+    use super::*;
+    use crate::template::tests::sidecar;
+
+    pub fn job(name: &str) -> CollectiveJob {
+        let template = json!({"spec": {"containers": [{"name": "trainer", "command": ["train"]}]}});
+        let spec = json!({"pods": 3, "ranksPerPod": 2, "minPods": 2, "groups": {"data": {"stride": 2}}, "template": template});
+        let mut job = CollectiveJob::new(name, serde_json::from_value(spec).unwrap());
+        job.metadata.uid = Some("1".into());
+        job
+    }
+
+    pub fn child(job: &CollectiveJob) -> Job {
+        serde_json::from_value(build(job, &sidecar()).unwrap()).unwrap()
+    }
+
+    #[test]
+    fn every_name_gives_its_own_host_names() {
+        let given = ["a".repeat(58), "a".repeat(63), "a".repeat(253), "v1.2".into(), "v1-2".into()];
+        let names: std::collections::BTreeSet<_> =
+            given.iter().map(|given| name(&job(given))).collect();
+        assert_eq!(names.len(), given.len());
+        assert!(names.iter().all(|name| format!("{name}-4095").len() <= 63 && !name.contains('.')));
+    }
+
+    #[test]
+    fn only_a_change_of_the_spec_is_passed_on_and_a_queue_keeps_its_say() {
+        let mut job = job("a");
+        let mut child = child(&job);
+        child.spec.as_mut().unwrap().suspend = Some(true);
+        assert_eq!(changes(&job, &child), None);
+        (job.spec.pods, job.spec.suspend) = (5, true);
+        assert_eq!(
+            changes(&job, &child).unwrap()["spec"],
+            json!({"completions": 5, "parallelism": 5, "suspend": true})
+        );
+        job.labels_mut().insert(QUEUE.into(), "a".into());
+        assert_eq!(changes(&job, &child).unwrap()["spec"]["suspend"], Value::Null);
+    }
+}

@@ -1,0 +1,124 @@
+//! What the leader's parts share: its caches, its worlds, and its ways of telling users.
+
+use std::{fmt::Debug, sync::Arc};
+
+use futures_util::{Stream, StreamExt, TryStreamExt};
+use k8s_openapi::{
+    NamespaceResourceScope,
+    api::{
+        batch::v1::Job,
+        core::v1::{ObjectReference, Pod},
+    },
+};
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    runtime::{
+        WatchStreamExt,
+        events::{Event, EventType, Recorder},
+        reflector::{self, ObjectRef, Store},
+        watcher,
+    },
+};
+use serde::de::DeserializeOwned;
+
+use crate::{crd::CollectiveJob, metrics::Metrics, observe, template::Sidecar, worlds::Worlds};
+
+/// The API server's limit.
+const NOTE_BYTES: usize = 1024;
+
+pub struct Context {
+    pub client: Client,
+    pub sidecar: Sidecar,
+    pub metrics: Arc<Metrics>,
+    pub recorder: Recorder,
+    pub collectives: Store<CollectiveJob>,
+    pub jobs: Store<Job>,
+    pub pods: Store<Pod>,
+    pub worlds: Worlds,
+}
+
+impl Context {
+    /// For objects in the namespace of `neighbour`.
+    pub fn api<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(
+        &self,
+        neighbour: &impl Resource,
+    ) -> Api<K> {
+        Api::namespaced(self.client.clone(), &neighbour.namespace().unwrap_or_default())
+    }
+
+    pub fn pods_of(&self, job: &Job) -> Vec<Arc<Pod>> {
+        let mut pods = self.pods.state_filter(|pod| {
+            pod.metadata.namespace == job.metadata.namespace && observe::is_owned_by(pod, job)
+        });
+        pods.sort_by_cached_key(|pod| (observe::index(pod), pod.name_any()));
+        pods
+    }
+
+    pub fn owner_of(&self, job: &Job) -> Option<Arc<CollectiveJob>> {
+        self.collectives
+            .get(&owner::<CollectiveJob>(job)?)
+            .filter(|owner| observe::is_owned_by(job, &**owner))
+    }
+
+    /// Events with the same reason and action count as repeats of the first, whatever their note.
+    pub async fn tell(
+        &self,
+        about: &ObjectReference,
+        type_: EventType,
+        reason: &str,
+        action: String,
+        note: &str,
+    ) {
+        tracing::info!(namespace = about.namespace, job = about.name, reason, ?note);
+        let note = Some(note[..note.floor_char_boundary(NOTE_BYTES)].to_owned());
+        let event = Event { type_, reason: reason.into(), note, action, secondary: None };
+        if let Err(error) = self.recorder.publish(&event, about).await {
+            tracing::warn!(%error, "cannot publish an Event");
+        }
+    }
+}
+
+pub fn owner<K: Resource<DynamicType = ()>>(object: &impl Resource) -> Option<ObjectRef<K>> {
+    Some(ObjectRef::new(&observe::controller::<K>(object)?.name).within(&object.namespace()?))
+}
+
+/// A cache of objects, and the stream that fills it. That gives each object that changed or went.
+/// `trim` removes what is never read, before an object takes up memory.
+pub fn cache<K>(
+    client: &Client,
+    labels: &str,
+    trim: fn(&mut K),
+) -> (Store<K>, impl Stream<Item = Arc<K>> + use<K>)
+where
+    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
+{
+    let (store, mut writer) = reflector::store();
+    let reader = store.clone();
+    let events = watcher(
+        Api::<K>::all(client.clone()),
+        watcher::Config::default().labels(labels).page_size(100),
+    )
+    .default_backoff()
+    .modify(move |object| {
+        object.meta_mut().managed_fields = None;
+        trim(object);
+    })
+    .inspect_err(
+        |error| tracing::warn!(%error, kind = %K::kind(&()), "a watch failed; trying again"),
+    )
+    .filter_map(|event| std::future::ready(event.ok()));
+    let touched = events.flat_map(move |event| {
+        // Objects that were deleted while the watch was broken show only by their absence.
+        let before =
+            if matches!(event, watcher::Event::InitDone) { reader.state() } else { Vec::new() };
+        writer.apply_watcher_event(&event);
+        futures_util::stream::iter(match event {
+            watcher::Event::Apply(object) | watcher::Event::Delete(object) => {
+                vec![Arc::new(object)]
+            }
+            watcher::Event::InitDone => [before, reader.state()].concat(),
+            watcher::Event::Init | watcher::Event::InitApply(_) => Vec::new(),
+        })
+    });
+    (store, touched)
+}

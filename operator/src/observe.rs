@@ -1,0 +1,185 @@
+//! What Jobs and pods say of themselves.
+
+use std::sync::Arc;
+
+use k8s_openapi::{
+    api::{
+        batch::v1::{Job, JobCondition},
+        core::v1::{ContainerStateTerminated, Pod},
+    },
+    apimachinery::pkg::apis::meta::v1::{OwnerReference, Time},
+};
+use kube::{Resource, ResourceExt};
+use paceline_core::PodIndex;
+use paceline_protocol::launch::FOLLOW_ON;
+
+use crate::template::TRAINER;
+
+pub fn controller<K: Resource<DynamicType = ()>>(
+    object: &impl Resource,
+) -> Option<&OwnerReference> {
+    let is_one = |owner: &&OwnerReference| {
+        owner.controller == Some(true)
+            && owner.kind == K::kind(&())
+            && owner.api_version == K::api_version(&())
+    };
+    object.owner_references().iter().find(is_one)
+}
+
+pub fn is_owned_by<K: Resource<DynamicType = ()>>(object: &impl Resource, owner: &K) -> bool {
+    controller::<K>(object)
+        .is_some_and(|reference| Some(&reference.uid) == owner.meta().uid.as_ref())
+}
+
+pub fn is_deleted(object: &impl Resource) -> bool {
+    object.meta().deletion_timestamp.is_some()
+}
+
+/// The condition, if it holds.
+pub fn condition<'a>(job: &'a Job, name: &str) -> Option<&'a JobCondition> {
+    let conditions = job.status.as_ref()?.conditions.as_ref()?;
+    conditions.iter().find(|condition| condition.type_ == name && condition.status == "True")
+}
+
+pub fn is_finished(job: &Job) -> bool {
+    condition(job, "Complete").or(condition(job, "Failed")).is_some()
+}
+
+pub fn is_suspended(job: &Job) -> bool {
+    job.spec.as_ref().is_some_and(|spec| spec.suspend == Some(true))
+        || condition(job, "Suspended").is_some()
+}
+
+/// Tells one run of a Job from the next. The Job controller sets the time anew when it resumes a
+/// Job, in the same write that clears the condition.
+pub fn attempt(job: &Job) -> Option<&Time> {
+    job.status.as_ref()?.start_time.as_ref().filter(|_| !is_suspended(job))
+}
+
+pub fn size(job: &Job) -> u32 {
+    job.spec.as_ref().and_then(|spec| spec.completions).unwrap_or(0) as u32
+}
+
+/// The indexes in a list such as "1,3-5".
+pub fn indexes(list: Option<&str>) -> impl Iterator<Item = PodIndex> {
+    let run = |text: &str| {
+        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        Some(first.parse().ok()?..=last.parse().ok()?)
+    };
+    list.unwrap_or_default().split(',').filter_map(run).flatten().map(PodIndex)
+}
+
+pub fn index(pod: &Pod) -> Option<PodIndex> {
+    pod.annotations().get("batch.kubernetes.io/job-completion-index")?.parse().ok().map(PodIndex)
+}
+
+pub fn node(pod: &Pod) -> &str {
+    pod.spec.as_ref().and_then(|spec| spec.node_name.as_deref()).unwrap_or_default()
+}
+
+/// How a pod's part in its job has ended. The pod's other containers have no say in that.
+pub enum End {
+    Finished,
+    Failed { reason: String, last_words: String, at: Option<Time> },
+}
+
+fn trainer_exit(pod: &Pod) -> Option<&ContainerStateTerminated> {
+    let name = pod.annotations().get(TRAINER)?;
+    let statuses = pod.status.as_ref()?.container_statuses.as_ref()?;
+    statuses.iter().find(|status| status.name == *name)?.state.as_ref()?.terminated.as_ref()
+}
+
+pub fn end(pod: &Pod) -> Option<End> {
+    let status = pod.status.as_ref()?;
+    let (message, at) = match (trainer_exit(pod), status.phase.as_deref()) {
+        (Some(exit), _) if exit.exit_code == 0 => return Some(End::Finished),
+        (Some(exit), _) => {
+            let plain = || {
+                format!(
+                    "its trainer exited with status {} ({})",
+                    exit.exit_code,
+                    exit.reason.as_deref().unwrap_or("Error")
+                )
+            };
+            (
+                exit.message.clone().or(status.message.clone()).unwrap_or_else(plain),
+                exit.finished_at.clone(),
+            )
+        }
+        (None, Some("Failed")) => {
+            let starters = status.init_container_statuses.iter().flatten();
+            let mut exits = starters.filter_map(|each| {
+                Some((&each.name, each.state.as_ref()?.terminated.as_ref()?.exit_code))
+            });
+            let starter = exits
+                .find(|(_, code)| *code != 0)
+                .map(|(name, code)| format!("container {name} exited with status {code}"));
+            (
+                status
+                    .message
+                    .clone()
+                    .or(starter)
+                    .unwrap_or("it failed before its trainer started".into()),
+                None,
+            )
+        }
+        (None, _) => return None,
+    };
+    let (reason, last_words) = message.split_once('\n').unwrap_or((&message, ""));
+    Some(End::Failed { reason: reason.into(), last_words: last_words.trim_end().into(), at })
+}
+
+pub struct Failure<'a> {
+    pub pod: &'a Pod,
+    pub reason: String,
+    /// The end of the failed rank's standard error.
+    pub last_words: String,
+}
+
+/// The pods that have failed, and first those whose failure does not follow from another's.
+pub fn failures(pods: &[Arc<Pod>]) -> Vec<Failure<'_>> {
+    let failure = |pod| match end(pod)? {
+        End::Failed { reason, last_words, at } => Some((at, Failure { pod, reason, last_words })),
+        End::Finished => None,
+    };
+    let mut failures: Vec<_> = pods.iter().map(Arc::as_ref).filter_map(failure).collect();
+    let follows =
+        |reason: &str| reason.contains(FOLLOW_ON) || reason.contains("the job has failed");
+    failures.sort_by_key(|(at, failure)| {
+        (follows(&failure.reason), at.clone(), failure.pod.name_any())
+    });
+    failures.into_iter().map(|(_, failure)| failure).collect()
+}
+
+pub fn is_running(pod: &Pod) -> bool {
+    !matches!(
+        pod.status.as_ref().and_then(|status| status.phase.as_deref()),
+        Some("Succeeded" | "Failed")
+    )
+}
+
+/// What keeps a pod from starting, as a reason and a message.
+pub fn obstacle(pod: &Pod) -> Option<(String, String)> {
+    let (status, name) = (pod.status.as_ref()?, pod.name_any());
+    let mut conditions = status.conditions.iter().flatten();
+    if let Some(unplaced) =
+        conditions.find(|each| each.type_ == "PodScheduled" && each.status == "False")
+    {
+        let message = format!("pod {name}: {}", unplaced.message.as_deref().unwrap_or_default());
+        return Some((unplaced.reason.clone().unwrap_or("Unschedulable".into()), message));
+    }
+    status.init_container_statuses.iter().chain(&status.container_statuses).flatten().find_map(
+        |container| {
+            let waiting = container.state.as_ref()?.waiting.as_ref()?;
+            let reason = waiting.reason.clone().filter(|reason| {
+                !["PodInitializing", "ContainerCreating"].contains(&reason.as_str())
+            })?;
+            let last_exit = container
+                .last_state
+                .as_ref()
+                .and_then(|state| state.terminated.as_ref()?.message.as_deref());
+            let detail = last_exit.or(waiting.message.as_deref()).unwrap_or_default().trim_end();
+            Some((reason, format!("container {} of pod {name}: {detail}", container.name)))
+        },
+    )
+}

@@ -1,0 +1,189 @@
+//! What Paceline needs to know of an Indexed Job. It stands in the Job's annotations, whether a
+//! `CollectiveJob` made the Job or somebody else did.
+
+use std::{collections::BTreeMap, ops::RangeInclusive};
+
+use anyhow::{Context, ensure};
+use paceline_coordinator::{Shape, Spares};
+use paceline_core::{NamedGrouping, check_groups, list, unit_pods};
+use paceline_protocol::limits;
+
+use crate::crd::{self, Spec};
+
+const PREFIX: &str = "paceline.dev/";
+const NAMES: [&str; 7] = [
+    "ranks-per-pod",
+    "groups",
+    "container",
+    "min-pods",
+    "max-restarts",
+    "timeout-seconds",
+    "max-saved-bytes",
+];
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Settings {
+    pub ranks_per_pod: u32,
+    pub groups: Vec<NamedGrouping>,
+    pub container: Option<String>,
+    pub min_pods: Option<u32>,
+    pub max_restarts: u32,
+    pub timeout_seconds: Option<u32>,
+    pub max_saved_bytes: Option<u64>,
+}
+
+impl From<&Spec> for Settings {
+    fn from(spec: &Spec) -> Self {
+        let group = |(name, group): (&String, &crd::Group)| NamedGrouping {
+            name: name.clone(),
+            size: group.size,
+            stride: group.stride,
+        };
+        let Spec {
+            ranks_per_pod, min_pods, max_restarts, timeout_seconds, max_saved_bytes, ..
+        } = *spec;
+        let (groups, container) = (spec.groups.iter().map(group).collect(), spec.container.clone());
+        Self {
+            ranks_per_pod,
+            groups,
+            container,
+            min_pods,
+            max_restarts,
+            timeout_seconds,
+            max_saved_bytes,
+        }
+    }
+}
+
+impl Settings {
+    pub fn read(annotations: &BTreeMap<String, String>) -> anyhow::Result<Self> {
+        let text = |name: &str| annotations.get(&format!("{PREFIX}{name}")).map(|text| text.trim());
+        let number = |name: &str, range: RangeInclusive<u64>| {
+            let parse = |text: &str| {
+                text.parse().ok().filter(|number| range.contains(number)).with_context(|| {
+                    format!(
+                        "{PREFIX}{name} must be a number from {} to {}, not {text:?}",
+                        range.start(),
+                        range.end()
+                    )
+                })
+            };
+            text(name).map(parse).transpose()
+        };
+        let count = |name, least, most: u32| {
+            anyhow::Ok(number(name, least..=most.into())?.map(|number| number as u32))
+        };
+        let groups =
+            text("groups").unwrap_or_default().split(',').filter(|group| !group.trim().is_empty());
+        Ok(Self {
+            ranks_per_pod: count("ranks-per-pod", 1, limits::RANKS_PER_POD)?.unwrap_or(1),
+            groups: groups
+                .map(str::parse)
+                .collect::<Result<_, _>>()
+                .with_context(|| format!("{PREFIX}groups"))?,
+            container: text("container").map(str::to_owned),
+            min_pods: count("min-pods", 1, crd::PODS)?,
+            max_restarts: count("max-restarts", 0, u32::MAX)?.unwrap_or(0),
+            timeout_seconds: count("timeout-seconds", 1, u32::MAX)?,
+            max_saved_bytes: number("max-saved-bytes", 0..=u64::MAX)?,
+        })
+    }
+
+    /// Refuses a misspelt annotation, which would otherwise leave a default in force.
+    pub fn check_names(annotations: &BTreeMap<String, String>) -> anyhow::Result<()> {
+        for name in annotations.keys().filter_map(|key| key.strip_prefix(PREFIX)) {
+            ensure!(
+                NAMES.contains(&name),
+                "unknown annotation {PREFIX}{name}; the choices are {}",
+                list(NAMES)
+            );
+        }
+        Ok(())
+    }
+
+    pub fn annotations(&self) -> BTreeMap<String, String> {
+        let groups: Vec<_> = self.groups.iter().map(NamedGrouping::to_string).collect();
+        let values = [
+            Some(self.ranks_per_pod.to_string()),
+            Some(groups.join(",")).filter(|groups| !groups.is_empty()),
+            self.container.clone(),
+            self.min_pods.map(|pods| pods.to_string()),
+            Some(self.max_restarts.to_string()),
+            self.timeout_seconds.map(|seconds| seconds.to_string()),
+            self.max_saved_bytes.map(|bytes| bytes.to_string()),
+        ];
+        NAMES
+            .iter()
+            .zip(values)
+            .filter_map(|(name, value)| Some((format!("{PREFIX}{name}"), value?)))
+            .collect()
+    }
+
+    pub fn check(&self, pods: u32) -> anyhow::Result<()> {
+        ensure!((1..=crd::PODS).contains(&pods), "a job has 1 to {} pods, not {pods}", crd::PODS);
+        ensure!(
+            pods * self.ranks_per_pod <= limits::RANKS,
+            "a job has at most {} ranks",
+            limits::RANKS
+        );
+        ensure!(
+            self.min_pods.is_none_or(|least| least <= pods),
+            "{PREFIX}min-pods exceeds the job's {pods} pods"
+        );
+        Ok(check_groups(&self.groups, pods * self.ranks_per_pod)?)
+    }
+
+    /// The owner of a Job that is not ours decides when to give up, through its `backoffLimit`.
+    pub fn shape(&self, pods: u32, is_ours: bool) -> Shape {
+        let Self { ranks_per_pod, max_restarts, .. } = *self;
+        let spares = match (self.min_pods, is_ours) {
+            (Some(_), _) => Spares::WhileAnySurvives,
+            (None, true) => Spares::Never,
+            (None, false) => Spares::Always,
+        };
+        let (min_pods, unit_pods) =
+            (self.min_pods.unwrap_or(pods).min(pods), unit_pods(&self.groups, ranks_per_pod));
+        Shape { pods, ranks_per_pod, min_pods, unit_pods, max_restarts, spares }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(pairs: &[(&str, &str)]) -> anyhow::Result<Settings> {
+        let annotations = pairs
+            .iter()
+            .map(|(name, value)| (format!("{PREFIX}{name}"), value.to_string()))
+            .collect();
+        Settings::check_names(&annotations).and_then(|()| Settings::read(&annotations))
+    }
+
+    #[test]
+    fn annotations_as_people_type_them_come_back_the_same() {
+        let typed = read(&[
+            ("ranks-per-pod", " 2\r\n"),
+            ("groups", "tensor=2, data=:2,\n"),
+            ("min-pods", "2"),
+        ])
+        .unwrap();
+        assert_eq!(
+            (typed.ranks_per_pod, typed.min_pods, list(&typed.groups)),
+            (2, Some(2), "tensor=2:1, data=:2".into())
+        );
+        assert_eq!(Settings::read(&typed.annotations()).unwrap(), typed);
+    }
+
+    #[test]
+    fn a_wrong_annotation_is_named() {
+        for (name, value, cause) in [
+            ("ranks-per-pod", "0", "ranks-per-pod must be a number from 1 to 256"),
+            ("ranks-per-pod", "two", "not \"two\""),
+            ("groups", "tensor", "NAME=[SIZE][:STRIDE]"),
+            ("ranksPerPod", "2", "unknown annotation paceline.dev/ranksPerPod"),
+        ] {
+            let error = format!("{:#}", read(&[(name, value)]).unwrap_err());
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+}

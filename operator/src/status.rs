@@ -1,0 +1,319 @@
+//! A `CollectiveJob`'s status, from what is known of it. No I/O, and no clock of its own.
+
+use std::sync::Arc;
+
+use k8s_openapi::{
+    api::{batch::v1::Job, core::v1::Pod},
+    apimachinery::pkg::apis::meta::v1::{Condition, Time},
+};
+use kube::ResourceExt;
+use paceline_coordinator::{Outcome, Summary};
+use paceline_core::{NamedGrouping, Rank};
+use paceline_protocol::roster::{Member, Roster};
+
+use crate::{
+    crd::{CollectiveJob, PodStatus, Status},
+    observe,
+    settings::Settings,
+};
+
+/// The list of pods ends here, well within what one object may hold.
+const PODS_BYTES: usize = 512 << 10;
+const MESSAGE_BYTES: usize = 8 << 10;
+
+/// Why a job has no Indexed Job.
+pub enum Absence {
+    Withheld,
+    /// For now, with a reason and a message.
+    Blocked(&'static str, String),
+    /// For good.
+    Failed(&'static str, String),
+}
+
+pub struct Facts<'a> {
+    pub child: &'a Job,
+    pub pods: &'a [Arc<Pod>],
+    pub summary: &'a Summary,
+    /// Why the Job controller could not make a pod.
+    pub refusal: Option<String>,
+    /// The job has ended, and its pods have had their time to follow.
+    pub is_overdue: bool,
+}
+
+enum State {
+    Suspended,
+    /// With a reason and a message.
+    Pending(String, String),
+    Regrouping(String, String),
+    Running(String),
+    Ending(String),
+    Complete,
+    Failed(&'static str, String),
+}
+
+pub fn status(job: &CollectiveJob, facts: Result<Facts, Absence>, now: Time) -> Status {
+    let mut status = job.status.clone().unwrap_or_default();
+    let stall = facts.as_ref().ok().and_then(|facts| facts.summary.stall.clone());
+    let state = match facts {
+        Ok(facts) => {
+            describe(&mut status, job, &facts);
+            state(job, &facts)
+        }
+        Err(Absence::Withheld) => {
+            (status.job_name, status.members, status.pods) = Default::default();
+            State::Suspended
+        }
+        Err(Absence::Blocked(reason, message)) => State::Pending(reason.into(), message),
+        Err(Absence::Failed(reason, message)) => State::Failed(reason, message),
+    };
+    let stall = stall.filter(|_| matches!(state, State::Running(_)));
+    let (name, reason, message) = match &state {
+        State::Suspended => {
+            ("Suspended", "Suspended", "the job is suspended, or waits in its queue")
+        }
+        State::Pending(reason, message) => ("Pending", reason.as_str(), message.as_str()),
+        State::Regrouping(reason, message) => ("Regrouping", reason.as_str(), message.as_str()),
+        State::Running(message) => {
+            (if stall.is_some() { "Stalled" } else { "Running" }, "Running", message.as_str())
+        }
+        State::Ending(message) => ("Ending", "Ending", message.as_str()),
+        State::Complete => ("Complete", "Succeeded", "all ranks have exited with status 0"),
+        State::Failed(reason, message) => ("Failed", *reason, message.as_str()),
+    };
+    status.state = name.into();
+    let mut set = |type_: &str, holds: bool, reason: &str, message: &str| {
+        let (value, message) = (
+            if holds { "True" } else { "False" },
+            &message[..message.floor_char_boundary(MESSAGE_BYTES)],
+        );
+        let at = status.conditions.iter().position(|condition| condition.type_ == type_);
+        let unchanged = at.map(|at| &status.conditions[at]).filter(|old| old.status == value);
+        let condition = Condition {
+            last_transition_time: unchanged.map_or(&now, |old| &old.last_transition_time).clone(),
+            observed_generation: job.metadata.generation,
+            type_: type_.into(),
+            status: value.into(),
+            reason: reason.into(),
+            message: message.into(),
+        };
+        match at {
+            Some(at) => status.conditions[at] = condition,
+            None => status.conditions.push(condition),
+        }
+    };
+    set(
+        "Ready",
+        matches!(state, State::Running(_)),
+        reason,
+        message.lines().next().unwrap_or_default(),
+    );
+    match &stall {
+        Some(stall) => set("Stalled", true, "WaitingForRanks", stall),
+        None => set("Stalled", false, "NoLongWait", "no call has been waiting for long"),
+    }
+    if matches!(state, State::Complete | State::Failed(..)) {
+        set(name, true, reason, message);
+        status.completion_time = Some(now);
+    }
+    status
+}
+
+fn describe(status: &mut Status, job: &CollectiveJob, Facts { child, pods, summary, .. }: &Facts) {
+    status.job_name = child.metadata.name.clone();
+    status.start_time = observe::attempt(child).cloned();
+    if let Some((epoch, verdict)) = &summary.verdict {
+        status.last_verdict = Some(format!("in epoch {epoch}: {verdict}"));
+    }
+    if observe::is_suspended(child) {
+        (status.members, status.restarts, status.pods) = Default::default();
+    }
+    let Some(roster) = &summary.roster else { return };
+    (status.epoch, status.members, status.restarts) =
+        (roster.epoch.0, roster.members.len() as u32, summary.restarts);
+    let groups = Settings::from(&job.spec).groups;
+    let joiners =
+        pods.iter().filter(|pod| summary.joiners.contains(&pod.name_any())).filter_map(|pod| {
+            let (ranks, groups) = Default::default();
+            Some(PodStatus {
+                index: observe::index(pod)?.0,
+                name: pod.name_any(),
+                node: observe::node(pod).into(),
+                ranks,
+                groups,
+            })
+        });
+    let mut bytes = 0;
+    let fits = |pod: &PodStatus| {
+        bytes += serde_json::to_string(pod).map_or(0, |json| json.len());
+        bytes <= PODS_BYTES
+    };
+    status.pods = roster
+        .members
+        .iter()
+        .map(|pod| member(roster, pod, &groups))
+        .chain(joiners)
+        .take_while(fits)
+        .collect();
+}
+
+fn member(roster: &Roster, member: &Member, groups: &[NamedGrouping]) -> PodStatus {
+    let ranks: Vec<_> = roster.ranks_of(member.index).iter().map(|Rank(rank)| rank).collect();
+    let numbers = |group: &NamedGrouping| {
+        let size = group.size.unwrap_or(roster.size() / group.stride).max(1);
+        let number = |rank: &u32| rank / (group.stride * size) * group.stride + rank % group.stride;
+        (group.name.clone(), ranks.iter().map(number).collect())
+    };
+    let groups = groups.iter().map(numbers).collect();
+    PodStatus {
+        index: member.index.0,
+        name: member.name.clone(),
+        node: member.node.clone(),
+        ranks,
+        groups,
+    }
+}
+
+fn state(job: &CollectiveJob, facts: &Facts) -> State {
+    let Facts { child, pods, summary, .. } = facts;
+    let failed = observe::condition(child, "Failed").or(observe::condition(child, "FailureTarget"));
+    if failed.is_some_and(|condition| condition.reason.as_deref() == Some("DeadlineExceeded")) {
+        return State::Failed(
+            "DeadlineExceeded",
+            "the job ran for longer than activeDeadlineSeconds".into(),
+        );
+    }
+    // The last words of the pod that failed first reach its status only when it has ended.
+    let has_ended = facts.is_overdue || observe::is_finished(child);
+    let failures = observe::failures(pods);
+    let failure = |cause: &str| {
+        let mut named = failures.iter().filter(|failure| cause.contains(&failure.pod.name_any()));
+        let last_words = named.next().map_or("", |failure| &failure.last_words);
+        State::Failed("RankFailed", format!("{cause}\n{last_words}").trim_end().into())
+    };
+    match (&summary.outcome, failed) {
+        (Some(Outcome::Complete), _) if has_ended => State::Complete,
+        (Some(Outcome::Complete), _) => {
+            State::Ending("the ranks have finished, and the pods are ending".into())
+        }
+        (Some(Outcome::Failed(cause)), _)
+            if has_ended || pods.iter().all(|pod| !observe::is_running(pod)) =>
+        {
+            failure(cause)
+        }
+        (Some(Outcome::Failed(cause)), _) => State::Ending(cause.clone()),
+        (None, _) if observe::condition(child, "Complete").is_some() => State::Complete,
+        (None, Some(condition)) if has_ended => failure(&match failures.first() {
+            Some(first) => format!(
+                "in pod {} on {}, {}",
+                first.pod.name_any(),
+                observe::node(first.pod),
+                first.reason
+            ),
+            None => condition.message.clone().unwrap_or_default(),
+        }),
+        _ if job.spec.suspend || observe::is_suspended(child) => State::Suspended,
+        _ => readiness(facts),
+    }
+}
+
+fn readiness(Facts { pods, summary, refusal, .. }: &Facts) -> State {
+    let obstacle = || {
+        let mut starting =
+            pods.iter().filter(|pod| observe::is_running(pod) && !observe::is_deleted(&***pod));
+        let refused = || refusal.clone().map(|refusal| ("PodsNotCreated".into(), refusal));
+        starting.find_map(|pod| observe::obstacle(pod)).or_else(refused)
+    };
+    match (&summary.roster, &summary.hold_up) {
+        (Some(roster), None) => State::Running(format!(
+            "{} ranks in {} pods, in epoch {}",
+            roster.size(),
+            roster.members.len(),
+            roster.epoch
+        )),
+        (Some(_), Some(hold_up)) => {
+            let (reason, message) = obstacle().unwrap_or(("Regrouping".into(), hold_up.clone()));
+            State::Regrouping(reason, message)
+        }
+        (None, hold_up) => {
+            let waiting = || {
+                (
+                    "WaitingForPods".into(),
+                    hold_up.clone().unwrap_or("waiting for the pods to start".into()),
+                )
+            };
+            let (reason, message) = obstacle().unwrap_or_else(waiting);
+            State::Pending(reason, message)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::child::tests::{child, job};
+
+    fn at(second: i64) -> Time {
+        Time(k8s_openapi::jiff::Timestamp::from_second(second).unwrap())
+    }
+
+    fn pod(index: u32, status: Value) -> Arc<Pod> {
+        let annotations = json!({"batch.kubernetes.io/job-completion-index": index.to_string(), "paceline.dev/trainer": "t"});
+        let pod = json!({"metadata": {"name": format!("a-{index}-x"), "annotations": annotations}, "status": status});
+        Arc::new(serde_json::from_value(pod).unwrap())
+    }
+
+    fn exited(index: u32, second: i64, message: &str) -> Arc<Pod> {
+        let state =
+            json!({"terminated": {"exitCode": 1, "finishedAt": at(second), "message": message}});
+        pod(index, json!({"phase": "Failed", "containerStatuses": [{"name": "t", "state": state}]}))
+    }
+
+    fn find(
+        job: &CollectiveJob,
+        child: &Job,
+        pods: &[Arc<Pod>],
+        summary: &Summary,
+        second: i64,
+    ) -> Status {
+        status(
+            job,
+            Ok(Facts { child, pods, summary, refusal: None, is_overdue: false }),
+            at(second),
+        )
+    }
+
+    #[test]
+    fn the_same_facts_give_the_same_status_later() {
+        let mut job = job("a");
+        let unplaced = json!({"conditions": [{"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "no GPU"}]});
+        let (child, pods) = (child(&job), [pod(0, json!({})), pod(1, unplaced)]);
+        let first = find(&job, &child, &pods, &Summary::default(), 1);
+        assert_eq!(
+            (&*first.conditions[0].reason, &*first.conditions[0].message),
+            ("Unschedulable", "pod a-1-x: no GPU")
+        );
+        job.status = Some(first.clone());
+        assert_eq!(find(&job, &child, &pods, &Summary::default(), 2), first);
+    }
+
+    #[test]
+    fn with_no_word_from_the_coordinator_the_pod_that_failed_by_itself_is_named() {
+        let (job, failed) =
+            (job("a"), json!({"conditions": [{"type": "Failed", "status": "True"}]}));
+        let child = Job { status: serde_json::from_value(failed).unwrap(), ..child(&job) };
+        let follows = format!(
+            "rank 0 failed first: it exited{}a loss\nPeerLostError",
+            paceline_protocol::launch::FOLLOW_ON
+        );
+        let pods =
+            [exited(0, 1, &follows), exited(1, 2, "rank 2 failed first: it exited\nKeyError\n")];
+        let status = find(&job, &child, &pods, &Summary::default(), 3);
+        assert_eq!(
+            status.conditions[2].message,
+            "in pod a-1-x on , rank 2 failed first: it exited\nKeyError"
+        );
+        assert_eq!((&*status.state, status.completion_time), ("Failed", Some(at(3))));
+    }
+}

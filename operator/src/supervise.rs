@@ -1,0 +1,82 @@
+//! Keeps a Job's world in step with its pods, removes pods that it has given up, and tells its news
+//! as Events.
+
+use std::{
+    sync::{Arc, PoisonError},
+    time::Duration,
+};
+
+use k8s_openapi::api::{batch::v1::Job, core::v1::Pod};
+use kube::{
+    Resource, ResourceExt,
+    api::DeleteParams,
+    runtime::{
+        controller::Action,
+        events::EventType::{Normal, Warning},
+        reflector::ObjectRef,
+    },
+};
+
+use crate::{context::Context, observe};
+
+pub async fn supervise(job: Arc<Job>, cx: Arc<Context>) -> anyhow::Result<Action> {
+    let Some(world) = cx.worlds.of(&job).await? else { return Ok(Action::await_change()) };
+    let (pods, owner) = (cx.pods_of(&job), cx.owner_of(&job));
+    world.update(&job, &pods);
+
+    let summary = world.summary();
+    let told = std::mem::replace(
+        &mut *world.told.lock().unwrap_or_else(PoisonError::into_inner),
+        summary.clone(),
+    );
+    let about = owner.as_ref().map_or_else(|| job.object_ref(&()), |owner| owner.object_ref(&()));
+    let epoch = summary.roster.as_ref().map_or(0, |roster| roster.epoch.0);
+    if let Some((epoch, verdict)) =
+        summary.verdict.as_ref().filter(|_| summary.verdict != told.verdict)
+    {
+        cx.metrics.verdicts.inc();
+        cx.tell(
+            &about,
+            Warning,
+            "Verdict",
+            format!("Epoch{epoch}"),
+            &format!("in epoch {epoch}: {verdict}"),
+        )
+        .await;
+    }
+    if let Some(roster) = summary.roster.as_ref().filter(|_| summary.roster != told.roster) {
+        cx.metrics.epochs.inc();
+        let note =
+            format!("epoch {epoch} has {} ranks in {} pods", roster.size(), roster.members.len());
+        cx.tell(&about, Normal, "EpochStarted", format!("Epoch{epoch}"), &note).await;
+    }
+    if let Some(stall) = summary.stall.as_ref().filter(|_| told.stall.is_none()) {
+        cx.tell(&about, Warning, "Stalled", format!("Epoch{epoch}"), stall).await;
+    }
+
+    let is_given_up =
+        |pod: &&Arc<Pod>| summary.given_up.iter().any(|member| member.name == pod.name_any());
+    for pod in pods
+        .iter()
+        .filter(is_given_up)
+        .filter(|pod| observe::is_running(pod) && !observe::is_deleted(&***pod))
+    {
+        cx.api::<Pod>(&*job).delete(&pod.name_any(), &DeleteParams::default()).await?;
+        let note = format!(
+            "deleted pod {} on {}, which has stopped answering",
+            pod.name_any(),
+            observe::node(pod)
+        );
+        cx.tell(&about, Warning, "PodGivenUp", pod.name_any(), &note).await;
+    }
+
+    if !observe::is_finished(&job) {
+        return Ok(Action::await_change());
+    }
+    // The owner's status needs the world's last word.
+    if owner.is_some_and(|owner| !owner.is_finished()) {
+        return Ok(Action::requeue(Duration::from_secs(5)));
+    }
+    cx.worlds.retain(|other| *other != ObjectRef::from_obj(&*job));
+    Ok(Action::await_change())
+}

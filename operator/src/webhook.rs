@@ -1,0 +1,156 @@
+//! Adds the sidecar to Indexed Jobs that carry the label. Every replica serves this, leader or not.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, ensure};
+use axum::{
+    Json, Router,
+    extract::{DefaultBodyLimit, State},
+    routing::post,
+};
+use hyper::server::conn::http1;
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
+use k8s_openapi::{ByteString, api::admissionregistration::v1::MutatingWebhookConfiguration};
+use kube::{
+    Api, ResourceExt,
+    api::{DynamicObject, PostParams},
+    core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview},
+};
+use serde_json::Value;
+use tokio::{
+    net::TcpListener,
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+use tokio_rustls::TlsAcceptor;
+
+use crate::{
+    metrics::Metrics,
+    settings::Settings,
+    template::{self, LABEL, Sidecar, entry},
+};
+
+pub const INJECT: &str = "paceline.dev/inject";
+/// A review holds two objects, of at most 3 MiB each.
+const BODY_BYTES: usize = 7 << 20;
+const CONNECTIONS: usize = 256;
+const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
+
+pub async fn serve(
+    listener: TcpListener,
+    tls: Arc<rustls::ServerConfig>,
+    sidecar: Sidecar,
+    metrics: Arc<Metrics>,
+) {
+    let router = Router::new()
+        .route("/inject", post(review))
+        .layer(DefaultBodyLimit::max(BODY_BYTES))
+        .with_state(Arc::new((sidecar, metrics)));
+    let (acceptor, mut tasks) = (TlsAcceptor::from(tls), JoinSet::new());
+    loop {
+        while tasks.try_join_next().is_some() {}
+        if tasks.len() >= CONNECTIONS {
+            tasks.join_next().await;
+        }
+        let Ok((stream, _)) = listener.accept().await else {
+            sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let (handshake, service) =
+            (acceptor.accept(stream), TowerToHyperService::new(router.clone()));
+        tasks.spawn(async move {
+            let stream = TokioIo::new(timeout(HANDSHAKE_TIME, handshake).await??);
+            anyhow::Ok(
+                http1::Builder::new()
+                    .timer(TokioTimer::new())
+                    .serve_connection(stream, service)
+                    .await?,
+            )
+        });
+    }
+}
+
+async fn review(
+    State(state): State<Arc<(Sidecar, Arc<Metrics>)>>,
+    Json(review): Json<AdmissionReview<DynamicObject>>,
+) -> Json<AdmissionReview<DynamicObject>> {
+    let Ok::<AdmissionRequest<_>, _>(request) = review.try_into() else {
+        return Json(AdmissionResponse::invalid("the review holds no request").into_review());
+    };
+    let response = answer(&request, &state.0)
+        .unwrap_or_else(|error| AdmissionResponse::from(&request).deny(format!("{error:#}")));
+    state
+        .1
+        .injections
+        .with_label_values(&[if response.allowed { "allowed" } else { "denied" }])
+        .inc();
+    Json(response.into_review())
+}
+
+fn answer(
+    request: &AdmissionRequest<DynamicObject>,
+    sidecar: &Sidecar,
+) -> anyhow::Result<AdmissionResponse> {
+    let (job, mut response) = (
+        request.object.as_ref().context("the request holds no Job")?,
+        AdmissionResponse::from(request),
+    );
+    let before = serde_json::to_value(job)?;
+    let mut after = before.clone();
+    match &request.old_object {
+        None => {
+            Settings::check_names(job.annotations())?;
+            inject(&mut after, &Settings::read(job.annotations())?, sidecar)?;
+            if before["spec"]["template"]["spec"]["restartPolicy"] == "OnFailure" {
+                response.warnings = Some(vec![
+                    "Paceline has set restartPolicy to Never: the Job replaces failed pods instead"
+                        .into(),
+                ]);
+            }
+        }
+        // Applying the same file again would undo the wrapping, in a template that must not change.
+        Some(old) if old.labels().contains_key(LABEL) => template::wrap(
+            entry(&mut after, &["spec", "template"])?,
+            &Settings::read(old.annotations())?,
+        )?,
+        Some(_) => {}
+    }
+    Ok(response.with_patch(json_patch::diff(&before, &after))?)
+}
+
+fn inject(job: &mut Value, settings: &Settings, sidecar: &Sidecar) -> anyhow::Result<()> {
+    let spec = &job["spec"];
+    ensure!(
+        spec["completionMode"] == "Indexed",
+        "{INJECT} needs a Job with completionMode: Indexed"
+    );
+    ensure!(
+        spec["parallelism"] == spec["completions"],
+        "all pods must run at once, so parallelism must equal completions"
+    );
+    settings
+        .check(spec["completions"].as_u64().and_then(|pods| pods.try_into().ok()).unwrap_or(0))?;
+    *entry(job, &["metadata", "labels", LABEL])? = "true".into();
+    sidecar.inject(entry(job, &["spec", "template"])?, settings)
+}
+
+/// Makes the API server trust our certificate, unless it does.
+pub async fn register(
+    api: &Api<MutatingWebhookConfiguration>,
+    name: &str,
+    certificate: &[u8],
+) -> anyhow::Result<()> {
+    let (mut configuration, bundle) = (api.get(name).await?, Some(ByteString(certificate.into())));
+    let mut changed = false;
+    for webhook in configuration.webhooks.iter_mut().flatten() {
+        changed |=
+            std::mem::replace(&mut webhook.client_config.ca_bundle, bundle.clone()) != bundle;
+    }
+    if changed {
+        api.replace(name, &PostParams::default(), &configuration).await?;
+    }
+    Ok(())
+}

@@ -12,7 +12,7 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml setup.cfg \
 STATIC := -- -C target-feature=+crt-static -C strip=symbols
 
 .PHONY: demo test test-local test-kind lint format openapi manifests binaries image \
-	example-images cluster cluster-down bench soak clean
+	example-images cluster cluster-down bench bench-kind soak clean
 
 demo: $(VENV)/installed $(VENV)/group-demo
 	$(VENV)/bin/paceline run -n 4 -- python examples/digits.py
@@ -20,7 +20,8 @@ demo: $(VENV)/installed $(VENV)/group-demo
 test: lint test-local test-kind
 
 test-local: $(VENV)/installed $(VENV)/group-test
-	cargo test --locked --workspace --exclude paceline-python
+	cargo test --locked --workspace --exclude paceline-python --exclude paceline-operator
+	cargo test --locked --profile operator -p paceline-operator
 	$(VENV)/bin/pytest --numprocesses 3 -m 'not alone'
 	$(VENV)/bin/pytest -m alone
 
@@ -70,6 +71,9 @@ bench: $(VENV)/installed $(VENV)/group-bench
 	$(VENV)/bin/python bench/costs.py
 	$(VENV)/bin/python bench/footprint.py
 	$(VENV)/bin/python bench/recovery.py
+
+bench-kind: $(VENV)/group-test cluster
+	bash -c 'source e2e/common.sh && python e2e/measure.py'
 
 soak: $(VENV)/installed
 	$(VENV)/bin/python bench/soak.py $(ARGS)

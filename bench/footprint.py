@@ -1,25 +1,17 @@
 """What a sidecar takes when idle, and what a 2 GiB in-place allreduce adds to a pod."""
 
 import os
-import socket
-import struct
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import faults
 import numpy as np
 import paceline
 
 IDLE_SECONDS = 10
 ARRAY_BYTES = 2 << 30
-
-
-def sidecar() -> Path:
-    with socket.socket(socket.AF_UNIX) as connection:
-        connection.connect(os.environ["PACELINE_SOCKET"])
-        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    return Path(f"/proc/{struct.unpack('3i', credentials)[0]}")
 
 
 def mebibytes(process: Path, field: str) -> float:
@@ -32,7 +24,7 @@ def cpu_seconds(process: Path) -> float:
 
 
 def rank_main() -> None:
-    pod = [Path("/proc/self"), sidecar()]
+    pod = [Path("/proc/self"), Path(f"/proc/{faults.sidecar_pid()}")]
     x = np.ones(ARRAY_BYTES // 4, np.float32)
     # Taken before connecting, so the window counts as added: once in each process, in fact.
     before = sum(mebibytes(process, "VmRSS") for process in pod)

@@ -11,6 +11,7 @@ import subprocess
 import sys
 
 BRIDGE_ADDRESS = "10.77.0.254"
+PODS = "10.77.0.0/25"
 INTERFACE = "eth0"
 RUN_FLAGS = ["--bind", BRIDGE_ADDRESS, "--pod-wrapper", "ip netns exec pod{pod}"]
 """What `paceline run` needs to put each pod into its namespace."""
@@ -25,6 +26,15 @@ def why_unavailable() -> str | None:
     return probe.stderr.strip() if probe.returncode else None
 
 
+def require() -> None:
+    if reason := why_unavailable():
+        sys.exit(f"the benchmark needs network namespaces: {reason}")
+
+
+def address(pod: int) -> str:
+    return f"10.77.0.{pod + 1}"
+
+
 def inside(pods: int, mtu: int) -> list[str]:
     """The words that make the command after them run in a new network."""
     return [*_UNSHARE, sys.executable, __file__, str(pods), str(mtu)]
@@ -32,8 +42,7 @@ def inside(pods: int, mtu: int) -> list[str]:
 
 def rerun_as_job(pods: int, ranks_per_pod: int, mtu: int) -> None:
     """Runs this program again as every rank of a job in a new network. Exits if that fails."""
-    if reason := why_unavailable():
-        sys.exit(f"the benchmark needs network namespaces: {reason}")
+    require()
     shape = ["-n", str(pods), "--ranks-per-pod", str(ranks_per_pod)]
     job = ["paceline", "run", *shape, *RUN_FLAGS, "--", sys.executable, *sys.argv]
     if status := subprocess.call([*inside(pods, mtu), *job]):
@@ -55,7 +64,7 @@ def _build(pods: int, mtu: int) -> None:
             f"link set port{pod} master bridge0 up",
             f"-n pod{pod} link set lo up",
             f"-n pod{pod} link set {INTERFACE} up",
-            f"-n pod{pod} address add 10.77.0.{pod + 1}/24 dev {INTERFACE}",
+            f"-n pod{pod} address add {address(pod)}/24 dev {INTERFACE}",
             # Where the machine's TCP defaults to BBR, Gloo would run at half its speed.
             f"-n pod{pod} route replace 10.77.0.0/24 dev {INTERFACE} congctl cubic",
         ]

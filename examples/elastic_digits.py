@@ -33,7 +33,7 @@ def main() -> None:
         digits.backward(weights, images[mine], labels[mine], gradient)
         time.sleep(arguments.pause)
         comm.allreduce(gradient, out=gradient, label="gradient")
-        return gradient / len(batch)
+        return np.divide(gradient, len(batch), out=gradient)
 
     training, world = paceline.elastic.Training([weights, velocity], save_every=10), None
     for mean in training.steps(mean_gradient, until=arguments.epochs * steps_an_epoch):

@@ -1,11 +1,8 @@
 """Runs test functions as the ranks of real jobs."""
 
-import functools
 import importlib
 import os
 import shutil
-import socket
-import struct
 import subprocess
 import sys
 import time
@@ -13,10 +10,14 @@ from pathlib import Path
 
 import network
 import paceline
+import pytest
 
 ROOT = Path(__file__).parents[1]
 PACELINE = shutil.which("paceline", path=Path(sys.executable).parent) or "paceline"
 TIME_LIMIT = 240
+needs_namespaces = pytest.mark.skipif(
+    bool(reason := network.why_unavailable()), reason=f"no network namespaces: {reason}"
+)
 
 
 def command(function, pods, ranks_per_pod=1, flags=(), arguments=()):
@@ -60,13 +61,10 @@ def on_ranks(*shapes, flags=()):
     return decorate
 
 
-@functools.cache
-def sidecar_pid():
-    with socket.socket(socket.AF_UNIX) as connection:
-        connection.connect(os.environ["PACELINE_SOCKET"])
-        return struct.unpack(
-            "3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        )[0]
+def expect(error, ranks, call, text=None):
+    with pytest.raises(error, match=text) as caught:
+        call()
+    assert caught.value.ranks == ranks, caught.value
 
 
 def marker(name="marker"):
@@ -74,10 +72,10 @@ def marker(name="marker"):
     return Path(os.environ["PACELINE_SOCKET"]).parents[1] / name
 
 
-def gather_outside(comm):
+def gather_outside(comm, turn=0):
     """A barrier that leaves no call open on any rank, as one must before causing a fault."""
-    marker(f"here {comm.rank}").touch()
-    wait_until(lambda: all(marker(f"here {rank}").exists() for rank in range(comm.size)))
+    marker(f"here {turn} {comm.rank}").touch()
+    wait_until(lambda: all(marker(f"here {turn} {rank}").exists() for rank in range(comm.size)))
 
 
 def wait_until(condition):

@@ -1,6 +1,7 @@
 """Arrays of every kind, layout and type."""
 
 import array
+import itertools
 
 import ml_dtypes
 import numpy as np
@@ -34,9 +35,9 @@ def test_a_view_is_reduced_in_place_and_the_rest_is_untouched(comm):
 
 @on_ranks((4, 1))
 def test_one_rank_may_be_column_major_or_big_endian(comm):
-    for side in SIDES:
+    for side, guilty in itertools.product(SIDES, (0, 2, 3)):
         for odd in (np.asfortranarray, lambda x: x.astype(">i4")):
-            make = odd if comm.rank == 2 else np.asarray
+            make = odd if comm.rank == guilty else np.asarray
             x = make(grid(side, comm.rank))
             assert_array_equal(comm.allreduce(x), total(side, comm))
             assert_array_equal(comm.allgather(x), np.concatenate([grid(side, r) for r in range(4)]))

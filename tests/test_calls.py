@@ -9,6 +9,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import faults
 import jobs
 import numpy as np
 import paceline
@@ -113,7 +114,7 @@ def test_hundreds_of_large_messages_at_once_take_little_of_the_sidecars_memory(c
     for handle in handles:
         handle.wait()
     assert all((out == 1 - comm.rank).all() for out in outs)
-    status = Path(f"/proc/{jobs.sidecar_pid()}/status").read_text()
+    status = Path(f"/proc/{faults.sidecar_pid()}/status").read_text()
     assert int(re.search(r"VmHWM:\s*(\d+)", status)[1]) < 100 << 10
 
 
@@ -224,7 +225,7 @@ def test_closed_groups_and_freed_arrays_leave_descriptors_and_memory_level(comm)
                     (process / "maps").read_text().count("memfd:"),
                     int(re.search(r"RssAnon:\s*(\d+)", (process / "status").read_text())[1]),
                 ]
-                for process in (Path("/proc/self"), Path(f"/proc/{jobs.sidecar_pid()}"))
+                for process in (Path("/proc/self"), Path(f"/proc/{faults.sidecar_pid()}"))
             ]
         )
 

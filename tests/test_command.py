@@ -9,6 +9,7 @@ import socket
 import subprocess
 from pathlib import Path
 
+import faults
 import jobs
 import pytest
 from jobs import PACELINE, finish
@@ -74,7 +75,7 @@ def test_wrong_arguments_are_named(words, text):
 
 def lingers(comm):
     stray = subprocess.Popen(["sleep", "600"], start_new_session=True)
-    print(os.getpid(), jobs.sidecar_pid(), stray.pid)
+    print(os.getpid(), faults.sidecar_pid(), stray.pid)
     comm.recv(None)
 
 
@@ -108,7 +109,7 @@ def test_ranks_and_sidecars_die_with_a_killed_run(tmp_path):
 
 
 def sidecar_arguments():
-    return Path(f"/proc/{jobs.sidecar_pid()}/cmdline").read_text().split("\0")[:-1]
+    return Path(f"/proc/{faults.sidecar_pid()}/cmdline").read_text().split("\0")[:-1]
 
 
 @jobs.on_ranks((2, 1))
@@ -133,7 +134,10 @@ def test_strangers_cannot_join_or_disturb_the_coordinator(comm):
 def test_a_sidecar_answers_probes_and_refuses_a_second_launcher(tmp_path):
     sockets = '--sockets "${PACELINE_SOCKET%/*}"'
     job = shell("-n 1", f"{PACELINE} probe {sockets} && ! {PACELINE} launch {sockets} -- true")
-    assert (job.returncode, job.stderr) == (0, "paceline: this pod's sidecar has another launcher\n")
+    assert (job.returncode, job.stderr) == (
+        0,
+        "paceline: this pod's sidecar has another launcher\n",
+    )
     probe = finish([PACELINE, "probe", "--sockets", tmp_path])
     assert probe.returncode == 1 and "no sidecar listens" in probe.stderr
 

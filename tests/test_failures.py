@@ -3,27 +3,16 @@
 import atexit
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
 
+import faults
 import jobs
-import network
 import numpy as np
 import paceline
 import pytest
-from jobs import check, gather_outside, marker, on_ranks, run, wait_until
-
-needs_namespaces = pytest.mark.skipif(
-    bool(network.why_unavailable()), reason=f"no network namespaces: {network.why_unavailable()}"
-)
-
-
-def expect(error, ranks, call, text=None):
-    with pytest.raises(error, match=text) as caught:
-        call()
-    assert caught.value.ranks == ranks, caught.value
+from jobs import check, expect, gather_outside, marker, needs_namespaces, on_ranks, run, wait_until
 
 
 def when_moving(x, action):
@@ -49,7 +38,7 @@ def killed(comm, victim, in_call):
 
 
 @pytest.mark.parametrize("shape", [(4, 1), (2, 2)])
-@pytest.mark.parametrize(("victim", "in_call"), [(0, True), (2, False), (3, True)])
+@pytest.mark.parametrize(("victim", "in_call"), [(0, True), (2, False), (2, True), (3, True)])
 def test_a_killed_trainer_is_named_by_all_others(shape, victim, in_call):
     job = run(killed, *shape, arguments=(victim, in_call))
     check(job, [rank for rank in range(4) if rank != victim], status=137)
@@ -64,9 +53,9 @@ def survive(comm, victim, how):
     gather_outside(comm)
     if comm.rank == victim:
         if how == "cut":
-            subprocess.run(["ip", "link", "set", network.INTERFACE, "down"], check=True)
+            faults.cut_off()
         else:
-            target = jobs.sidecar_pid() if how == "sidecar" else os.getpid()
+            target = faults.sidecar_pid() if how == "sidecar" else os.getpid()
             os.kill(target, signal.SIGSTOP if how == "freeze" else signal.SIGKILL)
         expect(paceline.PeerLostError, [victim], comm.barrier) if how == "sidecar" else time.sleep(
             600
@@ -82,7 +71,8 @@ def survive(comm, victim, how):
 
 
 @pytest.mark.parametrize(
-    ("victim", "how"), [(0, "kill"), (3, "kill"), (1, "sidecar"), (2, "freeze")]
+    ("victim", "how"),
+    [(0, "kill"), (3, "kill"), (1, "sidecar"), (0, "freeze"), (2, "freeze"), (3, "freeze")],
 )
 def test_with_min_pods_the_survivors_regroup_and_go_on(victim, how):
     job = run(survive, 4, flags=["--min-pods", "2", "--grace", "1"], arguments=(victim, how))
@@ -96,9 +86,29 @@ def test_a_pod_goes_with_any_of_its_ranks():
 
 
 @needs_namespaces
-def test_a_pod_that_is_cut_off_is_named_and_left_behind():
+@pytest.mark.parametrize("victim", [0, 2, 3])
+def test_a_pod_that_is_cut_off_is_named_and_left_behind(victim):
     flags = ["--min-pods", "2", "--grace", "1"]
-    check(run(survive, 4, flags=flags, arguments=(2, "cut"), mtu=1500), [0, 1, 3])
+    job = run(survive, 4, flags=flags, arguments=(victim, "cut"), mtu=1500)
+    check(job, [rank for rank in range(4) if rank != victim])
+
+
+def loses_a_link(comm, ends):
+    comm.barrier()
+    gather_outside(comm)
+    if comm.rank == ends[0]:
+        faults.ip(faults.mute_towards(ends[1]))
+    ends = sorted(ends)
+    text = f"the link between rank {ends[0]} .* and rank {ends[1]} .* is broken"
+    expect(paceline.PeerLostError, ends, lambda: reduce_forever(comm, np.ones(100_000)), text)
+    assert comm.regroup().allgather(comm.rank).tolist() == [r for r in range(4) if r != ends[1]]
+
+
+@needs_namespaces
+@pytest.mark.parametrize("ends", [(0, 1), (2, 1), (3, 0)], ids=str)
+def test_a_link_that_is_broken_one_way_names_both_ends_and_costs_one(ends):
+    job = run(loses_a_link, 4, flags=["--min-pods", "2"], arguments=(ends,), mtu=1500)
+    check(job, [rank for rank in range(4) if rank != max(ends)])
 
 
 def big_sum(comm):
@@ -269,7 +279,7 @@ def test_ctrl_c_cancels_the_call_and_the_others_see_that_rank_as_lost(comm):
 
 @on_ranks((1, 1))
 def test_a_frozen_sidecar_does_not_hang_its_rank(comm):
-    os.kill(jobs.sidecar_pid(), signal.SIGSTOP)
-    wait_until(lambda: " T " in open(f"/proc/{jobs.sidecar_pid()}/stat").read())  # noqa: SIM115
+    os.kill(faults.sidecar_pid(), signal.SIGSTOP)
+    wait_until(lambda: " T " in open(f"/proc/{faults.sidecar_pid()}/stat").read())  # noqa: SIM115
     expect(paceline.StallError, [0], lambda: comm.barrier(timeout=0.1), "stopped answering")
-    os.kill(jobs.sidecar_pid(), signal.SIGCONT)
+    os.kill(faults.sidecar_pid(), signal.SIGCONT)

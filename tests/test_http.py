@@ -310,3 +310,17 @@ def test_garbage_closes_its_own_connection_and_nothing_else(comm):
     for unix in idle:
         unix.close()
     assert comm.allreduce(1) == 2
+
+
+@on_ranks((2, 1))
+def test_agree_save_and_load_meet_the_library(comm):
+    if comm.rank:
+        assert comm.agree(True) is False
+    else:
+        assert value(post("agree?flag=False")) == {"agreed": False, "joiners": 0}
+    assert post("load?key=a+b").status == 204
+    assert post("save?key=a+b&dtype=int16", f"[[1, {comm.rank}]]").status == 204
+    assert_array_equal(comm.load("a b"), np.array([[1, comm.rank]], np.int16), strict=True)
+    comm.save("a b", np.arange(100_000))
+    assert value(post("load?key=a%20b")) == list(range(100_000))
+    assert "key" in problem(post("save", "[1]"), 400)["detail"]

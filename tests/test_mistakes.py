@@ -45,10 +45,11 @@ def test_the_rank_whose_call_differs_is_named_and_no_array_changes(comm):
 @on_ranks(*SHAPES)
 def test_a_skipped_call_shows_in_the_labels(comm):
     def step(group):
-        for label in ["loss", "gradient"][comm.rank == 2 :]:
+        for label in ["loss", "gradient"][comm.rank == guilty :]:
             group.allreduce(np.ones(3), label=label)
 
-    expect_mismatch(comm, step, [2], '"loss"', '"gradient"')
+    for guilty in (0, 2, 3):
+        expect_mismatch(comm, step, [guilty], '"loss"', '"gradient"')
 
 
 @on_ranks(*SHAPES)

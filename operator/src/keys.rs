@@ -40,6 +40,7 @@ pub async fn load(api: &Api<Secret>, name: &str, host_name: &str) -> anyhow::Res
         data.get(entry).map(|value| &value.0[..]).with_context(|| format!("it lacks {entry}"))
     });
     let certificate = certificate?;
+    #[allow(deprecated, reason = "the key exchange is not post-quantum; the docs say so")]
     let webhook = rustls::ServerConfig::builder_with_provider(
         rustls::crypto::ring::default_provider().into(),
     )

@@ -409,7 +409,7 @@ class Communicator:
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Any:
-        """The and of all flags. Ranks that get an answer get the same one, and the same `joiners`."""
+        """The and of all flags. Ranks that get an answer get the same one, and `joiners` too."""
 
         def finish(outcome: _native.Outcome) -> bool:
             assert outcome[3] is not None

@@ -8,7 +8,9 @@ VERSION: str
 _Operand: TypeAlias = tuple[NDArray[Any], str]
 _Method: TypeAlias = tuple[str, bool, str | None]
 NewArray: TypeAlias = tuple[NDArray[np.uint64], str, list[int]]
-Outcome: TypeAlias = tuple[list[NewArray], int | None, Communicator | None, tuple[bool, int] | None, bool]
+Outcome: TypeAlias = tuple[
+    list[NewArray], int | None, Communicator | None, tuple[bool, int] | None, bool
+]
 
 def connect(timeout: float | None) -> Pending: ...
 def type_name(alias: str) -> str: ...

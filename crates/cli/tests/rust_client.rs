@@ -2,7 +2,7 @@
 
 use std::{env, process::Command, time::Duration};
 
-use paceline::{Communicator, ErrorKind, Grouping, Method, Op, Rank, RankSet, Result};
+use paceline::{Agreement, Communicator, ErrorKind, Grouping, Method, Op, Rank, RankSet, Result};
 
 /// Runs `body` in a world of one, and then on two pods of two ranks.
 fn on_ranks(test: &str, body: fn(&Communicator) -> Result<()>) -> anyhow::Result<()> {
@@ -164,6 +164,21 @@ fn errors() -> anyhow::Result<()> {
             Err((ErrorKind::Stall, RankSet::of(Rank(0))))
         );
         assert_eq!(comm.regroup()?.epoch(), 2);
+        Ok(())
+    })
+}
+
+#[test]
+fn agreement_and_saved_state() -> anyhow::Result<()> {
+    on_ranks("agreement_and_saved_state", |comm| {
+        assert!(comm.agree(true)?.agreed);
+        let Agreement { agreed, joiners } = comm.agree(comm.rank() + 1 != comm.size())?;
+        assert_eq!((agreed, joiners), (false, 0));
+        assert!(comm.load::<i64>("state")?.is_none());
+        for len in LENGTHS {
+            comm.save("state", &data(comm.rank(), len))?;
+            assert_eq!(comm.load::<i64>("state")?.as_deref(), Some(&data(comm.rank(), len)[..]));
+        }
         Ok(())
     })
 }

@@ -1,0 +1,67 @@
+"""Faults that a rank can cause in its own pod. Those of the network need `network.inside()`."""
+
+import fcntl
+import functools
+import os
+import queue
+import random
+import socket
+import struct
+import subprocess
+import threading
+import time
+
+import network
+
+_TUNSETIFF, _IFF_TUN, _IFF_NO_PI = 0x400454CA, 0x0001, 0x1000
+
+
+@functools.cache
+def sidecar_pid() -> int:
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(os.environ["PACELINE_SOCKET"])
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return int(struct.unpack("3i", credentials)[0])
+
+
+def ip(words: str) -> None:
+    subprocess.run(["ip", *words.split()], check=True)
+
+
+def cut_off() -> None:
+    ip(f"link set {network.INTERFACE} down")
+
+
+def mute_towards(pod: int) -> str:
+    """The `ip` command after which packets to that pod vanish, with no error for the sender."""
+    return f"neighbour replace {network.address(pod)} dev {network.INTERFACE} lladdr 02:0:0:0:0:1"
+
+
+def impair(pod: int, *, delay_seconds: float = 0, loss: float = 0) -> None:
+    """Delays and drops what this pod sends to others, until the process ends.
+
+    Not every kernel has netem, so packets take a detour through a TUN device and two threads.
+    """
+    tunnel = os.open("/dev/net/tun", os.O_RDWR)
+    fcntl.ioctl(tunnel, _TUNSETIFF, struct.pack("16sH", b"detour", _IFF_TUN | _IFF_NO_PI))
+    wire = socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_RAW)
+    wire.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, network.INTERFACE.encode())
+    on_the_way: queue.SimpleQueue[tuple[float, bytes]] = queue.SimpleQueue()
+
+    def take() -> None:
+        chance = random.Random(pod)
+        while packet := os.read(tunnel, 1 << 16):
+            if packet[0] >> 4 == 4 and chance.random() >= loss:
+                on_the_way.put((time.monotonic() + delay_seconds, packet))
+
+    def deliver() -> None:
+        while True:
+            due, packet = on_the_way.get()
+            if (early := due - time.monotonic()) > 0:
+                time.sleep(early)
+            wire.sendto(packet, (socket.inet_ntoa(packet[16:20]), 0))
+
+    for work in take, deliver:
+        threading.Thread(target=work, daemon=True).start()
+    ip("link set detour up txqueuelen 10000")
+    ip(f"route add {network.PODS} dev detour src {network.address(pod)}")

@@ -1,0 +1,199 @@
+"""Drives the test cluster through kubectl and helm, as a user would."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import time
+import uuid
+from pathlib import Path
+
+import yaml
+
+# These tests uninstall things and stop nodes, so they must never meet the user's own cluster.
+assert "paceline-e2e" in os.environ.get("KUBECONFIG", ""), "run `make test-kind`"
+
+CONTROL_PLANE = f"{os.environ['KIND_CLUSTER_NAME']}-control-plane"
+ROOT = Path(__file__).parents[1]
+VERSION = yaml.safe_load((ROOT / "charts/paceline/Chart.yaml").read_text())["appVersion"]
+INDEX = "batch.kubernetes.io/job-completion-index"
+PATIENCE_SECONDS = 240
+
+
+class Refused(Exception):
+    """A command has failed, with this on its standard error."""
+
+
+def run(*words, text=None):
+    words = [str(word) for word in words]
+    done = subprocess.run(
+        words, input=text, capture_output=True, text=True, timeout=400, check=False
+    )
+    if done.returncode:
+        raise Refused(done.stderr)
+    return done.stdout
+
+
+def helm(verb, *words):
+    return run("helm", verb, "paceline", *words, "--namespace", "paceline-system")
+
+
+def upgrade(*words):
+    values = ROOT / "e2e/kind/values.yaml"
+    helm("upgrade", ROOT / "charts/paceline", "--values", values, "--wait", *words)
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.5)
+    return result
+
+
+def sample(name):
+    return yaml.safe_load((ROOT / f"manifests/examples/{name}.yaml").read_text())
+
+
+def trainer(job):
+    return job["spec"]["template"]["spec"]["containers"][0]
+
+
+def job(name, function, *arguments, pods=2, **spec):
+    """A job whose ranks call a function of `trainers.py`."""
+    made = sample("digits")
+    made["metadata"]["name"] = name
+    made["spec"].update(pods=pods, **spec)
+    template = made["spec"]["template"]["spec"]
+    template["topologySpreadConstraints"][0]["labelSelector"]["matchLabels"]["job-name"] = name[:63]
+    template["volumes"] = [{"name": "tests", "configMap": {"name": "trainers"}}]
+    trainer(made).update(
+        command=["python3", "/tests/trainers.py", function, *map(str, arguments)],
+        volumeMounts=[{"name": "tests", "mountPath": "/tests"}],
+        resources={"requests": {"cpu": "10m"}},
+    )
+    return made
+
+
+def condition(thing, name):
+    conditions = thing.get("status", {}).get("conditions", [])
+    return next((each for each in conditions if each["type"] == name), {})
+
+
+def name_of(thing):
+    return thing["metadata"]["name"]
+
+
+class Namespace:
+    def __init__(self, name):
+        self.name = name
+
+    def kubectl(self, *words, text=None):
+        return run("kubectl", "--namespace", self.name, *words, text=text)
+
+    def apply(self, *things):
+        return self.kubectl("apply", "--filename=-", text=yaml.safe_dump_all(things))
+
+    def get(self, *words):
+        found = json.loads(self.kubectl("get", "--output=json", *words))
+        return found.get("items", found)
+
+    def patch(self, name, **spec):
+        self.kubectl("patch", "cjob", name, "--type=merge", "--patch", json.dumps({"spec": spec}))
+
+    def status(self, name):
+        return self.get("cjob", name).get("status", {})
+
+    def wait(self, name, state, also=lambda status: True):
+        """The job's status, once it has this state. Fails at once if it ends in another."""
+
+        def reached():
+            status = self.status(name)
+            if status.get("state") == state and also(status):
+                return status
+            assert "completionTime" not in status, status
+
+        return until(reached)
+
+    def pods(self, name, phase=None):
+        """The job's pods by index, without those that are being deleted."""
+        pods = self.get("pods", "--selector", f"job-name={name}")
+        kept = [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
+        kept = [pod for pod in kept if phase in (None, pod["status"]["phase"])]
+        return sorted(kept, key=lambda pod: int(pod["metadata"]["labels"][INDEX]))
+
+    def log(self, pod):
+        try:
+            return self.kubectl("logs", pod)
+        except Refused:
+            return ""
+
+    def logs(self, name):
+        return "".join(self.log(name_of(pod)) for pod in self.pods(name))
+
+    def wait_for_log(self, name, pattern, count=1):
+        until(lambda: len(re.findall(pattern, self.logs(name))) >= count)
+
+    def release(self, name):
+        """Lets trainers end that go on until they are told."""
+        for pod in self.pods(name, "Running"):
+            try:
+                self.kubectl("exec", name_of(pod), "--", "touch", "/tmp/released")
+            except Refused:
+                until(lambda pod=pod: self.get("pod", name_of(pod))["status"]["phase"] != "Running")
+
+    def events(self, name, reason):
+        fields = f"involvedObject.name={name},reason={reason}"
+        return [event["message"] for event in self.get("events", "--field-selector", fields)]
+
+    def delete(self):
+        run("kubectl", "delete", "namespace", self.name, "--wait=false")
+
+    def report(self):
+        print(self.kubectl("get", "cjobs,jobs,pods,events", "--output=wide"))
+        for each in self.get("cjobs")[:5]:
+            print(yaml.safe_dump(each.get("status")))
+        for pod in self.get("pods"):
+            words = ["logs", name_of(pod), "--all-containers", "--tail=25", "--ignore-errors"]
+            with contextlib.suppress(Refused):
+                print(self.kubectl(*words, "--prefix"))
+
+
+def new_namespace():
+    ns = Namespace(f"test-{uuid.uuid4().hex[:8]}")
+    run("kubectl", "create", "namespace", ns.name)
+    ns.kubectl("create", "configmap", "trainers", f"--from-file={ROOT}/e2e/trainers.py")
+    return ns
+
+
+SYSTEM = Namespace("paceline-system")
+OPERATOR = "--selector=app.kubernetes.io/name=paceline"
+
+
+def from_operators(path):
+    """What each replica that is ready answers."""
+    ready = [
+        p for p in SYSTEM.get("pods", OPERATOR) if condition(p, "Ready").get("status") == "True"
+    ]
+    pods = f"/api/v1/namespaces/{SYSTEM.name}/pods"
+    return {
+        name_of(pod): run("kubectl", "get", "--raw", f"{pods}/{name_of(pod)}:8080/proxy{path}")
+        for pod in ready
+        if "deletionTimestamp" not in pod["metadata"]
+    }
+
+
+def leader():
+    def leaders():
+        metrics = from_operators("/metrics")
+        return [name for name, text in metrics.items() if "paceline_operator_leader 1" in text]
+
+    [name] = until(leaders)
+    return name
+
+
+def restart_operator(*flags):
+    SYSTEM.kubectl("delete", "pods", OPERATOR, *flags)
+    SYSTEM.kubectl("rollout", "status", "deployment/paceline")
+    leader()

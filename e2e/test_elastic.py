@@ -1,0 +1,96 @@
+"""The elastic example, while its pods are deleted, lost, added and removed."""
+
+import re
+
+import kube
+import pytest
+from kube import job, name_of, until
+
+NAME = "elastic"
+
+
+def start(ns, pods):
+    ns.apply(job(NAME, "slow_digits", pods=pods, minPods=2))
+    ns.wait_for_log(NAME, f"of {pods} from step", count=pods)
+    return ns.wait(NAME, "Running")["pods"]
+
+
+def regrouped(ns, size, without=()):
+    """The members, once `size` of them have made a step together."""
+
+    def fits(status):
+        names = {pod["name"] for pod in status["pods"]}
+        return status["members"] == size and names.isdisjoint(pod["name"] for pod in without)
+
+    members = ns.wait(NAME, "Running", fits)["pods"][:size]
+    for rank, pod in enumerate(members):
+        until(
+            lambda r=rank, p=pod: re.search(
+                rf"rank {r} of {size} from step \d+\n$", ns.log(p["name"])
+            )
+        )
+    return members
+
+
+def finish(ns, members, newcomers):
+    ns.release(NAME)
+    assert ns.wait(NAME, "Complete")["restarts"] == 0
+    logs = {pod["name"]: ns.log(pod["name"]) for pod in members}
+    [(_, accuracy)] = {
+        re.search(r"weights (\w+) after 460 steps; held-out accuracy: (.*)%", log).groups()
+        for log in logs.values()
+    }
+    assert float(accuracy) >= 95
+    first_steps = [int(re.search(r"from step (\d+)", log)[1]) for log in logs.values()]
+    assert sum(step > 0 for step in first_steps) == newcomers, logs
+    assert not any("starting it again" in log for log in logs.values())
+    until(lambda: not ns.pods(NAME, "Running"))
+    return logs
+
+
+def test_deleted_pods_leave_between_steps_and_their_replacements_catch_up(ns):
+    members = start(ns, 3)
+    for index in 2, 0:
+        ns.kubectl("delete", "pod", members[index]["name"], "--wait=false")
+        members = regrouped(ns, 3, without=[members[index]])
+    logs = finish(ns, members, newcomers=2)
+    assert "regrouping" not in logs[members[1]["name"]]
+    assert not ns.events(NAME, "Verdict")
+
+
+def test_the_others_go_on_when_pod_0_is_killed(ns):
+    first = start(ns, 3)
+    container = ns.get("pod", first[0]["name"])["status"]["containerStatuses"][0]["containerID"]
+    kill = ["ctr", "--namespace=k8s.io", "tasks", "kill", "--all", "--signal=KILL"]
+    kube.run("docker", "exec", first[0]["node"], *kill, container.removeprefix("containerd://"))
+    logs = finish(ns, regrouped(ns, 3, without=first[:1]), newcomers=1)
+    assert "rank 0 of 2 from step" in logs[first[1]["name"]]
+    assert any(first[0]["name"] in verdict for verdict in ns.events(NAME, "Verdict"))
+
+
+def test_the_job_grows_and_shrinks(ns):
+    start(ns, 2)
+    ns.patch(NAME, pods=4)
+    members = regrouped(ns, 4)
+    ns.kubectl("scale", "cjob", NAME, "--replicas=3")
+    finish(ns, regrouped(ns, 3, without=members[3:]), newcomers=1)
+    assert not ns.events(NAME, "Verdict")
+
+
+@pytest.mark.alone
+def test_the_others_go_on_when_a_node_stops(ns):
+    first = start(ns, 4)
+    node = first[0]["node"]
+    lost = [pod for pod in first if pod["node"] == node]
+    kube.run("docker", "kill", node)
+    try:
+        members = regrouped(ns, 4, without=lost)
+        assert node not in {pod["node"] for pod in members}
+        assert {name_of(pod) for pod in ns.pods(NAME, "Running")} == {
+            pod["name"] for pod in members
+        }
+        finish(ns, members, newcomers=len(lost))
+        assert any(node in verdict for verdict in ns.events(NAME, "Verdict"))
+    finally:
+        kube.run("docker", "start", node)
+        kube.run("kubectl", "wait", "--for=condition=Ready", f"node/{node}", "--timeout=180s")

@@ -1,0 +1,141 @@
+"""Jobs that work."""
+
+import re
+import subprocess
+
+import kube
+from kube import condition, job, name_of, sample, trainer, until
+
+
+def test_the_digits_sample_spans_nodes_and_leaves_no_pod_running(ns):
+    ns.apply(sample("digits"))
+    status = ns.wait("digits", "Complete")
+    assert float(re.search(r"accuracy: (.*)%", ns.logs("digits"))[1]) >= 95
+    pods = ns.pods("digits")
+    assert [pod["status"]["phase"] for pod in pods] == ["Succeeded"] * 4
+    assert [(p["name"], p["node"], p["ranks"]) for p in status["pods"]] == [
+        (name_of(pod), pod["spec"]["nodeName"], [rank]) for rank, pod in enumerate(pods)
+    ]
+    assert len({pod["node"] for pod in status["pods"]}) == 2
+    assert condition({"status": status}, "Complete")["status"] == "True"
+    assert ns.kubectl("get", "cjobs").split()[7:12] == ["digits", "Complete", "4", "4", "1"]
+    assert ns.events("digits", "EpochStarted") == ["epoch 1 has 4 ranks in 4 pods"]
+
+
+def test_named_groups_reduce_as_any_user_in_a_restricted_namespace(ns):
+    ns.kubectl("label", "namespace", ns.name, "pod-security.kubernetes.io/enforce=restricted")
+    mesh = sample("mesh")
+    made = job("groups", "groups", pods=3, ranksPerPod=2, groups=mesh["spec"]["groups"])
+    template = mesh["spec"]["template"]["spec"]
+    made["spec"]["template"]["spec"]["securityContext"] = template["securityContext"]
+    trainer(made)["securityContext"] = trainer(mesh)["securityContext"]
+    ns.apply(made, mesh)
+    status = ns.wait("groups", "Complete")
+    tensor, data = [11, 11, 1100, 1100, 110000, 110000], [10101, 101010] * 3
+    assert sorted(ns.logs("groups").splitlines()) == [
+        f"rank {rank} as user 1234: tensor {tensor[rank]}, data {data[rank]}" for rank in range(6)
+    ]
+    assert status["pods"][2]["ranks"] == [4, 5]
+    assert status["pods"][2]["groups"] == {"tensor": [2, 2], "data": [0, 1]}
+    ns.wait("mesh", "Complete")
+
+
+def test_a_root_shell_with_curl_takes_part_beside_a_container_that_never_ends(ns):
+    image, script = f"paceline-curl:{kube.VERSION}", (kube.ROOT / "examples/curl.sh").read_text()
+    made = job("curl", "", container="shell")
+    made["spec"]["template"]["spec"].update(
+        securityContext={"runAsUser": 0},
+        terminationGracePeriodSeconds=1,
+        containers=[
+            {"name": "logger", "image": image, "command": ["sleep", "3600"]},
+            # Kubernetes reads $$ as $.
+            {"name": "shell", "image": image, "command": ["sh", "-c", script.replace("$", "$$")]},
+        ],
+    )
+    ns.apply(made)
+    ns.wait_for_log("curl", r"allreduce \[2\.0, ?1\.0, ?1\.0\]", count=2)
+    ns.wait("curl", "Complete")
+    until(lambda: not ns.pods("curl", "Running"))
+
+
+def test_an_injected_job_completes_and_can_be_applied_again(ns):
+    ns.apply(sample("injected"))
+    ns.apply(sample("injected"))
+    until(lambda: condition(ns.get("job", "injected"), "Complete"))
+    assert "step 200/200" in ns.logs("injected")
+    assert ns.events("injected", "EpochStarted") == ["epoch 1 has 4 ranks in 2 pods"]
+
+
+def test_jobs_of_one_name_in_two_namespaces_stay_apart(new_namespace):
+    sizes = {new_namespace(): 2, new_namespace(): 3}
+    for ns, size in sizes.items():
+        ns.apply(job("twin", "count", 100 * size, pods=size))
+    for ns, size in sizes.items():
+        ns.wait_for_log("twin", f"counting as rank . of {size}", count=size)
+    for ns in sizes:
+        ns.release("twin")
+        ns.wait("twin", "Complete")
+
+
+def test_a_pod_of_one_job_cannot_join_another(ns):
+    ns.apply(job("host", "count"))
+    ns.wait_for_log("host", "counting", count=2)
+    members = ns.status("host")["pods"]
+
+    # These pods copy all that a member's spec and labels say, but for the Job that owns them.
+    copied = ns.get("job", "host")["spec"]["template"]
+    labels = {"job-name": "host", "paceline.dev/sidecar": "true", kube.INDEX: "0"}
+    annotations = {**copied["metadata"]["annotations"], kube.INDEX: "0"}
+    metadata = {"name": "stray", "labels": labels, "annotations": annotations}
+    ns.apply({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": copied["spec"]})
+    other = sample("injected")
+    other["metadata"] = {"name": "other", "labels": {"paceline.dev/sidecar": "true"}}
+    del labels["job-name"], metadata["name"]
+    other["spec"].update(completions=1, parallelism=1, template={**copied, "metadata": metadata})
+    ns.apply(other)
+
+    ns.wait_for_log("other", "counting as rank 0 of 1")
+    until(lambda: "belongs to no Indexed Job" in str(ns.get("pod", "stray")["status"]))
+    ns.kubectl("delete", "pod/stray", "job/other", "--wait=false")
+    ns.release("host")
+    status = ns.wait("host", "Complete")
+    assert (status["epoch"], status["pods"]) == (1, members)
+
+
+def test_a_failed_rank_starts_again_in_its_pod_with_what_it_saved(ns):
+    ns.apply(job("warm", "fail_once", maxRestarts=1))
+    assert ns.wait("warm", "Complete")["restarts"] == 1
+    assert len(ns.pods("warm")) == 2
+    assert ns.logs("warm").count("restart 1 has [41, 42]") == 2
+
+
+def test_suspend_stops_the_job_and_calls_work_through_the_grace_period(ns):
+    ns.apply(job("paused", "checkpoint", ranksPerPod=2))
+    ns.wait_for_log("paused", "training", count=4)
+    words = ["kubectl", "--namespace", ns.name, "logs", "--follow", name_of(ns.pods("paused")[1])]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as follower:
+        follower.stdout.readline()
+        ns.patch("paused", suspend=True)
+        assert follower.stdout.read().count("checkpoint of [0, 1, 2, 3]") == 2
+    until(lambda: not ns.get("pods"))
+    assert ns.wait("paused", "Suspended")["members"] == 0
+
+    ns.patch("paused", suspend=False)
+    status = ns.wait("paused", "Running")
+    assert (status["members"], status["epoch"], status["restarts"]) == (2, 2, 0)
+    ns.wait_for_log("paused", "training", count=4)
+
+
+def test_deleting_a_job_or_its_ttl_removes_all_that_it_made(ns):
+    ns.apply(job("deleted", "count"), job("expires", "once", pods=1, ttlSecondsAfterFinished=1))
+    ns.wait("deleted", "Running")
+    kinds = "collectivejobs,collectiverosters,jobs,pods,services,secrets"
+    assert {each["kind"] for each in ns.get(kinds)} == {
+        "CollectiveJob",
+        "CollectiveRoster",
+        "Job",
+        "Pod",
+    }
+    ns.kubectl("delete", "cjob", "deleted")
+    until(lambda: not ns.get(kinds))
+    assert ns.events("expires", "Complete")

@@ -1,0 +1,118 @@
+"""Jobs that are refused, blocked, stuck or failing, and what the user is told."""
+
+import kube
+import pytest
+from kube import condition, job, name_of, sample, trainer, until
+
+
+def ready(ns, name):
+    return condition(ns.get("cjob", name), "Ready")
+
+
+def test_a_wrong_job_is_refused_at_apply_with_the_cause(ns):
+    silent = job("a", "once")
+    del trainer(silent)["command"]
+    for made, cause in [
+        (
+            job("a", "once", pods=3, groups={"tensor": {"size": 2}}),
+            "tensor does not divide .* 3 ranks",
+        ),
+        (job("a", "once", groups={"World": {}}), "is not world"),
+        (silent, "must set command"),
+        (job("a", "once", container="trainor"), "no container named trainor"),
+        (job("a", "once", minPods=3), "minPods must not exceed pods"),
+        (job("a", "once", pods=0), "spec.pods"),
+        (job("a", "once", pods=4096, ranksPerPod=8), "at most 16384 ranks"),
+        (job("a", "once", rankPerPod=2), "unknown field .*rankPerPod"),
+    ]:
+        with pytest.raises(kube.Refused, match=cause):
+            ns.apply(made)
+
+    ns.apply(job("a", "once", suspend=True))
+    for made, cause in [
+        (job("a", "once", pods=3), "pods can change only in a job with minPods"),
+        (job("a", "count"), "template cannot change"),
+    ]:
+        with pytest.raises(kube.Refused, match=cause):
+            ns.apply(made)
+
+
+def test_a_wrong_injected_job_is_refused_at_apply_with_the_cause(ns):
+    for change, cause in [
+        (lambda made: trainer(made).pop("command"), "must set command"),
+        (lambda made: made["spec"].pop("completionMode"), "completionMode: Indexed"),
+        (lambda made: made["spec"].update(parallelism=1), "parallelism must equal completions"),
+        (
+            lambda made: made["metadata"]["annotations"].update({"paceline.dev/groups": "a=3"}),
+            "divide",
+        ),
+        (
+            lambda made: made["metadata"]["annotations"].update({"paceline.dev/container": "x"}),
+            "named",
+        ),
+    ]:
+        change(made := sample("injected"))
+        with pytest.raises(kube.Refused, match=cause):
+            ns.apply(made)
+
+
+def test_malformed_jobs_say_why_and_stall_no_other(ns):
+    number, misspelt, absent = (job(name, "once") for name in ("number", "misspelt", "absent"))
+    trainer(number)["env"] = [{"name": "EPOCHS", "value": 5}]
+    trainer(misspelt)["resource"] = {}
+    trainer(absent).update(image="absent:1", imagePullPolicy="Never")
+    ns.apply(number, misspelt, absent, job("n" * 63, "once"), job("sound", "once"))
+    for name, cause in [("number", "env.value"), ("misspelt", "unknown field")]:
+        ns.wait(name, "Failed")
+        assert ready(ns, name)["reason"] == "InvalidSpec" and cause in ready(ns, name)["message"]
+    ns.wait("sound", "Complete")
+    ns.wait("n" * 63, "Complete")
+    until(lambda: ready(ns, "absent")["reason"] == "ErrImageNeverPull")
+
+
+def test_a_trainer_that_fails_is_named_with_its_last_error(ns):
+    ns.apply(job("failing", "fail", 3, pods=3, ranksPerPod=2))
+    status = ns.wait("failing", "Failed")
+    failed, pod = condition({"status": status}, "Failed"), status["pods"][1]
+    assert failed["reason"] == "RankFailed"
+    assert failed["message"].startswith(f"rank 3 (pod {pod['name']} on {pod['node']})")
+    for thing in "cjob/failing", f"pod/{pod['name']}":
+        assert "KeyError: \"no column 'label'\"" in ns.kubectl("describe", thing)
+    [verdict] = ns.events("failing", "Verdict")
+    assert "rank 3" in verdict and verdict == status["lastVerdict"]
+    until(lambda: not ns.pods("failing", "Running"))
+
+
+def test_a_job_that_is_not_elastic_fails_with_a_deleted_pod_or_at_its_deadline(ns):
+    ns.apply(job("rigid", "count"), job("late", "count", pods=1, activeDeadlineSeconds=5))
+    ns.wait_for_log("rigid", "counting", count=2)
+    deleted = name_of(ns.pods("rigid")[1])
+    ns.kubectl("delete", "pod", deleted)
+    ns.wait("rigid", "Failed")
+    assert deleted in ready(ns, "rigid")["message"]
+    ns.wait("late", "Failed")
+    assert ready(ns, "late")["reason"] == "DeadlineExceeded"
+
+
+def test_a_quota_that_blocks_the_pods_shows_in_ready(ns):
+    ns.kubectl("create", "quota", "small", "--hard=pods=1")
+    until(lambda: ns.get("quota", "small")["status"])
+    ns.apply(job("blocked", "once"))
+    until(lambda: "exceeded quota: small" in ready(ns, "blocked").get("message", ""))
+    assert (ready(ns, "blocked")["status"], ready(ns, "blocked")["reason"]) == (
+        "False",
+        "PodsNotCreated",
+    )
+    ns.kubectl("delete", "quota", "small")
+    ns.wait("blocked", "Complete")
+
+
+def test_a_long_wait_sets_stalled_well_before_the_timeout(ns):
+    ns.apply(job("stuck", "dawdle", 1, pods=3, timeoutSeconds=100))
+    status = ns.wait("stuck", "Stalled")
+    stalled, pod = condition({"status": status}, "Stalled"), status["pods"][1]
+    assert "after the data" in stalled["message"]
+    assert f"waiting for rank 1 (pod {pod['name']} on {pod['node']})" in stalled["message"]
+    until(lambda: ns.events("stuck", "Stalled") == [stalled["message"]])
+    ns.release("stuck")
+    assert condition({"status": ns.wait("stuck", "Complete")}, "Stalled")["status"] == "False"

@@ -1,0 +1,103 @@
+"""The operator's own life: installed, killed, upgraded and down. The last test replaces it."""
+
+import kube
+import pytest
+import yaml
+from kube import ROOT, SYSTEM, job, name_of, sample, until
+
+
+def test_the_manifests_are_what_the_types_and_the_chart_give(tmp_path):
+    definitions = kube.run(ROOT / "target/image/paceline-operator", "crds")
+    assert definitions == (ROOT / "charts/paceline/templates/crds.yaml").read_text(), (
+        "make manifests"
+    )
+    kube.run(ROOT / "e2e/manifests.sh", tmp_path)
+    made, kept = (folder / "paceline.yaml" for folder in (tmp_path, ROOT / "manifests"))
+    assert made.read_text() == kept.read_text(), "make manifests"
+
+
+def test_the_chart_checks_its_values_and_has_its_options():
+    chart = ROOT / "charts/paceline"
+    for wrong in "operator.replica=1", "operator.logLevel=loud", "webhook.enabled=maybe":
+        with pytest.raises(kube.Refused, match="schema"):
+            kube.helm("template", chart, "--set", wrong)
+    values = "podMonitor.enabled=true,podMonitor.labels.a=b"
+    values += ",networkPolicy.enabled=true,webhook.enabled=false"
+    made = {
+        each["kind"]: each
+        for each in yaml.safe_load_all(kube.helm("template", chart, "--set", values))
+    }
+    assert "MutatingWebhookConfiguration" not in made
+    assert made["PodMonitor"]["metadata"]["labels"]["a"] == "b"
+    SYSTEM.kubectl(
+        "apply", "--dry-run=server", "--filename=-", text=yaml.safe_dump(made["NetworkPolicy"])
+    )
+
+
+@pytest.mark.alone
+def test_a_killed_or_upgraded_operator_disturbs_no_job_and_starts_none_again(ns):
+    ns.apply(job("running", "count"), job("finished", "once"))
+    finished = ns.wait("finished", "Complete")
+    ns.kubectl("delete", "job", "finished")
+    ns.wait_for_log("running", "counting", count=2)
+    members = ns.wait("running", "Running")["pods"]
+
+    kube.run("docker", "exec", kube.CONTROL_PLANE, "pkill", "-KILL", "-f", "^/paceline-operator")
+    until(
+        lambda: all(
+            p["status"]["containerStatuses"][0]["restartCount"]
+            for p in SYSTEM.get("pods", kube.OPERATOR)
+        )
+    )
+    SYSTEM.kubectl("wait", "--for=condition=Ready", "pods", kube.OPERATOR, "--timeout=180s")
+    before = kube.leader()
+    kube.upgrade("--set", "operator.podAnnotations.upgraded=again")
+    until(lambda: before not in map(name_of, SYSTEM.get("pods", kube.OPERATOR)))
+    assert 'paceline_operator_jobs{state="Running"} 1' in until(
+        lambda: (
+            (text := kube.from_operators("/metrics")[kube.leader()]).count('result="admitted"} 2')
+            and text
+        )
+    )
+
+    ns.apply(sample("injected"))
+    ns.release("running")
+    status = ns.wait("running", "Complete")
+    assert (status["epoch"], status["pods"], status["restarts"]) == (1, members, 0)
+    assert ns.logs("running").count("counted in epoch 1") == 2
+    assert ns.status("finished") == finished
+    assert "finished" not in map(name_of, ns.get("jobs"))
+
+
+@pytest.mark.alone
+def test_while_the_operator_is_down_jobs_end_and_only_injected_ones_cannot_begin(ns):
+    ns.apply(job("running", "count"))
+    ns.wait_for_log("running", "counting", count=2)
+    kube.upgrade("--set", "operator.replicas=0")
+    try:
+        until(lambda: not SYSTEM.get("pods", kube.OPERATOR))
+        with pytest.raises(kube.Refused, match="failed calling webhook"):
+            ns.apply(plain := sample("injected"))
+        del plain["metadata"]["labels"]
+        kube.trainer(plain)["command"] = ["true"]
+        ns.apply(plain)
+        ns.release("running")
+        for name in "injected", "running":
+            ns.kubectl("wait", "--for=condition=Complete", f"job/{name}", "--timeout=180s")
+    finally:
+        kube.upgrade()
+    ns.wait("running", "Complete")
+
+
+@pytest.mark.alone
+def test_the_manifests_install_a_working_operator(new_namespace):
+    kube.helm("uninstall", "--wait")
+    kube.run("kubectl", "delete", "--filename", ROOT / "manifests", "--ignore-not-found")
+    kube.run("kubectl", "apply", "--filename", ROOT / "manifests")
+    SYSTEM.kubectl("rollout", "status", "deployment/paceline")
+    ns = new_namespace()
+    ns.apply(job("plain", "once"))
+    ns.wait("plain", "Complete")
+    assert ns.logs("plain") == "sum 2\n" * 2
+    ns.apply(sample("injected"))
+    ns.kubectl("wait", "--for=condition=Complete", "job/injected", "--timeout=180s")

@@ -1,0 +1,91 @@
+"""What the ranks of test jobs run: trainers.py FUNCTION [ARGUMENTS]."""
+
+import itertools
+import os
+import signal
+import sys
+import time
+import types
+from pathlib import Path
+
+import paceline
+
+RELEASED = Path("/tmp/released")
+
+
+def count(salt="0"):
+    """Checks one sum after another, until any rank is released."""
+    comm = paceline.connect()
+    for step in itertools.count():
+        total = comm.allreduce(comm.rank + step + int(salt))
+        assert total == sum(range(comm.size)) + comm.size * (step + int(salt))
+        if step == 0:
+            print(f"counting as rank {comm.rank} of {comm.size}")
+        if comm.allreduce(RELEASED.exists(), "lor"):
+            return print(f"counted in epoch {comm.epoch}")
+        time.sleep(0.1)
+
+
+def once():
+    print("sum", paceline.connect().allreduce(1))
+
+
+def clock():
+    """When the container started, and when the first allreduce ended. Nodes share a kernel."""
+    paceline.connect().allreduce(1)
+    ticks = int(Path("/proc/1/stat").read_text().split()[21])
+    print(ticks / os.sysconf("SC_CLK_TCK"), time.clock_gettime(time.CLOCK_BOOTTIME))
+
+
+def groups():
+    comm = paceline.connect()
+    tensor, data = (comm.group(name).allreduce(10**comm.rank) for name in ("tensor", "data"))
+    print(f"rank {comm.rank} as user {os.getuid()}: tensor {tensor}, data {data}")
+
+
+def fail(culprit):
+    comm = paceline.connect()
+    comm.barrier()
+    if comm.rank == int(culprit):
+        raise KeyError("no column 'label'")
+    comm.barrier()
+
+
+def fail_once():
+    comm = paceline.connect()
+    if (saved := comm.load("step")) is None:
+        comm.save("step", 41 + comm.rank)
+        comm.barrier()
+        sys.exit(3) if comm.rank == 1 else comm.barrier()
+    print(f"restart {os.environ['PACELINE_RESTART_COUNT']} has {comm.allgather(saved).tolist()}")
+
+
+def dawdle(rank):
+    comm = paceline.connect()
+    while comm.rank == int(rank) and not RELEASED.exists():
+        time.sleep(0.1)
+    comm.barrier(label="after the data")
+
+
+def checkpoint():
+    """Makes calls for five seconds after SIGTERM, in which a sidecar that had it would stop."""
+    comm, signalled = paceline.connect(), []
+    signal.signal(signal.SIGTERM, lambda *_: signalled.append(time.monotonic()))
+    print("training")
+    while not comm.allreduce(bool(signalled) and time.monotonic() > signalled[0] + 5, "land"):
+        time.sleep(0.1)
+    print(f"checkpoint of {comm.allgather(comm.rank).tolist()}")
+
+
+def slow_digits():
+    """The elastic example, at one step a second until it is released."""
+    sys.path.insert(0, "/examples")
+    import elastic_digits
+
+    elastic_digits.time = types.SimpleNamespace(sleep=lambda _: RELEASED.exists() or time.sleep(1))
+    del sys.argv[1:]
+    elastic_digits.main()
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

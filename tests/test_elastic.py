@@ -1,0 +1,132 @@
+"""`agree`, units, and `paceline.elastic`, against the same loop in one process."""
+
+import os
+import re
+import signal
+import sys
+
+import numpy as np
+import paceline
+import pytest
+from jobs import PACELINE, ROOT, check, expect, finish, gather_outside, marker, on_ranks, run
+from numpy.testing import assert_array_equal
+from paceline.elastic import Training
+
+BATCH = np.arange(12)
+
+
+@on_ranks((1, 1), (3, 1), (2, 2))
+def test_agree_is_the_and_of_all_flags(comm):
+    assert comm.agree(True) is True and comm.joiners == 0
+    for dissenter in range(comm.size):
+        assert comm.agree(np.bool_(comm.rank != dissenter), async_op=True).wait() is False
+    expect(paceline.UsageError, [], lambda: comm.agree("no"), "flag")
+
+
+def loses_a_unit(comm):
+    gather_outside(comm)
+    if comm.rank == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    expect(paceline.PeerLostError, [2], comm.barrier)
+    first, comm = comm, comm.regroup()
+    assert comm.allgather(first.rank).tolist() == [0, 1, 4, 5]
+    assert comm.group("pair").allgather(first.rank).tolist() == [first.rank & 6, first.rank | 1]
+    assert comm.group("data").allgather(first.rank).tolist() == [first.rank & 1, first.rank | 4]
+    assert comm.agree(True) and comm.joiners == 0
+
+
+def test_a_lost_pod_takes_its_unit_along_whose_rest_ends_with_the_job():
+    job = run(loses_a_unit, 6, flags=["--min-pods", "2", "--group", "pair=2", "--group", "data=:2"])
+    check(job, [0, 1, 4, 5])
+    assert "rank 3" not in job.stderr
+
+
+def gradient(state, step, rows):
+    return sum(((state * 31 + row + step) % 1009 for row in rows), np.zeros_like(state))
+
+
+def expected(steps, skipped=()):
+    state = np.arange(5000)
+    for step in range(steps):
+        if step not in skipped:
+            state = (state + gradient(state, step, BATCH)) % 65521
+    return state
+
+
+def dies_once(name):
+    if not marker(name).exists():
+        marker(name).touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def train(comm, victims, where, save_every, rejoins):
+    """Goes on for 20 steps after the loss, in a world of the size that the job should end with."""
+    first_rank, state, left = comm.rank, np.arange(5000) + comm.rank, np.array(20)
+    training = Training({"state": state, "left": left}, comm, save_every=save_every)
+    size, starts = 4 if rejoins else 4 - len(victims), []
+
+    def compute(comm, step):
+        if where == "compute" and step == 7 and first_rank in victims:
+            dies_once(f"died {first_rank}")
+        return comm.allreduce(gradient(state, step, BATCH[comm.rank :: comm.size]))
+
+    for total in training.steps(compute):
+        starts.append(training.step)
+        state += total
+        if where == "update" and training.step == 7 and first_rank in victims:
+            dies_once(f"died {first_rank}")
+        state %= 65521
+        left -= training.step > 7 and training.comm.size == size
+        if left == 0:
+            break
+    assert_array_equal(state, expected(starts[-1] + 1))
+    assert starts == list(range(starts[0], starts[-1] + 1)), "a step was lost or repeated"
+    print(f"from step {starts[0]}")
+
+
+@pytest.mark.parametrize(("victim", "where"), [(0, "compute"), (2, "update"), (3, "compute")])
+@pytest.mark.parametrize("rejoins", [False, True])
+def test_training_outlives_a_rank_and_takes_in_its_successor(victim, where, rejoins):
+    flags = ["--min-pods", "2", "--max-restarts", str(int(rejoins))]
+    job = run(train, 4, flags=flags, arguments=([victim], where, None, rejoins))
+    check(job, [rank for rank in range(4) if rejoins or rank != victim])
+    assert job.stdout.count("from step 0\n") == 3
+
+
+def test_below_the_minimum_the_survivors_wait_for_replacements():
+    flags = ["--min-pods", "3", "--max-restarts", "2"]
+    check(run(train, 4, flags=flags, arguments=([0, 1], "compute", None, True)), range(4))
+
+
+def test_when_all_ranks_die_training_goes_on_from_the_last_save():
+    job = run(
+        train, 2, 2, flags=["--max-restarts", "4"], arguments=([0, 1, 2, 3], "update", 5, True)
+    )
+    check(job, range(4))
+    assert "from step 0" not in job.stdout
+
+
+@on_ranks((3, 1))
+def test_a_step_that_one_rank_refuses_is_skipped_by_all(comm):
+    state = np.arange(5000) * (comm.rank == 0)
+    training = Training([state], comm)
+    compute = lambda comm, step: comm.allreduce(gradient(state, step, BATCH[comm.rank :: 3]))  # noqa: E731
+    for total in training.steps(compute, 9, accept=lambda _: (comm.rank, training.step) != (1, 4)):
+        state[...] = (state + total) % 65521
+    assert_array_equal(state, expected(9, skipped=[4]))
+
+
+@on_ranks((2, 1))
+def test_state_that_cannot_be_kept_is_refused(comm):
+    for state in [1.5], [np.frombuffer(bytes(8))], np.ones(3):
+        with pytest.raises(paceline.UsageError, match="state"):
+            Training(state, comm)
+    with pytest.raises(paceline.MismatchError):
+        next(Training([np.ones(1 + comm.rank)], comm).steps(lambda *_: 0))
+
+
+def test_the_elastic_example_learns():
+    example = [sys.executable, ROOT / "examples/elastic_digits.py"]
+    job = finish([PACELINE, "run", "-n", "3", "--min-pods", "2", "--", *example])
+    results = re.findall(r"weights (\w+) after 460 steps; held-out accuracy: (.*)%", job.stdout)
+    assert len(results) == 3 and len(set(results)) == 1 and float(results[0][1]) >= 95, job.stderr

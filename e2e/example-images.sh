@@ -15,7 +15,7 @@ fi
 base() {
   docker image inspect "$1" &>/dev/null && return
   log "building $1"
-  local root=$work/$1
+  local root=$work/${1%:*}
   debian_root trixie "$root" --variant=extract --include="base-files,busybox-static,$2"
   chroot "$root" /usr/bin/busybox --install -s /usr/bin
   "${3:-true}" "$root"

@@ -18,7 +18,7 @@ CONTROL_PLANE = f"{os.environ['KIND_CLUSTER_NAME']}-control-plane"
 ROOT = Path(__file__).parents[1]
 VERSION = yaml.safe_load((ROOT / "charts/paceline/Chart.yaml").read_text())["appVersion"]
 INDEX = "batch.kubernetes.io/job-completion-index"
-PATIENCE_SECONDS = 240
+PATIENCE_SECONDS = 180
 
 
 class Refused(Exception):

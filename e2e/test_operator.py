@@ -25,7 +25,7 @@ def test_the_chart_checks_its_values_and_has_its_options():
     values += ",networkPolicy.enabled=true,webhook.enabled=false"
     made = {
         each["kind"]: each
-        for each in yaml.safe_load_all(kube.helm("template", chart, "--set", values))
+        for each in filter(None, yaml.safe_load_all(kube.helm("template", chart, "--set", values)))
     }
     assert "MutatingWebhookConfiguration" not in made
     assert made["PodMonitor"]["metadata"]["labels"]["a"] == "b"

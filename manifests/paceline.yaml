@@ -56,6 +56,7 @@ spec:
     plural: collectivejobs
     shortNames:
     - cjob
+    - cjobs
     singular: collectivejob
   scope: Namespaced
   versions:
@@ -532,7 +533,7 @@ rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [paceline], verbs: [get, update]}
   - {apiGroups: [""], resources: [services], resourceNames: [paceline], verbs: [get]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
-  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [paceline], verbs: [get, patch, update]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [paceline], verbs: [get, update]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -607,6 +608,7 @@ spec:
           command: [/paceline-operator, run]
           args:
             - --name=paceline
+            - --replica=$(POD_NAME)
             - --address=$(POD_IP)
             - --log=info
             - "--sidecar-image=paceline:0.1.0"
@@ -614,6 +616,8 @@ spec:
             - "--sidecar-resources={\"requests\":{\"cpu\":\"100m\",\"memory\":\"64Mi\"}}"
             - --webhook
           env:
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
           ports:

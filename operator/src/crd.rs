@@ -1,5 +1,7 @@
 //! The `CollectiveJob` resource. Its doc comments are what `kubectl explain` shows.
 
+#![allow(clippy::duplicated_attributes, reason = "printer columns share their types")]
+
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
@@ -24,6 +26,7 @@ pub const PODS: u32 = 4096;
     namespaced,
     status = "Status",
     shortname = "cjob",
+    shortname = "cjobs",
     category = "all",
     doc = "A training job whose pods make collective calls through their Paceline sidecars.",
     annotation("helm.sh/resource-policy", "keep"),

@@ -5,6 +5,7 @@ mod authenticate;
 mod child;
 mod context;
 mod crd;
+mod election;
 mod keys;
 mod leader;
 mod metrics;
@@ -25,7 +26,6 @@ use axum::{Router, routing::get};
 use clap::Parser;
 use k8s_openapi::api::core::v1::Service;
 use kube::{Api, Client, CustomResourceExt};
-use kube_lease_manager::{LeaseCreateMode, LeaseManagerBuilder};
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
@@ -33,13 +33,11 @@ use tokio::{
 };
 use tracing::level_filters::LevelFilter;
 
-use crate::{metrics::Metrics, template::Sidecar};
+use crate::{election::Election, metrics::Metrics, template::Sidecar};
 
 const COORDINATOR_PORT: u16 = 7700;
 const WEBHOOK_PORT: u16 = 9443;
 const HEALTH_PORT: u16 = 8080;
-/// A leader that has died is replaced after this long, and one that lives renews after half of it.
-const LEASE_SECONDS: u64 = 10;
 /// An upgrade can replace the webhook's configuration, and our certificate in it.
 const WEBHOOK_CHECK: Duration = Duration::from_secs(20);
 
@@ -58,6 +56,10 @@ struct Args {
     /// The name of the operator's Service, Secret, Lease and webhook configuration
     #[arg(long)]
     name: String,
+
+    /// The name of this pod
+    #[arg(long)]
+    replica: String,
 
     /// The address to listen on
     #[arg(long)]
@@ -145,25 +147,17 @@ async fn run(args: Args) -> anyhow::Result<()> {
         .route("/metrics", get(async move || scraped.text()));
     let health = axum::serve(listen(HEALTH_PORT).await?, health).into_future();
 
-    let lease = LeaseManagerBuilder::new(client.clone(), name)
-        .with_namespace(namespace)
-        .with_create_mode(LeaseCreateMode::AutoCreate);
-    let (mut leads, election) = lease
-        .with_duration(LEASE_SECONDS)
-        .with_grace(LEASE_SECONDS / 2)
-        .build()
-        .await?
-        .watch()
-        .await;
+    let api = Api::default_namespaced(client.clone());
+    let election = Election { api, lease: name, replica: &args.replica };
     let lead = async {
-        leads.wait_for(|leads| *leads).await?;
+        let since = election.win().await;
         tracing::info!("this replica leads");
         metrics.leader.set(1);
         // Until now the port was closed, so that sidecars would try another replica.
         let listener = listen(COORDINATOR_PORT).await?;
         tokio::select! {
             () = leader::lead(client.clone(), sidecar, metrics.clone(), listener, keys.coordinator) => bail!("a watch has ended"),
-            _ = leads.wait_for(|leads| !leads) => bail!("another replica has taken the lead"),
+            () = election.hold(since) => bail!("this replica could not renew its lease"),
         }
     };
     let result = tokio::select! {
@@ -173,8 +167,6 @@ async fn run(args: Args) -> anyhow::Result<()> {
         () = keep_registered => Ok(()),
         _ = terminate.recv() => Ok(()),
     };
-    // This gives the lease back, so that the next leader need not wait for it to run out.
-    drop(leads);
-    let _ = timeout(Duration::from_secs(5), election).await;
+    let _ = timeout(Duration::from_secs(5), election.resign()).await;
     result
 }

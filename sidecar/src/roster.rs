@@ -1,6 +1,6 @@
 //! The stream from the coordinator. If it breaks, the job keeps working while it is made anew.
 
-use std::{convert::Infallible, io, sync::Arc, time::Duration};
+use std::{convert::Infallible, io, net::SocketAddr, sync::Arc, time::Duration};
 
 use paceline_identity::{Identity, SERVER_NAME};
 use paceline_protocol::{
@@ -14,6 +14,7 @@ use tokio_rustls::TlsConnector;
 use crate::{Config, Error, host::Command, queue::Sender};
 
 const CONNECT_TIME: Duration = Duration::from_secs(3);
+const QUICK_TRIES: u32 = 10;
 const RETRY: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(1));
 
 pub struct Stream<'a> {
@@ -35,6 +36,17 @@ impl<E: Into<io::Error>> From<E> for Failure {
     fn from(error: E) -> Self {
         Self::Passing(error.into())
     }
+}
+
+/// A Service picks any of the operator's replicas, and all but the leader refuse.
+async fn reach_leader(address: SocketAddr) -> io::Result<TcpStream> {
+    for _ in 1..QUICK_TRIES {
+        match TcpStream::connect(address).await {
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {}
+            result => return result,
+        }
+    }
+    TcpStream::connect(address).await
 }
 
 impl Stream<'_> {
@@ -65,7 +77,7 @@ impl Stream<'_> {
         let token = std::fs::read_to_string(path)
             .map_err(|cause| Failure::Final(Error::Token { path: path.clone(), cause }))?;
         let connect = async {
-            let stream = TcpStream::connect(self.config.coordinator).await?;
+            let stream = reach_leader(self.config.coordinator).await?;
             roster::keep_alive(&stream)?;
             let connector =
                 TlsConnector::from(Arc::new(self.identity.client(self.config.coordinator_key)));

@@ -15,6 +15,7 @@ spec:
     plural: collectivejobs
     shortNames:
     - cjob
+    - cjobs
     singular: collectivejob
   scope: Namespaced
   versions:

@@ -55,6 +55,7 @@ spec:
           command: [/paceline-operator, run]
           args:
             - --name={{ include "paceline.name" . }}
+            - --replica=$(POD_NAME)
             - --address=$(POD_IP)
             - --log={{ .Values.operator.logLevel }}
             - {{ printf "--sidecar-image=%s" (include "paceline.image" .) | quote }}
@@ -64,6 +65,8 @@ spec:
             - --webhook
             {{- end }}
           env:
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
           ports:

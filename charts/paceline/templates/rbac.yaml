@@ -32,7 +32,7 @@ rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [{{ $name }}], verbs: [get, update]}
   - {apiGroups: [""], resources: [services], resourceNames: [{{ $name }}], verbs: [get]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
-  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $name }}], verbs: [get, patch, update]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $name }}], verbs: [get, update]}
 {{- range $kind, $metadata := dict "ClusterRole" "paceline.clusterMetadata" "Role" "paceline.metadata" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

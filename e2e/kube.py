@@ -76,6 +76,12 @@ def job(name, function, *arguments, pods=2, **spec):
     return made
 
 
+def too_deep():
+    made = job("deep", "once")
+    made["spec"]["template"]["deep"] = json.loads('{"a":' * 130 + "1" + "}" * 130)
+    return made
+
+
 def condition(thing, name):
     conditions = thing.get("status", {}).get("conditions", [])
     return next((each for each in conditions if each["type"] == name), {})
@@ -93,7 +99,7 @@ class Namespace:
         return run("kubectl", "--namespace", self.name, *words, text=text)
 
     def apply(self, *things):
-        return self.kubectl("apply", "--filename=-", text=yaml.safe_dump_all(things))
+        return self.kubectl("apply", "--filename=-", text="\n".join(map(json.dumps, things)))
 
     def get(self, *words):
         found = json.loads(self.kubectl("get", "--output=json", *words))
@@ -151,7 +157,8 @@ class Namespace:
         run("kubectl", "delete", "namespace", self.name, "--wait=false")
 
     def report(self):
-        print(self.kubectl("get", "cjobs,jobs,pods,events", "--output=wide"))
+        print(self.kubectl("get", "cjobs,jobs,pods", "--output=wide"))
+        print(self.kubectl("get", "events", "--field-selector=reason!=Pulled,reason!=Created"))
         for each in self.get("cjobs")[:5]:
             print(yaml.safe_dump(each.get("status")))
         for pod in self.get("pods"):

@@ -68,6 +68,16 @@ def test_the_others_go_on_when_pod_0_is_killed(ns):
     assert any(first[0]["name"] in verdict for verdict in ns.events(NAME, "Verdict"))
 
 
+def test_a_failed_trainer_is_replaced_though_another_container_lives_on(ns):
+    made = job(NAME, "replace_rank_1", minPods=2)
+    logger = {"name": "logger", "image": kube.trainer(made)["image"], "command": ["sleep", "3600"]}
+    made["spec"]["template"]["spec"]["containers"].append(logger)
+    made["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] = 1
+    ns.apply(made)
+    assert ns.wait(NAME, "Complete")["epoch"] == 2
+    assert "whose trainer has failed" in ns.events(NAME, "PodGivenUp")[0]
+
+
 def test_the_job_grows_and_shrinks(ns):
     start(ns, 2)
     ns.patch(NAME, pods=4)
@@ -82,6 +92,15 @@ def test_the_others_go_on_when_a_node_stops(ns):
     first = start(ns, 4)
     node = first[0]["node"]
     lost = [pod for pod in first if pod["node"] == node]
+    # No pod of this job is left to say what happened.
+    lonely, evict = job("lonely", "count", pods=1), {"operator": "Exists", "effect": "NoExecute"}
+    lonely["spec"]["template"]["spec"].update(
+        nodeName=node,
+        terminationGracePeriodSeconds=1,
+        tolerations=[{**evict, "tolerationSeconds": 1}],
+    )
+    ns.apply(lonely)
+    ns.wait("lonely", "Running")
     kube.run("docker", "kill", node)
     try:
         members = regrouped(ns, 4, without=lost)
@@ -91,6 +110,7 @@ def test_the_others_go_on_when_a_node_stops(ns):
         }
         finish(ns, members, newcomers=len(lost))
         assert any(node in verdict for verdict in ns.events(NAME, "Verdict"))
+        assert node in kube.condition({"status": ns.wait("lonely", "Failed")}, "Failed")["message"]
     finally:
         kube.run("docker", "start", node)
         kube.run("kubectl", "wait", "--for=condition=Ready", f"node/{node}", "--timeout=180s")

@@ -126,6 +126,17 @@ def test_suspend_stops_the_job_and_calls_work_through_the_grace_period(ns):
     ns.wait_for_log("paused", "training", count=4)
 
 
+def test_a_job_that_is_resumed_runs_the_pods_again_that_had_finished(ns):
+    ns.apply(job("late", "upload"))
+    until(lambda: ns.pods("late", "Succeeded") and ns.get("job", "late")["status"].get("succeeded"))
+    ns.patch("late", suspend=True)
+    until(lambda: not ns.get("pods"))
+    ns.patch("late", suspend=False)
+    ns.wait_for_log("late", "sum 2", count=2)
+    ns.release("late")
+    ns.wait("late", "Complete")
+
+
 def test_deleting_a_job_or_its_ttl_removes_all_that_it_made(ns):
     ns.apply(job("deleted", "count"), job("expires", "once", pods=1, ttlSecondsAfterFinished=1))
     ns.wait("deleted", "Running")

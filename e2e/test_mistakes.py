@@ -55,19 +55,76 @@ def test_a_wrong_injected_job_is_refused_at_apply_with_the_cause(ns):
         with pytest.raises(kube.Refused, match=cause):
             ns.apply(made)
 
+    (made := sample("injected"))["spec"]["suspend"] = True
+    ns.apply(made)
+    for annotation, cause in (
+        ("timeout-seconds=1h", "must be a number"),
+        ("min-pods=1", "can change"),
+    ):
+        with pytest.raises(kube.Refused, match=cause):
+            ns.kubectl("annotate", "job", "injected", f"paceline.dev/{annotation}")
+
+
+def test_a_job_that_a_policy_refuses_waits_until_it_relents(ns):
+    rule = {
+        "apiGroups": ["batch"],
+        "apiVersions": ["v1"],
+        "operations": ["CREATE"],
+        "resources": ["jobs"],
+    }
+    here = {"matchLabels": {"kubernetes.io/metadata.name": ns.name}}
+    specs = {
+        "ValidatingAdmissionPolicy": {
+            "matchConstraints": {"resourceRules": [rule], "namespaceSelector": here},
+            "validations": [{"expression": "false", "message": "not today"}],
+        },
+        "ValidatingAdmissionPolicyBinding": {"policyName": ns.name, "validationActions": ["Deny"]},
+    }
+    head = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": ns.name}}
+    ns.apply(*({**head, "kind": kind, "spec": spec} for kind, spec in specs.items()))
+
+    def is_in_force():
+        try:
+            ns.kubectl("create", "job", "try", "--image=none", "--dry-run=server")
+        except kube.Refused:
+            return True
+
+    until(is_in_force)
+    ns.apply(job("refused", "once", pods=1))
+    ns.wait("refused", "Pending")
+    assert "not today" in ready(ns, "refused")["message"]
+    ns.kubectl("delete", ",".join(specs), ns.name)
+    ns.wait("refused", "Complete")
+
 
 def test_malformed_jobs_say_why_and_stall_no_other(ns):
     number, misspelt, absent = (job(name, "once") for name in ("number", "misspelt", "absent"))
     trainer(number)["env"] = [{"name": "EPOCHS", "value": 5}]
     trainer(misspelt)["resource"] = {}
     trainer(absent).update(image="absent:1", imagePullPolicy="Never")
-    ns.apply(number, misspelt, absent, job("n" * 63, "once"), job("sound", "once"))
-    for name, cause in [("number", "env.value"), ("misspelt", "unknown field")]:
+    unready = job("unready", "once", pods=1, minPods=1)
+    fetch = {"name": "fetch", "image": trainer(unready)["image"], "command": ["false"]}
+    unready["spec"]["template"]["spec"]["initContainers"] = [fetch]
+    ns.apply(
+        kube.too_deep(),
+        unready,
+        number,
+        misspelt,
+        absent,
+        job("n" * 63, "once"),
+        job("sound", "once"),
+    )
+    for name, cause in [
+        ("number", "env.value"),
+        ("misspelt", "unknown field"),
+        ("deep", "recursion"),
+    ]:
         ns.wait(name, "Failed")
         assert ready(ns, name)["reason"] == "InvalidSpec" and cause in ready(ns, name)["message"]
     ns.wait("sound", "Complete")
     ns.wait("n" * 63, "Complete")
     until(lambda: ready(ns, "absent")["reason"] == "ErrImageNeverPull")
+    until(lambda: "container fetch exited with status 1" in ready(ns, "unready")["message"])
 
 
 def test_a_trainer_that_fails_is_named_with_its_last_error(ns):

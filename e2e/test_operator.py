@@ -36,7 +36,9 @@ def test_the_chart_checks_its_values_and_has_its_options():
 
 @pytest.mark.alone
 def test_a_killed_or_upgraded_operator_disturbs_no_job_and_starts_none_again(ns):
-    ns.apply(job("running", "count"), job("finished", "once"))
+    ns.apply(job("running", "count"), job("finished", "once"), kube.too_deep())
+    ns.apply(job("elastic", "grow", 2, pods=1, minPods=1))
+    ns.wait("elastic", "Running")
     finished = ns.wait("finished", "Complete")
     ns.kubectl("delete", "job", "finished")
     ns.wait_for_log("running", "counting", count=2)
@@ -53,9 +55,9 @@ def test_a_killed_or_upgraded_operator_disturbs_no_job_and_starts_none_again(ns)
     before = kube.leader()
     kube.upgrade("--set", "operator.podAnnotations.upgraded=again")
     until(lambda: before not in map(name_of, SYSTEM.get("pods", kube.OPERATOR)))
-    assert 'paceline_operator_jobs{state="Running"} 1' in until(
+    assert 'paceline_operator_jobs{state="Running"} 2' in until(
         lambda: (
-            (text := kube.from_operators("/metrics")[kube.leader()]).count('result="admitted"} 2')
+            (text := kube.from_operators("/metrics")[kube.leader()]).count('result="admitted"} 3')
             and text
         )
     )
@@ -65,6 +67,8 @@ def test_a_killed_or_upgraded_operator_disturbs_no_job_and_starts_none_again(ns)
     status = ns.wait("running", "Complete")
     assert (status["epoch"], status["pods"], status["restarts"]) == (1, members, 0)
     assert ns.logs("running").count("counted in epoch 1") == 2
+    ns.patch("elastic", pods=2)
+    assert ns.wait("elastic", "Complete")["epoch"] == 2
     assert ns.status("finished") == finished
     assert "finished" not in map(name_of, ns.get("jobs"))
 

@@ -60,6 +60,27 @@ def fail_once():
     print(f"restart {os.environ['PACELINE_RESTART_COUNT']} has {comm.allgather(saved).tolist()}")
 
 
+def grow(size):
+    comm = paceline.connect()
+    while comm.size < int(size):
+        comm.agree(True)
+        comm = comm.regroup() if comm.joiners else comm
+        time.sleep(0.1)
+
+
+def replace_rank_1():
+    if (comm := paceline.connect()).epoch == 1:
+        sys.exit(1) if comm.rank == 1 else comm.regroup()
+
+
+def upload():
+    """Rank 0 has more to do after the last call."""
+    comm = paceline.connect()
+    print("sum", comm.allreduce(1))
+    while comm.rank == 0 and not RELEASED.exists():
+        time.sleep(0.1)
+
+
 def dawdle(rank):
     comm = paceline.connect()
     while comm.rank == int(rank) and not RELEASED.exists():

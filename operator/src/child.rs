@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use crate::{
     crd::CollectiveJob,
+    observe,
     settings::Settings,
     template::{LABEL, Sidecar},
     webhook::INJECT,
@@ -26,13 +27,33 @@ pub fn name(job: &CollectiveJob) -> String {
     format!("{:.*}-{digest:.8}", NAME_CHARACTERS - 9, name.replace('.', "-"))
 }
 
-/// Kueue decides when its Jobs run, and would resume a suspended one. So there is to be none.
-pub fn is_withheld(job: &CollectiveJob) -> bool {
-    job.spec.suspend && job.labels().contains_key(QUEUE)
+/// Whether the job is to have no Indexed Job for now.
+pub fn is_withheld(job: &CollectiveJob, child: Option<&Job>) -> bool {
+    // Kueue would resume a suspended Job. A default queue shows only in the labels of the Job.
+    let is_queued = job.labels().contains_key(QUEUE)
+        || match child {
+            Some(child) => child.labels().contains_key(QUEUE),
+            None => (job.status.iter())
+                .any(|status| status.state == "Suspended" && status.job_name.is_none()),
+        };
+    // A Job that is resumed does not run the indexes again that have ended. A new one does.
+    let is_spent = |child: &Job| {
+        let lists = child
+            .status
+            .iter()
+            .flat_map(|status| [&status.completed_indexes, &status.failed_indexes]);
+        observe::is_suspended(child)
+            && !observe::is_finished(child)
+            && lists.flatten().any(|list| !list.is_empty())
+    };
+    (job.spec.suspend && is_queued) || child.is_some_and(is_spent)
 }
 
 pub fn build(job: &CollectiveJob, sidecar: &Sidecar) -> anyhow::Result<Value> {
     let (spec, settings) = (&job.spec, Settings::from(&job.spec));
+    if let Some(cause) = spec.template.as_str() {
+        anyhow::bail!("the job cannot be read: {cause}");
+    }
     settings.check(spec.pods)?;
     let mut template = spec.template.clone();
     let resources = spec.sidecar_resources.clone().unwrap_or_else(|| sidecar.resources.clone());
@@ -114,6 +135,20 @@ pub mod tests {
             given.iter().map(|given| name(&job(given))).collect();
         assert_eq!(names.len(), given.len());
         assert!(names.iter().all(|name| format!("{name}-4095").len() <= 63 && !name.contains('.')));
+    }
+
+    #[test]
+    fn a_suspended_job_has_no_job_that_a_queue_would_resume() {
+        let mut job = job("a");
+        job.spec.suspend = true;
+        let mut child = child(&job);
+        assert!(!is_withheld(&job, None) && !is_withheld(&job, Some(&child)));
+        child.labels_mut().insert(QUEUE.into(), "default".into());
+        assert!(is_withheld(&job, Some(&child)));
+        job.status = serde_json::from_value(json!({"state": "Suspended"})).unwrap();
+        assert!(is_withheld(&job, None));
+        job.spec.suspend = false;
+        assert!(!is_withheld(&job, None) && !is_withheld(&job, Some(&child)));
     }
 
     #[test]

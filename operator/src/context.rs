@@ -1,6 +1,6 @@
 //! What the leader's parts share: its caches, its worlds, and its ways of telling users.
 
-use std::{fmt::Debug, sync::Arc};
+use std::{fmt::Debug, sync::Arc, time::Duration};
 
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use k8s_openapi::{
@@ -23,6 +23,8 @@ use serde::de::DeserializeOwned;
 
 use crate::{crd::CollectiveJob, metrics::Metrics, observe, template::Sidecar, worlds::Worlds};
 
+/// The scheduler's timers reach only about two years ahead.
+pub const LONGEST_WAIT: Duration = Duration::from_hours(24);
 /// The API server's limit.
 const NOTE_BYTES: usize = 1024;
 
@@ -46,9 +48,12 @@ impl Context {
         Api::namespaced(self.client.clone(), &neighbour.namespace().unwrap_or_default())
     }
 
+    /// Without those that have outlived their deletion, as pods on a dead node do for ever.
     pub fn pods_of(&self, job: &Job) -> Vec<Arc<Pod>> {
         let mut pods = self.pods.state_filter(|pod| {
-            pod.metadata.namespace == job.metadata.namespace && observe::is_owned_by(pod, job)
+            pod.metadata.namespace == job.metadata.namespace
+                && observe::is_owned_by(pod, job)
+                && observe::time_left(pod) != Some(Duration::ZERO)
         });
         pods.sort_by_cached_key(|pod| (observe::index(pod), pod.name_any()));
         pods
@@ -83,25 +88,30 @@ pub fn owner<K: Resource<DynamicType = ()>>(object: &impl Resource) -> Option<Ob
 }
 
 /// A cache of objects, and the stream that fills it. That gives each object that changed or went.
-/// `trim` removes what is never read, before an object takes up memory.
-pub fn cache<K>(
+/// `trim` makes it of what the watch gives, and removes what is never read.
+pub fn cache<W, K>(
     client: &Client,
     labels: &str,
-    trim: fn(&mut K),
-) -> (Store<K>, impl Stream<Item = Arc<K>> + use<K>)
+    trim: fn(W) -> K,
+) -> (Store<K>, impl Stream<Item = Arc<K>> + use<W, K>)
 where
-    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
+    W: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
+    K: Resource<DynamicType = ()> + Clone + 'static,
 {
     let (store, mut writer) = reflector::store();
     let reader = store.clone();
     let events = watcher(
-        Api::<K>::all(client.clone()),
+        Api::<W>::all(client.clone()),
         watcher::Config::default().labels(labels).page_size(100),
     )
     .default_backoff()
-    .modify(move |object| {
-        object.meta_mut().managed_fields = None;
-        trim(object);
+    .modify(|object| object.meta_mut().managed_fields = None)
+    .map_ok(move |event| match event {
+        watcher::Event::Apply(object) => watcher::Event::Apply(trim(object)),
+        watcher::Event::Delete(object) => watcher::Event::Delete(trim(object)),
+        watcher::Event::InitApply(object) => watcher::Event::InitApply(trim(object)),
+        watcher::Event::Init => watcher::Event::Init,
+        watcher::Event::InitDone => watcher::Event::InitDone,
     })
     .inspect_err(
         |error| tracing::warn!(%error, kind = %K::kind(&()), "a watch failed; trying again"),

@@ -10,7 +10,7 @@ use std::{fmt::Debug, sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, TryFutureExt, stream};
 use k8s_openapi::api::{
-    batch::v1::Job,
+    batch::v1::{Job, JobSpec},
     core::v1::{Pod, PodSpec},
 };
 use kube::{
@@ -31,6 +31,7 @@ use crate::{
     authenticate::Pods,
     context::{Context, cache, owner},
     crd::CollectiveJob,
+    lenient::Lenient,
     metrics::Metrics,
     reconcile, supervise,
     template::{LABEL, Sidecar},
@@ -51,14 +52,17 @@ pub async fn lead(
     listener: TcpListener,
     identity: Identity,
 ) {
-    let (collectives, touched_collectives) =
-        cache(&client, "", |job: &mut CollectiveJob| job.metadata.annotations = None);
-    let (jobs, touched_jobs) = cache(&client, LABEL, |job: &mut Job| {
-        job.spec.iter_mut().for_each(|spec| spec.template = Default::default())
+    let (collectives, touched_collectives) = cache(&client, "", |mut job: Lenient| {
+        job.meta_mut().annotations = None;
+        CollectiveJob::from(job)
     });
-    let (pods, touched_pods) = cache(&client, LABEL, |pod: &mut Pod| {
-        pod.spec =
-            pod.spec.take().map(|spec| PodSpec { node_name: spec.node_name, ..PodSpec::default() })
+    let (jobs, touched_jobs) = cache(&client, LABEL, |job: Job| Job {
+        spec: job.spec.map(|spec| JobSpec { template: Default::default(), ..spec }),
+        ..job
+    });
+    let (pods, touched_pods) = cache(&client, LABEL, |pod: Pod| {
+        let spec = pod.spec.map(|spec| PodSpec { node_name: spec.node_name, ..PodSpec::default() });
+        Pod { spec, ..pod }
     });
     let (news_sender, news) = mpsc::unbounded_channel();
     let (recorder, worlds) = (

@@ -8,6 +8,7 @@ mod crd;
 mod election;
 mod keys;
 mod leader;
+mod lenient;
 mod metrics;
 mod observe;
 mod reconcile;

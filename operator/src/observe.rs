@@ -1,6 +1,6 @@
 //! What Jobs and pods say of themselves.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::{
     api::{
@@ -8,12 +8,16 @@ use k8s_openapi::{
         core::v1::{ContainerStateTerminated, Pod},
     },
     apimachinery::pkg::apis::meta::v1::{OwnerReference, Time},
+    jiff::{SignedDuration, Timestamp},
 };
 use kube::{Resource, ResourceExt};
 use paceline_core::PodIndex;
 use paceline_protocol::launch::FOLLOW_ON;
 
 use crate::template::TRAINER;
+
+/// How long after its grace period a pod may still be ending.
+const DELETION_LAG: SignedDuration = SignedDuration::from_secs(15);
 
 pub fn controller<K: Resource<DynamicType = ()>>(
     object: &impl Resource,
@@ -156,6 +160,27 @@ pub fn is_running(pod: &Pod) -> bool {
         pod.status.as_ref().and_then(|status| status.phase.as_deref()),
         Some("Succeeded" | "Failed")
     )
+}
+
+/// For a pod that is being deleted: how long it can go on running, if its node does.
+pub fn time_left(pod: &Pod) -> Option<Duration> {
+    let Time(end) = pod.metadata.deletion_timestamp.as_ref().filter(|_| is_running(pod))?;
+    Some((end.duration_since(Timestamp::now()) + DELETION_LAG).try_into().unwrap_or_default())
+}
+
+/// Its trainer has failed, but another container keeps the pod from failing.
+pub fn lingers(pod: &Pod) -> bool {
+    let statuses = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
+    let mut states = statuses.filter_map(|container| container.state.as_ref());
+    matches!(end(pod), Some(End::Failed { .. })) && states.any(|state| state.terminated.is_none())
+}
+
+/// Why the newest of the pods failed whose trainer never started.
+pub fn false_start(pods: &[Arc<Pod>]) -> Option<String> {
+    let failed = pods.iter().filter(|pod| trainer_exit(pod).is_none() && !is_running(pod));
+    let pod = failed.max_by_key(|pod| pod.creation_timestamp())?;
+    let End::Failed { reason, .. } = end(pod)? else { return None };
+    Some(format!("pod {}: {reason}", pod.name_any()))
 }
 
 /// What keeps a pod from starting, as a reason and a message.

@@ -3,7 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::{
-    api::{batch::v1::Job, core::v1::Event},
+    api::{
+        batch::v1::Job,
+        core::v1::{Event, Pod},
+    },
     apimachinery::pkg::apis::meta::v1::Time,
     jiff::{SignedDuration, Timestamp},
 };
@@ -17,7 +20,7 @@ use serde_json::{Value, json};
 
 use crate::{
     child,
-    context::Context,
+    context::{Context, LONGEST_WAIT},
     crd::{CollectiveJob, Status},
     observe,
     status::{Absence, Facts, status},
@@ -25,8 +28,8 @@ use crate::{
 
 /// How long the pods of a job that has ended have to end by themselves. It is above the launcher's grace.
 const ENDING: Duration = Duration::from_secs(20);
-/// For what no watch shows.
-const POLL: Duration = Duration::from_secs(3);
+/// For what no watch shows. The longer a job has waited, the less often.
+const POLL: (Duration, Duration) = (Duration::from_secs(3), Duration::from_secs(30));
 
 pub async fn reconcile(job: Arc<CollectiveJob>, cx: Arc<Context>) -> anyhow::Result<Action> {
     if observe::is_deleted(&*job) {
@@ -53,7 +56,7 @@ pub async fn reconcile(job: Arc<CollectiveJob>, cx: Arc<Context>) -> anyhow::Res
             let lacks_pods = is_waiting
                 && (pods.iter().filter(|pod| observe::is_running(pod)).count() as u32)
                     < job.spec.pods;
-            let refusal = if lacks_pods { refusal(&child, &cx).await? } else { None };
+            let refusal = if lacks_pods { refusal(&child, &pods, &cx).await? } else { None };
             let facts =
                 Facts { child: &child, pods: &pods, summary: &summary, refusal, is_overdue };
             (status(&job, Ok(facts), now), lacks_pods || has_ended)
@@ -63,10 +66,13 @@ pub async fn reconcile(job: Arc<CollectiveJob>, cx: Arc<Context>) -> anyhow::Res
             (status(&job, Err(absence), now), polls)
         }
     };
+    let since = status.conditions.first().map(|ready| ready.last_transition_time.0);
+    let waited = since.map(|since| Timestamp::now().duration_since(since).unsigned_abs());
+    let pause = (waited.unwrap_or_default() / 10).clamp(POLL.0, POLL.1);
     if job.status.as_ref() != Some(&status) {
         write(&job, status, &cx).await?;
     }
-    Ok(if polls { Action::requeue(POLL) } else { Action::await_change() })
+    Ok(if polls { Action::requeue(pause) } else { Action::await_change() })
 }
 
 /// Finds or makes the Indexed Job, and passes changes of the spec on to it.
@@ -77,7 +83,7 @@ async fn provide(
 ) -> anyhow::Result<Result<Arc<Job>, Absence>> {
     let (jobs, name) = (cx.api::<Job>(job), child::name(job));
     let had_one = job.status.as_ref().is_some_and(|status| status.job_name.is_some());
-    if child::is_withheld(job) {
+    if child::is_withheld(job, cached.as_deref()) {
         // Only once the status has let go of it, or its absence would be a failure.
         if cached.is_some() && !had_one {
             jobs.delete(&name, &DeleteParams::background()).await?;
@@ -123,7 +129,13 @@ async fn create(
     *request.uri_mut() = format!("{path}?fieldValidation=Strict").parse()?;
     match cx.client.request(request).await {
         Ok(child) => Ok(Ok(Arc::new(child))),
-        Err(kube::Error::Api(refusal)) if [400, 422].contains(&refusal.code) => {
+        // A policy refuses with the same codes, but may relent.
+        Err(kube::Error::Api(refusal))
+            if [400, 422].contains(&refusal.code)
+                && !["denied the request", "denied request"]
+                    .iter()
+                    .any(|words| refusal.message.contains(words)) =>
+        {
             Ok(Err(Absence::Failed("InvalidSpec", refusal.message)))
         }
         Err(kube::Error::Api(refusal)) if !refusal.is_already_exists() => {
@@ -134,12 +146,14 @@ async fn create(
 }
 
 /// A quota or an admission rule that refuses pods shows only in the Job's Events.
-async fn refusal(child: &Job, cx: &Context) -> anyhow::Result<Option<String>> {
+async fn refusal(child: &Job, pods: &[Arc<Pod>], cx: &Context) -> anyhow::Result<Option<String>> {
     let fields =
         format!("involvedObject.uid={},reason=FailedCreate", child.uid().unwrap_or_default());
     let events = cx.api::<Event>(child).list(&ListParams::default().fields(&fields)).await?;
+    let newest_pod = pods.iter().filter_map(|pod| pod.creation_timestamp()).max();
     let last = events
         .into_iter()
+        .filter(|event| event.last_timestamp >= newest_pod)
         .max_by_key(|event| event.last_timestamp.clone())
         .and_then(|event| event.message);
     // What comes before names the pod, which differs with each try.
@@ -191,8 +205,7 @@ async fn clear_up(
     };
     let left = SignedDuration::from_secs(ttl.into()) - Timestamp::now().duration_since(*finished);
     if left.is_positive() {
-        // The scheduler's timers reach about two years ahead.
-        return Ok(Action::requeue(left.unsigned_abs().min(Duration::from_hours(24))));
+        return Ok(Action::requeue(left.unsigned_abs().min(LONGEST_WAIT)));
     }
     let unchanged = Preconditions { uid: job.uid(), resource_version: job.resource_version() };
     cx.api::<CollectiveJob>(job)

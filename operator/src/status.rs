@@ -176,7 +176,9 @@ fn member(roster: &Roster, member: &Member, groups: &[NamedGrouping]) -> PodStat
 fn state(job: &CollectiveJob, facts: &Facts) -> State {
     let Facts { child, pods, summary, .. } = facts;
     let failed = observe::condition(child, "Failed").or(observe::condition(child, "FailureTarget"));
-    if failed.is_some_and(|condition| condition.reason.as_deref() == Some("DeadlineExceeded")) {
+    if failed.is_some_and(|condition| condition.reason.as_deref() == Some("DeadlineExceeded"))
+        && summary.outcome != Some(Outcome::Complete)
+    {
         return State::Failed(
             "DeadlineExceeded",
             "the job ran for longer than activeDeadlineSeconds".into(),
@@ -241,7 +243,8 @@ fn readiness(Facts { pods, summary, refusal, .. }: &Facts) -> State {
                     hold_up.clone().unwrap_or("waiting for the pods to start".into()),
                 )
             };
-            let (reason, message) = obstacle().unwrap_or_else(waiting);
+            let failed = || observe::false_start(pods).map(|cause| ("PodFailed".into(), cause));
+            let (reason, message) = obstacle().or_else(failed).unwrap_or_else(waiting);
             State::Pending(reason, message)
         }
     }

@@ -17,7 +17,10 @@ use kube::{
     },
 };
 
-use crate::{context::Context, observe};
+use crate::{
+    context::{Context, LONGEST_WAIT},
+    observe,
+};
 
 pub async fn supervise(job: Arc<Job>, cx: Arc<Context>) -> anyhow::Result<Action> {
     let Some(world) = cx.worlds.of(&job).await? else { return Ok(Action::await_change()) };
@@ -54,24 +57,26 @@ pub async fn supervise(job: Arc<Job>, cx: Arc<Context>) -> anyhow::Result<Action
         cx.tell(&about, Warning, "Stalled", format!("Epoch{epoch}"), stall).await;
     }
 
-    let is_given_up =
-        |pod: &&Arc<Pod>| summary.given_up.iter().any(|member| member.name == pod.name_any());
-    for pod in pods
-        .iter()
-        .filter(is_given_up)
-        .filter(|pod| observe::is_running(pod) && !observe::is_deleted(&***pod))
-    {
+    let cause = |pod: &Pod| {
+        if summary.given_up.iter().any(|member| member.name == pod.name_any()) {
+            return Some("which has stopped answering");
+        }
+        let index = observe::index(pod).filter(|_| observe::lingers(pod))?;
+        let is_wanted = world.coordinator.change(|membership| membership.wants_replacement(index));
+        is_wanted.then_some("whose trainer has failed")
+    };
+    for pod in pods.iter().filter(|pod| observe::is_running(pod) && !observe::is_deleted(&***pod)) {
+        let Some(cause) = cause(pod) else { continue };
         cx.api::<Pod>(&*job).delete(&pod.name_any(), &DeleteParams::default()).await?;
-        let note = format!(
-            "deleted pod {} on {}, which has stopped answering",
-            pod.name_any(),
-            observe::node(pod)
-        );
+        let note = format!("deleted pod {} on {}, {cause}", pod.name_any(), observe::node(pod));
         cx.tell(&about, Warning, "PodGivenUp", pod.name_any(), &note).await;
     }
 
     if !observe::is_finished(&job) {
-        return Ok(Action::await_change());
+        let next = pods.iter().filter_map(|pod| observe::time_left(pod)).min();
+        return Ok(
+            next.map_or_else(Action::await_change, |time| Action::requeue(time.min(LONGEST_WAIT)))
+        );
     }
     // The owner's status needs the world's last word.
     if owner.is_some_and(|owner| !owner.is_finished()) {

@@ -111,11 +111,19 @@ fn answer(
                 ]);
             }
         }
-        // Applying the same file again would undo the wrapping, in a template that must not change.
-        Some(old) if old.labels().contains_key(LABEL) => template::wrap(
-            entry(&mut after, &["spec", "template"])?,
-            &Settings::read(old.annotations())?,
-        )?,
+        Some(old) if old.labels().contains_key(LABEL) => {
+            // What was changed while the webhook was down must not block its own correction.
+            if let Ok(was) = Settings::read(old.annotations()) {
+                let mut is = Settings::read(job.annotations())?;
+                is.min_pods = is.min_pods.map(|pods| was.min_pods.unwrap_or(pods));
+                ensure!(
+                    is == was,
+                    "of Paceline's annotations, only the value of min-pods can change"
+                );
+                // Applying the same file again would undo the wrapping, in a template that is fixed.
+                template::wrap(entry(&mut after, &["spec", "template"])?, &was)?;
+            }
+        }
         Some(_) => {}
     }
     Ok(response.with_patch(json_patch::diff(&before, &after))?)

@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
+use futures_util::future::OptionFuture;
 use paceline_protocol::{
     LocalRank,
     launch::{self, Assignment, Direction, Ending, Exit, Hello, News},
@@ -114,7 +115,7 @@ impl Launcher {
                     }
                     None
                 }
-                Some(()) = async { Some(sleep_until(deadline?).await) } => {
+                Some(()) = OptionFuture::from(deadline.map(sleep_until)) => {
                     ranks.expire();
                     None
                 }

@@ -82,7 +82,10 @@ impl Membership {
 
     pub(super) fn judge(&mut self) {
         let running = |pod: &Pod| pod.out.is_none() && pod.report.standing != Standing::Ready;
-        let ended = !self.finished.is_empty() && self.seated().all(|pod| pod.out.is_some());
+        // A Job that is resumed has finished pods before its first epoch.
+        let ended = self.roster.is_some()
+            && !self.finished.is_empty()
+            && self.seated().all(|pod| pod.out.is_some());
         let possible = self.shape.indexes().filter(|index| !self.vacant.contains_key(index));
         if ended && self.finished.len() >= self.shape.min_pods as usize {
             self.outcome.get_or_insert(Outcome::Complete);

@@ -1,0 +1,66 @@
+//! Reads `CollectiveJob`s so that one which cannot be read does not fail the list of all.
+//!
+//! The API server takes templates that nest far deeper than the JSON parser does. Such a job is
+//! given the parser's error as its template, which the schema allows no other job to have.
+
+use kube::{Resource, api::ObjectMeta};
+use serde::{Deserialize, Deserializer, de::Error};
+use serde_json::{json, value::RawValue};
+
+use crate::crd::{CollectiveJob, Spec, Status};
+
+#[derive(Debug, Clone, Resource)]
+#[resource(inherit = CollectiveJob)]
+pub struct Lenient {
+    metadata: ObjectMeta,
+    spec: Spec,
+    status: Option<Status>,
+}
+
+/// Fields that are skipped may nest to any depth.
+#[derive(Deserialize)]
+struct Shallow {
+    metadata: Names,
+    status: Option<Status>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Names {
+    name: Option<String>,
+    namespace: Option<String>,
+    uid: Option<String>,
+    resource_version: Option<String>,
+}
+
+impl<'de> Deserialize<'de> for Lenient {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = Box::<RawValue>::deserialize(deserializer)?;
+        let cause = match serde_json::from_str(text.get()) {
+            Ok(CollectiveJob { metadata, spec, status }) => {
+                return Ok(Self { metadata, spec, status });
+            }
+            Err(error) => error.to_string(),
+        };
+        let Shallow { metadata: Names { name, namespace, uid, resource_version }, status } =
+            serde_json::from_str(text.get()).map_err(D::Error::custom)?;
+        let spec = json!({"pods": 1, "template": cause});
+        Ok(Self {
+            metadata: ObjectMeta {
+                name,
+                namespace,
+                uid,
+                resource_version,
+                ..ObjectMeta::default()
+            },
+            spec: Spec::deserialize(spec).map_err(D::Error::custom)?,
+            status,
+        })
+    }
+}
+
+impl From<Lenient> for CollectiveJob {
+    fn from(Lenient { metadata, spec, status }: Lenient) -> Self {
+        Self { metadata, spec, status }
+    }
+}

@@ -28,14 +28,17 @@ pub fn delay(rng: &mut StdRng) -> Duration {
     Duration::from_micros(rng.random_range(0..most_us))
 }
 
+/// The number keeps messages of one instant in order.
+type Due = (Instant, u64);
+
 pub struct Network<T> {
     /// Nothing gets from the first to the second.
     pub cuts: BTreeSet<(Host, Host)>,
     /// Nothing gets to or from these.
     pub isolated: BTreeSet<Host>,
-    queue: BTreeMap<(Instant, u64), (Option<Channel>, T)>,
+    queue: BTreeMap<Due, (Option<Channel>, T)>,
     channel_ends: BTreeMap<Channel, Instant>,
-    held: BTreeMap<Channel, Vec<((Instant, u64), T)>>,
+    held: BTreeMap<Channel, Vec<(Due, T)>>,
     counter: u64,
 }
 

@@ -121,8 +121,121 @@ def test_state_that_cannot_be_kept_is_refused(comm):
     for state in [1.5], [np.frombuffer(bytes(8))], np.ones(3):
         with pytest.raises(paceline.UsageError, match="state"):
             Training(state, comm)
+    for name, value in (
+        ("save_every", 0),
+        ("attempts", -3),
+        ("comm", "data"),
+        ("comm", comm.split(0)),
+    ):
+        expect(paceline.UsageError, [], lambda n=name, v=value: Training([], **{n: v}), name)
     with pytest.raises(paceline.MismatchError):
         next(Training([np.ones(1 + comm.rank)], comm).steps(lambda *_: 0))
+
+
+@on_ranks((3, 1))
+def test_each_training_has_its_own_save_and_a_mapping_may_be_in_any_order(comm):
+    for fold in 1, 2:
+        state = {name: np.array([ord(name)]) for name in ["ab", "ba"][comm.rank % 2]}
+        for _ in Training(state, comm, save_every=2).steps(lambda *_: None, 4):
+            state["a"] += fold
+        assert state == {"a": 97 + 4 * fold, "b": 98}
+
+
+@on_ranks((3, 1))
+def test_states_that_drift_apart_are_a_mismatch(comm):
+    def drift(**options):
+        state = np.zeros(3)
+        for _ in Training([state], comm, **options).steps(lambda *_: None, 5):
+            state += comm.rank == 1
+
+    drift(check=False)
+    expect(paceline.MismatchError, [1], drift, "not given to Training")
+
+
+def adam(comm):
+    import torch
+
+    def fit(steps, elastic):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(3, 1)
+        optimizer = torch.optim.Adam(model.parameters())
+        for p in model.parameters():
+            p.grad = torch.zeros_like(p)
+        optimizer.step()
+        moments = [x for state in optimizer.state.values() for x in state.values()]
+        training = elastic and Training([*model.parameters(), *moments], comm)
+        for step in training.steps(lambda _, step: step, steps) if elastic else range(steps):
+            if elastic and (step, comm.rank) == (5, 0):
+                dies_once("died")
+            optimizer.zero_grad()
+            (model(torch.arange(3.0) + step) ** 2).backward()
+            optimizer.step()
+        return model.weight
+
+    assert torch.equal(fit(12, True), fit(12, False))
+
+
+def test_a_torch_optimizers_state_reaches_a_restarted_rank():
+    check(run(adam, 2, flags=["--max-restarts", "1"]), range(2))
+
+
+def freezes_before_regrouping(comm):
+    def compute(comm, step):
+        if (comm.epoch, step) == (1, 3):
+            gather_outside(comm)
+            if comm.rank == 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+        try:
+            return comm.allreduce(1)
+        except paceline.PeerLostError:
+            if comm.rank == 2:
+                os.kill(os.getpid(), signal.SIGSTOP)
+            raise
+
+    comm.barrier(timeout=60)
+    assert list(Training([], comm).steps(compute, 6))[3:] == [2, 2, 2]
+
+
+def test_a_rank_that_freezes_on_its_way_to_regroup_is_left_behind():
+    job = run(
+        freezes_before_regrouping, 4, flags=["--min-pods", "2", "--timeout", "5", "--grace", "0"]
+    )
+    check(job, [1, 3])
+    assert set(re.findall(r": (ranks? [\d, -]+) \(.* never called regroup", job.stderr)) == {
+        "rank 2"
+    }
+
+
+def one_leaves_and_the_rest_die(comm):
+    gather_outside(comm)
+    if comm.rank != 0:
+        expect(paceline.PeerLostError, [0], comm.barrier)
+        sys.exit(comm.regroup().size)
+
+
+def test_a_rank_that_left_early_does_not_make_the_job_a_success():
+    check(run(one_leaves_and_the_rest_die, 3, flags=["--min-pods", "1"]), [0], status=2)
+
+
+def loses_one_too_many(comm):
+    for status in 3, 4:
+        gather_outside(comm, status)
+        if comm.rank == 0:
+            sys.exit(status)
+        expect(paceline.PeerLostError, [0], comm.barrier)
+        comm = comm.regroup()
+
+
+def test_a_job_fails_with_the_loss_that_ended_it():
+    job = run(loses_one_too_many, 3, flags=["--min-pods", "2"])
+    check(job, [], status=4)
+    assert "has 1 left; rank 0 (pod 1 on" in job.stderr
+
+
+@on_ranks((2, 1))
+def test_any_communicator_regroups_into_the_world(comm):
+    comm = comm.split(comm.rank).regroup()
+    assert comm.group(paceline.Grouping.none(2)).regroup().allreduce(1) == 2
 
 
 def test_the_elastic_example_learns():

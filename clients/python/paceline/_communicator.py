@@ -23,9 +23,7 @@ if TYPE_CHECKING:
 
 def connect(*, timeout: float | None = None) -> Communicator:
     """Joins the job that this process is a rank of. Outside a job, gives a world of one."""
-    communicator = _communicator(_native.connect(seconds(timeout)).wait())
-    assert communicator is not None
-    return communicator
+    return _world(_native.connect(seconds(timeout)).wait())
 
 
 class Communicator:
@@ -51,7 +49,7 @@ class Communicator:
     def __init__(self, native: _native.Communicator) -> None:
         self._native: _native.Communicator | None = native
         self.rank, self.size, self.local_rank, self.epoch = native.place()
-        self.joiners = 0
+        self.joiners, self._is_world = 0, False
 
     def __repr__(self) -> str:
         return f"<paceline.Communicator: rank {self.rank} of {self.size}, epoch {self.epoch}>"
@@ -438,9 +436,7 @@ class Communicator:
 
         Ranks are renumbered in order, so take state from the rank that is furthest on.
         """
-        world: Communicator = self._call(
-            lambda: (Request.regroup(), _communicator), None, timeout, False
-        )
+        world: Communicator = self._call(lambda: (Request.regroup(), _world), None, timeout, False)
         return world
 
     def empty(self, shape: int | Sequence[int], dtype: Any = float) -> NDArray[Any]:
@@ -478,3 +474,10 @@ class Communicator:
 
 def _communicator(outcome: _native.Outcome) -> Communicator | None:
     return None if outcome[2] is None else Communicator(outcome[2])
+
+
+def _world(outcome: _native.Outcome) -> Communicator:
+    world = _communicator(outcome)
+    assert world is not None
+    world._is_world = True
+    return world

@@ -11,8 +11,10 @@ computed. So every rank always holds the whole state of some step.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -31,6 +33,15 @@ _log = logging.getLogger(__name__)
 _LOSSES = PeerLostError, StallError
 # The key's number is the format's version: the step in 8 bytes, then each array in C order.
 _KEY = "paceline.elastic/1"
+_SAME = "is some state, such as the optimizer's, not given to Training?"
+# A program may train several times, as for folds. Each has its own save, and meets no other.
+_numbers = itertools.count(1)
+
+
+def _positive(name: str, value: Any) -> int:
+    if (number := _arguments.integer(name, value)) < 1:
+        raise UsageError(f"{name} must be at least 1, not {number}")
+    return number
 
 
 class Training:
@@ -39,6 +50,7 @@ class Training:
     `state` is a list or a mapping of arrays, which must be changed in place. At the start all ranks
     get those of rank 0. With `save_every`, the sidecar keeps a copy of every so many steps, for a
     job whose ranks all restart. After `attempts` losses in a row with no step, the last is raised.
+    With `check`, the ranks compare their states soon after each regroup, and at the end.
     """
 
     comm: Communicator
@@ -53,14 +65,21 @@ class Training:
         *,
         save_every: int | None = None,
         attempts: int = 20,
+        check: bool = True,
     ) -> None:
         self._state = state if isinstance(state, Mapping) else _arguments.arrays("state", state)
-        self._save_every = _arguments.optional("save_every", save_every)
-        self._attempts = _arguments.integer("attempts", attempts)
+        self._save_every = None if save_every is None else _positive("save_every", save_every)
+        self._attempts, self._checks = (
+            _positive("attempts", attempts),
+            _arguments.truth("check", check),
+        )
+        if comm is not None and not (isinstance(comm, Communicator) and comm._is_world):
+            raise UsageError(f"comm must be what connect() or regroup() gave, not {comm!r}")
         self._targets()
-        self.comm, self.step = comm or connect(), 0
+        self.comm, self.step, self._number = comm or connect(), 0, next(_numbers)
         self._has_state = self._is_level = False
-        if self._save_every and (saved := self.comm.load(_KEY)) is not None:
+        self._levelled_at, self._key = 0, f"{_KEY}/{self._number}"
+        if self._save_every and (saved := self.comm.load(self._key)) is not None:
             self._unpack(saved)
 
     def steps(
@@ -73,8 +92,13 @@ class Training:
         """Yields `compute(comm, step)` for each step below `until`, once all ranks have it.
 
         If `accept` refuses the result on any rank, as for a gradient that overflowed, all ranks
-        skip that step.
+        skip that step. A step counts once it is yielded, even if the loop's body then raises.
         """
+        if not callable(compute) or not (accept is None or callable(accept)):
+            raise UsageError(
+                f"compute and accept must be functions, not {compute!r} and {accept!r}"
+            )
+        until = _arguments.optional("until", until)
         while True:
             done = self._retry(lambda: self._attempt(compute, until, accept), until)
             if done is None:
@@ -85,8 +109,8 @@ class Training:
                     yield result
             finally:
                 self.step += 1
-            if self._save_every and self.step % self._save_every == 0:
-                self.comm.save(_KEY, self._pack())
+            if self._save_every and (self.step % self._save_every == 0 or self.step == until):
+                self.comm.save(self._key, self._pack())
 
     def _attempt(
         self,
@@ -96,29 +120,32 @@ class Training:
     ) -> tuple[T, bool] | None:
         if not self._is_level:
             self._level()
-        if until is not None and self.step >= until:
+        is_over = until is not None and self.step >= until
+        # State that was left out, such as an optimizer's, shows within two steps of a new rank.
+        if self._checks and (is_over or self.step == self._levelled_at + 2):
+            self.comm.barrier(label=f"state with CRC {self._checksum():08x}; {_SAME}")
+        if is_over:
             # A rank whose last agree failed still needs the final state from the others.
             self.comm.barrier(label="the end of training")
             return None
         result = compute(self.comm, self.step)
-        vote = accept is None or accept(result)
+        vote = accept is None or _arguments.truth("the result of accept", accept(result))
         return result, self.comm.agree(vote, label=f"step {self.step}")
 
     def _retry(self, attempt: Callable[[], T], until: int | None) -> T | None:
         regroups = self.comm.joiners > 0 and (until is None or self.step < until)
         for losses in itertools.count(1):
-            if regroups:
-                try:
-                    self.comm, self._is_level = self.comm.regroup(), False
-                except PeerLostError:
-                    # The others have passed the last barrier and gone.
-                    if until is not None and self.step >= until:
-                        break
-                    raise
             try:
+                if regroups:
+                    self.comm, self._is_level = self.comm.regroup(), False
+                    regroups = False
                 return attempt()
             except _LOSSES as error:
-                if losses >= self._attempts:
+                # There is no next epoch. After a timeout there may be, without the ranks it names.
+                is_final = regroups and isinstance(error, PeerLostError)
+                if is_final and until is not None and self.step >= until:
+                    break  # The others have passed the last barrier and gone.
+                if is_final or losses >= self._attempts:
                     raise
                 _log.warning("paceline: regrouping in step %d: %s", self.step, error)
                 regroups = True
@@ -127,7 +154,10 @@ class Training:
     def _level(self) -> None:
         """Gives the state of the rank that is furthest on to the ranks that lack it."""
         comm = self.comm
-        steps = comm.allgather(self.step if self._has_state else -1, label="steps")
+        layout = [(name, x.dtype.name, x.shape) for name, x in self._readable()]
+        crc = zlib.crc32(repr(layout).encode())
+        label = f"training {self._number}, of names, types and shapes with CRC {crc:08x}"
+        steps = comm.allgather(self.step if self._has_state else -1, label=label)
         root = int(steps.argmax())
         behind = (steps < steps[root]) | (steps < 0)
         behind[root] = False
@@ -139,18 +169,31 @@ class Training:
                     packed = group.broadcast(self._pack(), label="state")
                 if comm.rank != root:
                     self._unpack(packed)
-        self._has_state = self._is_level = True
+        self._has_state, self._is_level, self._levelled_at = True, True, self.step
+
+    def _items(self) -> list[tuple[str, Any]]:
+        """In an order that is the same on all ranks, which a mapping's own need not be."""
+        if isinstance(self._state, Mapping):
+            items = ((f"state[{name!r}]", x) for name, x in self._state.items())
+            return sorted(items, key=lambda item: item[0])
+        return [(f"state[{index}]", x) for index, x in enumerate(self._state)]
+
+    def _readable(self) -> list[tuple[str, NDArray[Any]]]:
+        return [(name, _arrays.readable(x)[0]) for name, x in self._items()]
 
     def _targets(self) -> list[tuple[NDArray[Any], Callable[[], Any]]]:
-        state = self._state
-        items = state.items() if isinstance(state, Mapping) else enumerate(state)
-        found = [_arrays.writable(x, f"state[{name!r}]") for name, x in items]
+        found = [_arrays.writable(x, name) for name, x in self._items()]
         return [(memory, filled) for (memory, _), filled in found]
 
+    def _bytes(self) -> Iterator[NDArray[np.uint8]]:
+        for x in [np.array(self.step, np.int64), *(x for _, x in self._readable())]:
+            yield np.ascontiguousarray(x).reshape(-1).view(np.uint8)
+
+    def _checksum(self) -> int:
+        return functools.reduce(lambda crc, part: zlib.crc32(part.data, crc), self._bytes(), 0)
+
     def _pack(self) -> NDArray[np.uint8]:
-        state = self._state.values() if isinstance(self._state, Mapping) else self._state
-        parts = [np.array(self.step, np.int64), *(_arrays.readable(x)[0] for x in state)]
-        return np.concatenate([np.ascontiguousarray(x).reshape(-1).view(np.uint8) for x in parts])
+        return np.concatenate(list(self._bytes()))
 
     def _unpack(self, packed: NDArray[np.uint8]) -> None:
         targets = self._targets()

@@ -166,7 +166,7 @@ impl Engine {
         }
         for mut open in std::mem::take(&mut self.lifecycle.waiting) {
             if open.call.operation == Operation::Regroup && open.call.epoch.is_some() {
-                open.call.operation = Operation::Join;
+                (open.call.operation, open.call.group) = (Operation::Join, GroupId::WORLD);
             }
             self.dispatch(open);
         }

@@ -3,7 +3,7 @@
 //! All that the coordinator and the launcher are told follows from the state here, in
 //! [`Lifecycle::update`].
 
-use paceline_core::RankSet;
+use paceline_core::{PodIndex, RankSet};
 use paceline_protocol::{
     Epoch, Fault, FaultKind, LocalRank, Operation,
     launch::{Assignment, Direction},
@@ -34,6 +34,10 @@ pub struct Lifecycle {
     failed: bool,
     /// The last that ranks were started with.
     assignment: Option<Assignment>,
+    /// The pods that have not been ready at any time since calls began to wait here.
+    absent: Option<Vec<PodIndex>>,
+    /// Those that a timeout of `regroup` has named, in this epoch.
+    overdue: (Epoch, RankSet),
     told: Told,
 }
 
@@ -72,12 +76,13 @@ impl Lifecycle {
         for open in self.waiting.extract_if(.., |open| open.call.local_rank == local) {
             cx.finish(open, Err(blame.clone()));
         }
+        let goes_on = self.obstacle(cx, None).is_none();
         let rank = &mut cx.ranks[local.index()];
         let again = cause.is_some()
             && self.has_launcher
             && !(self.leaving || self.failed)
             && self.progress.closing.is_none()
-            && (self.obstacle(None).is_none() || rank.active_at.is_none())
+            && (goes_on || rank.active_at.is_none())
             && self.assignment.is_some_and(|assignment| rank.restarts < assignment.max_restarts);
         if again {
             rank.restart();
@@ -96,7 +101,7 @@ impl Lifecycle {
     }
 
     /// Why this pod will be in no later epoch.
-    fn obstacle(&self, world: Option<&World>) -> Option<Fault> {
+    fn obstacle(&self, cx: &Context, world: Option<&World>) -> Option<Fault> {
         let lost = |reason: &String| {
             let at_fault = world.map(|world| match &world.fault {
                 Some(fault) => fault.ranks.clone(),
@@ -105,7 +110,10 @@ impl Lifecycle {
             Fault::new(FaultKind::PeerLost, at_fault.unwrap_or_default(), reason)
         };
         let dismissed = |why| Some(Fault::new(FaultKind::Dismissed, RankSet::default(), why));
-        let fault = match (&self.progress.closing, &self.ended, &self.progress.impasse) {
+        // A pod outside the roster waits to hear how the job ends, since it may well succeed.
+        let is_outside = self.latest != Epoch(0) && !self.is_seated(cx);
+        let impasse = self.progress.impasse.as_ref().filter(|_| !is_outside);
+        let fault = match (&self.progress.closing, &self.ended, impasse) {
             (Some(Closing::Finished), ..) => {
                 return dismissed("the job has finished without this pod");
             }
@@ -121,9 +129,17 @@ impl Lifecycle {
 
     /// Fails calls that wait in vain, and passes on whatever has changed.
     pub fn update(&mut self, cx: &mut Context, world: Option<&World>) {
-        let obstacle = self.obstacle(world);
+        let obstacle = self.obstacle(cx, world);
         if let Some(fault) = &obstacle {
             self.waiting.drain(..).for_each(|open| cx.finish(open, Err(fault.clone())));
+        }
+        let waiting_for = &self.progress.waiting_for;
+        match &mut self.absent {
+            _ if self.waiting.is_empty() || waiting_for.is_empty() => self.absent = None,
+            Some(absent) if absent.iter().any(|pod| waiting_for.binary_search(pod).is_ok()) => {
+                absent.retain(|pod| waiting_for.binary_search(pod).is_ok());
+            }
+            _ => self.absent = Some(waiting_for.clone()),
         }
         self.direct_launcher(cx, world, obstacle);
         let report = self.report(cx, world);
@@ -239,7 +255,8 @@ impl Lifecycle {
         };
         if matches!(report.standing, Standing::Ready | Standing::Starting) {
             let faults = world.faults().filter(|fault| fault.kind != FaultKind::Mismatch);
-            let ranks = faults.flat_map(|fault| fault.ranks.iter());
+            let overdue = (self.overdue.0 == self.latest).then_some(&self.overdue.1);
+            let ranks = faults.map(|fault| &fault.ranks).chain(overdue).flat_map(RankSet::iter);
             report.suspects = ranks.map(|rank| world.roster.home(rank).index).collect();
             report.suspects.sort_unstable();
             report.suspects.dedup();
@@ -258,6 +275,7 @@ impl Lifecycle {
             return;
         }
         let (at_fault, cause) = self.hold_up(cx, world.filter(|_| self.is_seated(cx)));
+        self.overdue = (self.latest, at_fault.clone());
         let now = cx.now;
         for open in self.waiting.extract_if(.., |open| open.deadline <= now) {
             let detail =
@@ -268,7 +286,9 @@ impl Lifecycle {
     }
 
     fn hold_up(&self, cx: &Context, world: Option<&World>) -> (RankSet, String) {
-        let Progress { waiting_for, retired, .. } = &self.progress;
+        // A pod whose own regroup has just timed out is not ready either, but is not to blame.
+        let (waiting_for, retired) =
+            (self.absent.as_deref().unwrap_or_default(), &self.progress.retired);
         if let Some(World { roster, .. }) = world {
             let others = waiting_for.iter().filter(|pod| **pod != cx.pod && !retired.contains(pod));
             let mut ranks = roster.ranks_of_all(others);
@@ -279,14 +299,17 @@ impl Lifecycle {
                 return (ranks, cause);
             }
         }
-        let cause =
-            match (&waiting_for[..], self.progress.epoch == self.latest && !self.is_seated(cx)) {
-                ([], true) if self.latest != Epoch(0) => {
-                    "the running pods have not regrouped to let this one in".into()
-                }
-                ([], _) => "the coordinator has not answered".into(),
-                (pods, _) => format!("these pods have not started: {}", paceline_core::list(pods)),
-            };
+        let cause = match (waiting_for, self.progress.epoch == self.latest && !self.is_seated(cx)) {
+            ([], true) if self.latest != Epoch(0) => {
+                "the running pods have not regrouped to let this one in".into()
+            }
+            ([], _) => "the coordinator has not answered".into(),
+            (pods, _) => {
+                let state =
+                    if self.latest == Epoch(0) { "have not started" } else { "are not ready" };
+                format!("these pods {state}: {}", paceline_core::list(pods))
+            }
+        };
         (world.map(|world| world.roster.ranks_of_all(waiting_for)).unwrap_or_default(), cause)
     }
 }

@@ -104,7 +104,7 @@ pub async fn run(args: Args, log: LevelFilter) -> anyhow::Result<ExitCode> {
     let job = Job::new(Membership::new(shape, Epoch(0)));
     let pods = prepare(&args, log, folder.path(), &job).await?;
     let (children, sweeper) = Children::new()?;
-    let code = Supervisor::start(pods, shape.min_pods, &job, children).watch(signals).await;
+    let code = Supervisor::start(pods, shape, &job, children).watch(signals).await;
     sweeper.sweep().await;
     Ok(code)
 }

@@ -1,11 +1,16 @@
 //! Watches a local job to its end, and says how it went.
 
-use std::{cell::Cell, collections::BTreeSet, process::ExitCode, rc::Rc, sync::Arc};
+use std::{
+    cell::Cell, collections::BTreeSet, process::ExitCode, rc::Rc, sync::Arc, time::Duration,
+};
 
-use paceline_coordinator::{Job, Outcome, Summary, View};
+use paceline_coordinator::{Job, Outcome, Shape, Summary, View};
 use paceline_core::PodIndex;
 use rustix::process::Signal;
-use tokio::sync::{mpsc, watch};
+use tokio::{
+    sync::{mpsc, watch},
+    time::timeout,
+};
 
 use super::pod::{Pod, Report, Site};
 use crate::{
@@ -15,8 +20,11 @@ use crate::{
     output::say,
 };
 
+/// For the sidecars to tell the coordinator how their ranks have ended.
+const LAST_REPORTS: Duration = Duration::from_secs(2);
+
 pub struct Supervisor {
-    min_pods: u32,
+    shape: Shape,
     orders: Vec<mpsc::UnboundedSender<Order>>,
     reports: mpsc::UnboundedReceiver<(PodIndex, Report)>,
     views: watch::Receiver<Option<Arc<View>>>,
@@ -27,19 +35,19 @@ pub struct Supervisor {
     failed: BTreeSet<PodIndex>,
     failures: Vec<(PodIndex, Failure)>,
     /// Set if a pod was lost before any rank failed.
-    pod_failure: Option<String>,
+    pod_failure: Option<(PodIndex, String)>,
     signal: Option<Signal>,
 }
 
 impl Supervisor {
-    pub fn start(pods: Vec<Pod>, min_pods: u32, job: &Arc<Job>, children: Children) -> Self {
+    pub fn start(pods: Vec<Pod>, shape: Shape, job: &Arc<Job>, children: Children) -> Self {
         let (sender, reports) = mpsc::unbounded_channel();
         let site = Site { job: job.clone(), children, reports: sender, stopping: Rc::default() };
         let orders = pods.into_iter().map(|pod| pod.start(site.clone())).collect();
         let (summary, ended, failed, failures, pod_failure, signal) = Default::default();
         let (views, stopping) = (job.watch(), site.stopping);
         Self {
-            min_pods,
+            shape,
             orders,
             reports,
             views,
@@ -66,6 +74,12 @@ impl Supervisor {
                 }
             }
         }
+        if !self.failed.is_empty() && self.signal.is_none() {
+            let has_ended =
+                |view: &Option<Arc<View>>| view.iter().all(|view| view.summary.outcome.is_some());
+            drop(timeout(LAST_REPORTS, self.views.wait_for(has_ended)).await);
+            self.follow_job();
+        }
         // No peer needs anything more from them.
         self.ended.iter().flatten().for_each(|sidecar| sidecar.signal(Signal::KILL));
         self.conclude()
@@ -87,6 +101,13 @@ impl Supervisor {
         if let Some(stall) = view.summary.stall.as_ref().filter(|_| before.stall.is_none()) {
             say(format_args!("the job is stalled: {stall}"));
         }
+        // A loss that the job has outlived is not why it fails later.
+        if let Some(roster) =
+            view.summary.roster.as_ref().filter(|_| before.roster != view.summary.roster)
+        {
+            self.failures.retain(|(pod, _)| roster.member(*pod).is_some());
+            self.pod_failure.take_if(|(pod, _)| roster.member(*pod).is_none());
+        }
         // Pods that the coordinator cannot reach must end too.
         if view.summary.outcome.is_some() {
             self.stop();
@@ -94,7 +115,8 @@ impl Supervisor {
     }
 
     fn healthy(&self) -> u32 {
-        (self.orders.len() - self.failed.len()) as u32
+        let pods = (0..self.shape.pods).map(PodIndex).filter(|pod| !self.failed.contains(pod));
+        self.shape.whole_units(pods).len() as u32
     }
 
     fn note(&mut self, index: PodIndex, report: Report) {
@@ -113,12 +135,16 @@ impl Supervisor {
             }
             Report::PodFailed(reason) => {
                 if self.failures.is_empty() {
-                    self.pod_failure.get_or_insert(format!("pod {index} failed first: {reason}"));
+                    self.pod_failure
+                        .get_or_insert((index, format!("pod {index} failed first: {reason}")));
                 }
                 reason
             }
         };
-        if self.failed.insert(index) && self.healthy() >= self.min_pods && !self.stopping.get() {
+        if self.failed.insert(index)
+            && self.healthy() >= self.shape.min_pods
+            && !self.stopping.get()
+        {
             let left = self.healthy();
             say(format_args!("pod {index} failed: {reason}; the job may go on with {left} pods"));
         }
@@ -131,7 +157,7 @@ impl Supervisor {
         }
         let cause = match &self.summary.outcome {
             Some(Outcome::Complete) => return ExitCode::SUCCESS,
-            None if self.healthy() >= self.min_pods => return ExitCode::SUCCESS,
+            None if self.healthy() >= self.shape.min_pods => return ExitCode::SUCCESS,
             None => None,
             Some(Outcome::Failed(cause)) => Some(cause),
         };
@@ -142,7 +168,7 @@ impl Supervisor {
                 failure.exit_code()
             }
             (reason, _) => {
-                reason.iter().chain(cause).take(1).for_each(say);
+                reason.iter().map(|(_, reason)| reason).chain(cause).take(1).for_each(say);
                 ExitCode::FAILURE
             }
         }

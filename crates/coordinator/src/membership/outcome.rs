@@ -87,7 +87,9 @@ impl Membership {
             && !self.finished.is_empty()
             && self.seated().all(|pod| pod.out.is_some());
         let possible = self.shape.indexes().filter(|index| !self.vacant.contains_key(index));
-        if ended && self.finished.len() >= self.shape.min_pods as usize {
+        // Pods that left earlier epochs do not show that the work got done.
+        let saw_it_through = self.seated().any(|pod| pod.out == Some(Out::Finished));
+        if ended && saw_it_through && self.finished.len() >= self.shape.min_pods as usize {
             self.outcome.get_or_insert(Outcome::Complete);
         } else if !self.shape.is_enough(possible)
             || (ended && !self.pods.values().any(|pod| running(pod) && !pod.report.awaits_start))
@@ -124,7 +126,9 @@ impl Membership {
         let open = self.shape.indexes().filter(|index| !taken.contains(index));
         let (needed, left) = (self.shape.min_pods, self.shape.whole_units(open).len());
         (left < needed as usize).then(|| {
-            format!("the job needs {needed} pods and has {left} left; in pod {index}, {reason}")
+            let loss = self.first_loss.clone().filter(|_| !self.vacant.is_empty());
+            let cause = loss.unwrap_or_else(|| format!("in pod {index}, {reason}"));
+            format!("the job needs {needed} pods and has {left} left; {cause}")
         })
     }
 }

@@ -58,6 +58,8 @@ pub const PODS: u32 = 4096;
     validation = fixed("maxRestarts"),
     validation = fixed("timeoutSeconds"),
     validation = fixed("maxSavedBytes"),
+    validation = fixed("replaceGloo"),
+    validation = fixed("providePythonPackage"),
     validation = fixed("sidecarResources"),
     validation = fixed("template"),
 )]
@@ -92,6 +94,12 @@ pub struct Spec {
     /// How much the ranks of one pod may keep with save. 4 GiB by default.
     #[schemars(range(max = 1_u64 << 50))]
     pub max_saved_bytes: Option<u64>,
+    /// Sends the "gloo" groups of PyTorch programs to Paceline.
+    #[serde(default)]
+    pub replace_gloo: bool,
+    /// Puts the Python package on the trainer's PYTHONPATH, for an image that lacks it.
+    #[serde(default)]
+    pub provide_python_package: bool,
     /// The sidecar's requests and limits, in place of those that the operator was installed with.
     #[serde(default)]
     #[schemars(schema_with = "any_object")]

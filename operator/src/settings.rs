@@ -11,7 +11,7 @@ use paceline_protocol::limits;
 use crate::crd::{self, Spec};
 
 const PREFIX: &str = "paceline.dev/";
-const NAMES: [&str; 7] = [
+const NAMES: [&str; 9] = [
     "ranks-per-pod",
     "groups",
     "container",
@@ -19,6 +19,8 @@ const NAMES: [&str; 7] = [
     "max-restarts",
     "timeout-seconds",
     "max-saved-bytes",
+    "replace-gloo",
+    "provide-python-package",
 ];
 
 #[derive(Debug, Clone, PartialEq)]
@@ -30,6 +32,8 @@ pub struct Settings {
     pub max_restarts: u32,
     pub timeout_seconds: Option<u32>,
     pub max_saved_bytes: Option<u64>,
+    pub replace_gloo: bool,
+    pub provide_python_package: bool,
 }
 
 impl From<&Spec> for Settings {
@@ -51,6 +55,8 @@ impl From<&Spec> for Settings {
             max_restarts,
             timeout_seconds,
             max_saved_bytes,
+            replace_gloo: spec.replace_gloo,
+            provide_python_package: spec.provide_python_package,
         }
     }
 }
@@ -73,6 +79,11 @@ impl Settings {
         let count = |name, least, most: u32| {
             anyhow::Ok(number(name, least..=most.into())?.map(|number| number as u32))
         };
+        let flag = |name: &str| {
+            let text = text(name).unwrap_or("false");
+            let flag = text.to_ascii_lowercase().parse::<bool>();
+            flag.ok().with_context(|| format!("{PREFIX}{name} must be true or false, not {text:?}"))
+        };
         let groups =
             text("groups").unwrap_or_default().split(',').filter(|group| !group.trim().is_empty());
         Ok(Self {
@@ -86,6 +97,8 @@ impl Settings {
             max_restarts: count("max-restarts", 0, u32::MAX)?.unwrap_or(0),
             timeout_seconds: count("timeout-seconds", 1, u32::MAX)?,
             max_saved_bytes: number("max-saved-bytes", 0..=u64::MAX)?,
+            replace_gloo: flag("replace-gloo")?,
+            provide_python_package: flag("provide-python-package")?,
         })
     }
 
@@ -111,6 +124,8 @@ impl Settings {
             Some(self.max_restarts.to_string()),
             self.timeout_seconds.map(|seconds| seconds.to_string()),
             self.max_saved_bytes.map(|bytes| bytes.to_string()),
+            self.replace_gloo.then(|| "true".into()),
+            self.provide_python_package.then(|| "true".into()),
         ];
         NAMES
             .iter()
@@ -165,8 +180,10 @@ mod tests {
             ("ranks-per-pod", " 2\r\n"),
             ("groups", "tensor=2, data=:2,\n"),
             ("min-pods", "2"),
+            ("replace-gloo", "True"),
         ])
         .unwrap();
+        assert!(typed.replace_gloo && !typed.provide_python_package);
         assert_eq!(
             (typed.ranks_per_pod, typed.min_pods, list(&typed.groups)),
             (2, Some(2), "tensor=2:1, data=:2".into())
@@ -180,6 +197,7 @@ mod tests {
             ("ranks-per-pod", "0", "ranks-per-pod must be a number from 1 to 256"),
             ("ranks-per-pod", "two", "not \"two\""),
             ("groups", "tensor", "NAME=[SIZE][:STRIDE]"),
+            ("replace-gloo", "1", "replace-gloo must be true or false, not \"1\""),
             ("ranksPerPod", "2", "unknown annotation paceline.dev/ranksPerPod"),
         ] {
             let error = format!("{:#}", read(&[(name, value)]).unwrap_err());

@@ -86,7 +86,10 @@ pub fn wrap(template: &mut Value, settings: &Settings) -> anyhow::Result<()> {
             format!("--sockets={FOLDER}"),
             format!("--drain-time={drain_seconds}"),
             format!("--termination-log={log}"),
-        ];
+        ]
+        .into_iter()
+        .chain(settings.replace_gloo.then(|| "--replace-gloo".into()))
+        .chain(settings.provide_python_package.then(|| format!("--python-path={FOLDER}/python")));
         let words =
             [LAUNCHER.to_owned(), "launch".into()].into_iter().chain(flags).chain(["--".into()]);
         trainer["command"] = words.map(Value::from).chain(command.iter().cloned()).collect();

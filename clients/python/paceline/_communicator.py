@@ -23,7 +23,11 @@ if TYPE_CHECKING:
 
 def connect(*, timeout: float | None = None) -> Communicator:
     """Joins the job that this process is a rank of. Outside a job, gives a world of one."""
-    return _world(_native.connect(seconds(timeout)).wait())
+    return connect_to(None, timeout)
+
+
+def connect_to(socket: str | None, timeout: float | None) -> Communicator:
+    return _world(_native.connect(seconds(timeout), socket).wait())
 
 
 class Communicator:
@@ -470,6 +474,13 @@ class Communicator:
             raise
         pending = native.start(request)
         return Handle(pending, finish, owed) if async_op else finish(pending.wait())
+
+
+def form(comm: Communicator, ranks: list[int], token: int) -> Communicator:
+    """A group of these ranks, which none of them may use before it knows that all have made it."""
+    group = _communicator(comm._open().start(Request.form(ranks, token)).wait())
+    assert group is not None
+    return group
 
 
 def _communicator(outcome: _native.Outcome) -> Communicator | None:

@@ -15,7 +15,7 @@ from paceline._errors import Error
 T = TypeVar("T")
 
 # An exit handler cannot see the status, so a program that fails waits this long too.
-_EXIT_SECONDS = 5
+EXIT_SECONDS = 5
 
 
 class Handle(Generic[T]):
@@ -69,12 +69,12 @@ class Handle(Generic[T]):
 
 
 @atexit.register
-def _finish_what_is_owed() -> None:
+def finish_owed() -> None:
     """Lets collectives and sends that nobody waited for end, since other ranks count on them."""
     if hasattr(sys, "last_value"):
         return
     owed = [handle for handle in list(Handle._running) if handle._owed]
-    deadline = time.monotonic() + _EXIT_SECONDS
+    deadline = time.monotonic() + EXIT_SECONDS
     for handle in owed:
         while not handle.done() and time.monotonic() < deadline:
             time.sleep(0.001)

@@ -1,7 +1,7 @@
 //! Starting calls, and waiting for them.
 #![allow(unsafe_code)]
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
 use numpy::{PyArray1, PyUntypedArray, ndarray::ArrayView1};
 use paceline::{
@@ -16,10 +16,10 @@ use crate::{grouping::Grouping, raise, request::Request};
 const SIGNAL_CHECK: Duration = Duration::from_millis(50);
 
 #[pyfunction]
-pub fn connect(py: Python<'_>, timeout: Option<f64>) -> PyResult<Pending> {
+pub fn connect(py: Python<'_>, timeout: Option<f64>, socket: Option<PathBuf>) -> PyResult<Pending> {
     let timeout = timeout.map(raw::timeout_from_seconds).transpose().map_err(raise)?;
     Ok(Pending {
-        raw: py.detach(|| raw::start_connect(timeout)).map_err(raise)?,
+        raw: py.detach(|| raw::start_connect(timeout, socket)).map_err(raise)?,
         _arrays: Vec::new(),
     })
 }

@@ -279,6 +279,12 @@ impl Request {
     }
 
     #[staticmethod]
+    fn form(ranks: Vec<u32>, token: u64) -> Self {
+        let ranks = ranks.into_iter().map(Rank).collect();
+        Arrays::default().request(Operation::Form { ranks, token })
+    }
+
+    #[staticmethod]
     fn agree(flag: bool) -> Self {
         Arrays::default().request(Operation::Agree { flag })
     }

@@ -56,7 +56,7 @@ impl Alone {
             Operation::Join | Operation::Regroup => {
                 communicator(Epoch(group.epoch.0 + 1), GroupId::WORLD)
             }
-            Operation::Split { color: Some(_), .. } => {
+            Operation::Split { color: Some(_), .. } | Operation::Form { .. } => {
                 communicator(group.epoch, GroupId { base: number, part: None })
             }
             Operation::Barrier

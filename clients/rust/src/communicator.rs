@@ -2,7 +2,7 @@
 
 use std::{
     env, fmt,
-    path::Path,
+    path::PathBuf,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -103,16 +103,16 @@ pub struct Communicator {
 
 /// Joins the job that `PACELINE_SOCKET` leads to. Outside a job, gives a world of one.
 pub fn connect() -> Result<Communicator> {
-    start_connect(None)?
+    start_connect(None, None)?
         .wait()
         .map(|outcome| outcome.communicator.expect("a join gives a communicator"))
 }
 
-/// As [`connect`], for a caller that waits in its own way.
-pub fn start_connect(timeout: Option<Duration>) -> Result<Pending> {
+/// As [`connect`], for a caller that waits in its own way, or that knows another socket.
+pub fn start_connect(timeout: Option<Duration>, socket: Option<PathBuf>) -> Result<Pending> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty());
-    let backend = match variable("PACELINE_SOCKET") {
-        Some(path) => Backend::Sidecar(Session::open(Path::new(&path))?),
+    let backend = match socket.or_else(|| variable("PACELINE_SOCKET").map(PathBuf::from)) {
+        Some(path) => Backend::Sidecar(Session::open(&path)?),
         None => {
             let many =
                 |size: &std::ffi::OsString| size.to_str().is_none_or(|size| size.trim() != "1");

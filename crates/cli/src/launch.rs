@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 use crate::{
     children::{Children, stop_signals},
     failure::Failure,
-    launcher::{Launcher, Order, greet},
+    launcher::{Launcher, Order, TorchArgs, greet},
     output::say,
 };
 
@@ -34,13 +34,29 @@ pub struct Args {
     #[arg(long, value_name = "PORT", default_value_t = 29500)]
     master_port: u16,
 
+    #[command(flatten)]
+    torch: TorchArgs,
+
+    /// A folder to add to the end of the ranks' PYTHONPATH
+    #[arg(long, value_name = "FOLDER")]
+    python_path: Option<PathBuf>,
+
     /// The program that each rank runs, and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let Args { sockets, grace, drain_time, termination_log, master_port, command } = args;
+    let Args {
+        sockets,
+        grace,
+        drain_time,
+        termination_log,
+        master_port,
+        torch,
+        python_path,
+        command,
+    } = args;
     let (children, sweeper) = Children::new()?;
     let (mut signals, (sender, mut orders)) = (stop_signals()?, mpsc::unbounded_channel());
     let launcher = Launcher {
@@ -49,6 +65,8 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         grace,
         master_port,
         defaults: Vec::new(),
+        torch,
+        python_path,
     };
     let (mut failures, mut stopped) = (Vec::new(), None);
     let pass_on_signals = async {

@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     env,
-    ffi::OsString,
+    ffi::{OsStr, OsString},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -37,6 +37,13 @@ const KILL_DELAY: Duration = Duration::from_secs(2);
 const WITNESS_TIME: Duration = Duration::from_secs(5);
 const SIDECAR_START: Duration = Duration::from_secs(120);
 
+#[derive(clap::Args, Clone)]
+pub struct TorchArgs {
+    /// Send the "gloo" groups of PyTorch programs to Paceline
+    #[arg(long)]
+    replace_gloo: bool,
+}
+
 pub struct Launcher {
     pub sockets: PathBuf,
     pub command: Vec<OsString>,
@@ -45,6 +52,9 @@ pub struct Launcher {
     pub master_port: u16,
     /// Variables to set unless the user has.
     pub defaults: Vec<(&'static str, &'static str)>,
+    pub torch: TorchArgs,
+    /// A folder to add to the end of `PYTHONPATH`.
+    pub python_path: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy)]
@@ -150,8 +160,15 @@ impl Launcher {
         let defaults = self.defaults.iter().chain(&[("PYTHONUNBUFFERED", "1")]);
         let unset = defaults.filter(|(name, _)| env::var_os(name).is_none());
         texts.extend(unset.map(|(name, value)| (*name, value.to_string())));
+        texts.extend(self.torch.replace_gloo.then(|| ("PACELINE_REPLACE_GLOO", "1".into())));
         let socket = ("PACELINE_SOCKET", launch::rank_socket(&self.sockets, local).into());
-        texts.into_iter().map(|(name, text)| (name, text.into())).chain([socket]).collect()
+        let python_path = self.python_path.as_ref().map(|folder| {
+            let given = env::var_os("PYTHONPATH").filter(|path| !path.is_empty());
+            let folders: Vec<OsString> = given.into_iter().chain([folder.into()]).collect();
+            ("PYTHONPATH", folders.join(OsStr::new(":")))
+        });
+        let texts = texts.into_iter().map(|(name, text)| (name, text.into()));
+        texts.chain([socket]).chain(python_path).collect()
     }
 }
 

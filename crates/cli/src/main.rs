@@ -1,7 +1,9 @@
 //! The `paceline` command.
 
+mod attach;
 mod bench;
 mod children;
+mod coordinator;
 mod failure;
 mod launch;
 mod launcher;
@@ -43,6 +45,9 @@ enum Command {
     Sidecar(sidecar::Args),
     /// Exit with status 0 if a sidecar answers
     Probe(launch::ProbeArgs),
+    /// Serve ranks that already run. The PyTorch backend starts this outside a job
+    #[command(hide = true)]
+    Attach(attach::Args),
 }
 
 fn main() -> ExitCode {
@@ -53,6 +58,7 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::run(&args),
         Command::Launch(args) => block_on(launch::run(args)),
         Command::Probe(args) => block_on(launch::probe(args)),
+        Command::Attach(args) => block_on(attach::run(args)),
         Command::Sidecar(args) => block_on(sidecar::run(args)),
     };
     result.unwrap_or_else(|error| {

@@ -75,7 +75,8 @@ pub struct Args {
     #[arg(long, value_name = "ADDRESS")]
     pub address: Option<IpAddr>,
 
-    /// Copy this program into the folder first, for a container that has no launcher of its own
+    /// Copy this program into the folder first, for a container that has no launcher of its own,
+    /// and the Python package if it lies beside this program
     #[arg(long)]
     pub install: bool,
 
@@ -113,14 +114,35 @@ impl Args {
     }
 }
 
-/// A launcher from an earlier start of this container may be running, so the file is replaced whole.
 fn install_in(folder: &Path) -> io::Result<()> {
-    let temporary = folder.join("paceline.new");
-    fs::copy(env::current_exe()?, &temporary)?;
-    fs::rename(temporary, folder.join("paceline"))
+    let program = env::current_exe()?;
+    let python = program.with_file_name("python");
+    if python.is_dir() {
+        copy(&python, &folder.join("python"))?;
+    }
+    copy(&program, &folder.join("paceline"))
+}
+
+/// Files from an earlier start of this container may be in use, so each is replaced whole.
+fn copy(from: &Path, to: &Path) -> io::Result<()> {
+    if from.is_dir() {
+        fs::create_dir_all(to)?;
+        return fs::read_dir(from)?.try_for_each(|entry| {
+            let name = entry?.file_name();
+            copy(&from.join(&name), &to.join(&name))
+        });
+    }
+    let temporary = to.with_added_extension("new");
+    fs::copy(from, &temporary)?;
+    fs::rename(temporary, to)
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    serve(args, std::future::pending()).await
+}
+
+/// Until a signal comes or `done` completes.
+pub async fn serve(args: Args, done: impl Future<Output = ()>) -> anyhow::Result<ExitCode> {
     let Args { sockets, coordinator, coordinator_key, token_file, address, install, job } = args;
     check_group_names(&job.groups)?;
     if install {
@@ -147,6 +169,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
+            () = done => {}
         }
     };
     paceline_sidecar::run(config, stop).await?;

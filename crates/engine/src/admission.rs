@@ -12,7 +12,7 @@ pub fn admit(
     open: &mut Open,
 ) -> Result<(), Fault> {
     let call = &open.call;
-    let too_many = matches!(call.operation, Operation::Split { .. })
+    let too_many = matches!(call.operation, Operation::Split { .. } | Operation::Form { .. })
         && world.splits_held_by(world_rank) >= limits::OPEN_GROUPS;
     let group = world.group(cx, call.group).ok_or_else(no_such_group)?;
     let size = group.members.size();

@@ -407,9 +407,14 @@ impl Engine {
         } else if !ending.is_clean() {
             self.lose_rank(local, &format!("{ending}; look at its log"));
         } else if in_call {
-            self.lose_rank(local, "exited with status 0 before its calls had finished");
+            self.lose_rank(local, &format!("{ending} before its calls had finished"));
         } else if let Some((world, rank)) = locate(&mut self.world, &self.cx, local) {
-            world.leave(&mut self.cx, rank, Manner::Exited);
+            let is_seen = *ending != Ending::Detached;
+            world.leave(
+                &mut self.cx,
+                rank,
+                if is_seen { Manner::Exited } else { Manner::Detached },
+            );
         }
         let blame = self.blame(local, &ending.to_string());
         // The epoch's verdict names who was first, also if this rank made no call to learn it.

@@ -84,7 +84,7 @@ impl Overlay {
     pub fn announce(&mut self, cx: &mut Context, fact: &Fact) {
         let (origin, number) = (cx.pod, self.seen.entry(cx.pod).or_default().below);
         // Every contact must hear of an exit from this pod itself, before it sees the link close.
-        if matches!(fact, Fact::Departure(departure) if departure.manner == Manner::Exited) {
+        if matches!(fact, Fact::Departure(departure) if departure.manner.is_final()) {
             for pod in cx.contacts.pods() {
                 if !self.fingers.contains(&pod) && !self.has_left(pod) {
                     cx.send(pod, Body::Fact { origin, number, fact: fact.clone() });
@@ -107,7 +107,7 @@ impl Overlay {
         match fact {
             Fact::Verdict { group: None, .. } => drop(self.lasting.entry(None).or_insert(body)),
             Fact::Departure(departure) if departure.manner != Manner::Closed => {
-                let exited = departure.manner == Manner::Exited;
+                let exited = departure.manner.is_final();
                 self.lasting.insert(Some((departure.rank, exited)), body);
                 if exited {
                     self.exited.entry(origin).or_default().insert(departure.rank);

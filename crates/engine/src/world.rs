@@ -107,8 +107,10 @@ impl World {
         };
         let born = std::mem::take(&mut group.born);
         let any_born = !born.is_empty();
-        self.groups
-            .extend(born.into_iter().map(|members| (members.id, Group::new(members, cx.pod))));
+        for members in born {
+            // Each of the pod's members forms a group by itself.
+            self.groups.entry(members.id).or_insert_with(|| Group::new(members, cx.pod));
+        }
         match result {
             Ok(()) | Err(Trouble::Common(_)) => {}
             Err(Trouble::News(fault)) => {

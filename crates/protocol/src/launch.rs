@@ -56,11 +56,13 @@ pub enum Ending {
     Signal(i32),
     /// It never started, or its end was not seen. The text completes "rank 2 ...".
     Other(String),
+    /// It has let go of a sidecar that did not start it. Only calls that need it fail.
+    Detached,
 }
 
 impl Ending {
     pub fn is_clean(&self) -> bool {
-        *self == Self::Status(0)
+        matches!(self, Self::Status(0) | Self::Detached)
     }
 }
 
@@ -80,6 +82,7 @@ impl fmt::Display for Ending {
                 write!(f, "was killed by signal {signal}{name}")
             }
             Self::Other(text) => f.write_str(text),
+            Self::Detached => f.write_str("ended or destroyed its process group"),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{fmt, ops::Range};
 
-use paceline_core::{ArraySpec, Method, Rank, list, schedule};
+use paceline_core::{ArraySpec, Method, Rank, RankSet, list, schedule};
 use serde::{Deserialize, Serialize};
 
 use crate::{Fault, Movement, limits};
@@ -58,6 +58,13 @@ pub enum Operation {
     Load {
         key: String,
         array: Option<ArraySpec>,
+    },
+    /// Makes a group of these ranks, in this order, and waits for nobody. Frames for a group that
+    /// a pod lacks are dropped, so the members must learn that all have made it before they use it.
+    /// They share a `token` that no other group of theirs has had.
+    Form {
+        ranks: Vec<Rank>,
+        token: u64,
     },
 }
 
@@ -131,6 +138,7 @@ impl Operation {
             Self::Agree { .. } => "agree",
             Self::Save { .. } => "save",
             Self::Load { .. } => "load",
+            Self::Form { .. } => "new_group",
         }
     }
 
@@ -148,6 +156,7 @@ impl Operation {
             | Self::Regroup
             | Self::Barrier
             | Self::Split { .. }
+            | Self::Form { .. }
             | Self::Agree { .. } => None,
         }
     }
@@ -202,6 +211,13 @@ impl Operation {
                 Err(Fault::usage("the root of a broadcast must give an array"))
             }
             Self::Broadcast { root, .. } => in_group("root", root),
+            Self::Form { ranks, .. } => {
+                ranks.iter().try_for_each(|rank| in_group("a member", rank))?;
+                let members: RankSet = ranks.iter().copied().collect();
+                (members.len() == ranks.len() && members.contains(rank)).then_some(()).ok_or_else(
+                    || Fault::usage("a group's members must differ, and include the caller"),
+                )
+            }
             Self::Send { dst, .. } => in_group("dst", dst),
             Self::Recv { src: Some(src), .. } => in_group("src", src),
             Self::Save { key, .. } | Self::Load { key, .. } if key.len() > limits::KEY_BYTES => {
@@ -242,6 +258,7 @@ impl Operation {
             | Self::Regroup
             | Self::Barrier
             | Self::Split { .. }
+            | Self::Form { .. }
             | Self::Agree { .. } => None,
         }
     }

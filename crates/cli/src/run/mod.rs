@@ -3,26 +3,22 @@
 
 mod pod;
 mod supervisor;
-mod tokens;
 
-use std::{
-    convert::Infallible, ffi::OsString, fs, net::IpAddr, os::unix::fs::PermissionsExt, path::Path,
-    process::ExitCode, sync::Arc, time::Duration,
-};
+use std::{ffi::OsString, net::IpAddr, path::Path, process::ExitCode, sync::Arc, time::Duration};
 
 use anyhow::{Context, ensure};
 use clap::value_parser;
 use paceline_coordinator::{Job, Membership, Shape, Spares};
 use paceline_core::{PodIndex, check_groups, unit_pods};
-use paceline_identity::Identity;
-use paceline_protocol::{Epoch, LocalRank, launch::rank_socket, limits};
+use paceline_protocol::{Epoch, limits};
 use tokio::net::TcpListener;
 use tracing::level_filters::LevelFilter;
 
-use self::{pod::Pod, supervisor::Supervisor, tokens::Tokens};
+use self::{pod::Pod, supervisor::Supervisor};
 use crate::{
     children::{Children, stop_signals},
-    launcher::Launcher,
+    coordinator,
+    launcher::{Launcher, TorchArgs},
     sidecar,
 };
 
@@ -47,6 +43,9 @@ pub struct Args {
 
     #[command(flatten)]
     job: sidecar::JobArgs,
+
+    #[command(flatten)]
+    torch: TorchArgs,
 
     /// The coordinator's address, which every pod must be able to reach
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1")]
@@ -95,12 +94,7 @@ impl Args {
 pub async fn run(args: Args, log: LevelFilter) -> anyhow::Result<ExitCode> {
     let shape = args.shape()?;
     let signals = stop_signals()?;
-    let private = fs::Permissions::from_mode(0o700);
-    let folder = tempfile::Builder::new()
-        .prefix("paceline-")
-        .permissions(private)
-        .tempdir()
-        .context("cannot make a folder for the sockets")?;
+    let folder = coordinator::private_folder()?;
     let job = Job::new(Membership::new(shape, Epoch(0)));
     let pods = prepare(&args, log, folder.path(), &job).await?;
     let (children, sweeper) = Children::new()?;
@@ -116,16 +110,8 @@ async fn prepare(
     folder: &Path,
     job: &Arc<Job>,
 ) -> anyhow::Result<Vec<Pod>> {
-    let listener = TcpListener::bind((args.bind, 0))
-        .await
-        .with_context(|| format!("cannot listen on {}", args.bind))?;
-    let (coordinator, identity, driven) =
-        (listener.local_addr()?, Identity::generate()?, job.clone());
-    // This coordinator is the only one that the job will have, so rosters need no store.
-    tokio::spawn(async move { driven.drive(|_| async { Ok::<_, Infallible>(()) }).await });
-    let (coordinator_key, tokens) = (identity.public_key(), Tokens::new(job.clone(), args.pods)?);
-    let secrets = tokens.secrets.clone();
-    tokio::spawn(paceline_coordinator::serve(listener, identity, tokens));
+    let node = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let invitations = coordinator::start(job, args.bind, vec![node; args.pods as usize]).await?;
     let master_port = TcpListener::bind((args.bind, 0)).await?.local_addr()?.port();
     // As under torchrun: with every rank on one machine, a full thread pool in each would thrash.
     let crowded = args.pods * args.job.ranks_per_pod > 1;
@@ -133,26 +119,9 @@ async fn prepare(
     let program = [std::env::current_exe()?.into(), format!("--log={log}").into()];
 
     let mut pods = Vec::new();
-    for (index, secret) in (0..).map(PodIndex).zip(secrets) {
+    for (index, invitation) in (0..).map(PodIndex).zip(invitations) {
         let sockets = folder.join(index.to_string());
-        let longest = rank_socket(&sockets, LocalRank(limits::RANKS_PER_POD));
-        std::os::unix::net::SocketAddr::from_pathname(&longest).with_context(|| {
-            format!(
-                "{} is too long a path for a socket; set TMPDIR to a shorter one",
-                longest.display()
-            )
-        })?;
-        let token_file = sockets.join("token");
-        fs::create_dir(&sockets).and_then(|()| fs::write(&token_file, secret))?;
-        let sidecar = sidecar::Args {
-            sockets: sockets.clone(),
-            coordinator,
-            coordinator_key,
-            token_file,
-            address: None,
-            install: false,
-            job: args.job.clone(),
-        };
+        let sidecar = invitation.accept(&sockets, args.job.clone())?;
         let sidecar =
             args.wrapped(index, program.iter().cloned().chain(sidecar.to_command_line()))?;
         let launcher = Launcher {
@@ -161,6 +130,8 @@ async fn prepare(
             grace: args.grace,
             master_port,
             defaults: defaults.clone(),
+            torch: args.torch.clone(),
+            python_path: None,
         };
         pods.push(Pod { index, sidecar, launcher });
     }

@@ -68,6 +68,7 @@ impl Departures {
         let how = match unprovoked.first().map(|(_, gone)| gone.manner) {
             Some(Manner::Regrouped) => "called regroup()",
             Some(Manner::Closed) => "closed the communicator",
+            Some(Manner::Detached) => "ended or destroyed its process group",
             Some(Manner::Exited) | None => "exited with status 0",
         };
         let detail = format!("{} {how} without making {what}", members.roster.describe(&at_fault));

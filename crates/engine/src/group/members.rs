@@ -68,6 +68,18 @@ impl Members {
 
     /// The id that a split gives to the group of one color.
     pub fn child_id(&self, seq: Seq, color: i64) -> GroupId {
+        self.derive_id([seq.0, color as u64])
+    }
+
+    /// The group that `Operation::Form` makes.
+    pub fn form(&self, ranks: &[Rank], token: u64, pod: PodIndex) -> Self {
+        // No split has this sequence number.
+        let words = [u64::MAX, token].into_iter().chain(ranks.iter().map(|rank| rank.0.into()));
+        let world_ranks = ranks.iter().map(|rank| self.world_ranks[rank.index()]).collect();
+        Self::new(self.derive_id(words), self.roster.clone(), world_ranks, pod)
+    }
+
+    fn derive_id(&self, words: impl IntoIterator<Item = u64>) -> GroupId {
         let Epoch(epoch) = self.roster.epoch;
         // SplitMix64's finalizer. It is part of the peer protocol, so no library's hash will do.
         let mix = |state: u64, word: u64| {
@@ -79,8 +91,7 @@ impl Members {
         let part = self.id.part.iter().flat_map(|Subgroup { ranks, name }| {
             [ranks.first, ranks.stride, ranks.size, (*name).into()]
         });
-        let words =
-            [epoch, self.id.base, seq.0, color as u64].into_iter().chain(part.map(u64::from));
+        let words = [epoch, self.id.base].into_iter().chain(words).chain(part.map(u64::from));
         GroupId { base: words.fold(0, mix).max(1), part: None }
     }
 }

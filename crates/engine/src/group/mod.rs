@@ -16,7 +16,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use paceline_core::{PodIndex, Progression, Rank};
 use paceline_protocol::{
-    Fault, GroupId, Operation, Seq,
+    Fault, GroupId, Operation, Reply, Seq,
     peer::{Flow, GroupBody, Manner, Tally},
 };
 
@@ -52,7 +52,7 @@ pub struct Group {
     pub mailbox: Mailbox,
     departures: Departures,
     pub fault: Option<Fault>,
-    /// Made by splits, for the world to take.
+    /// Made by its calls, for the world to take.
     pub born: Vec<Members>,
 }
 
@@ -110,6 +110,13 @@ impl Group {
         match open.call.operation {
             Operation::Send { .. } => self.mailbox.send(cx, &self.members, open)?,
             Operation::Recv { .. } => self.mailbox.receive(cx, &self.members, open)?,
+            Operation::Form { ref ranks, token } => {
+                let members = self.members.form(ranks, token, cx.pod);
+                let rank = members.rank_of(self.members.world_ranks[open.rank.index()]);
+                let info = members.info(rank.expect("the call was checked"));
+                self.born.push(members);
+                cx.finish(open, Ok(Reply::Group(info)));
+            }
             _ => {
                 let seat = self.seats.entry(open.rank).or_default();
                 self.collectives.entry(seat.next).or_default().add(open);

@@ -198,6 +198,14 @@ pub enum Manner {
     Exited,
     Regrouped,
     Closed,
+    /// As `Exited`, but its status is not known.
+    Detached,
+}
+
+impl Manner {
+    pub fn is_final(self) -> bool {
+        matches!(self, Self::Exited | Self::Detached)
+    }
 }
 
 /// What a rank has done in one group.

@@ -1,0 +1,100 @@
+"""The `torch.distributed` backend.
+
+`register` runs at the end of every `import torch`, so it loads and changes as little as it can.
+`calls` turns torch's calls into ours, `work` lets them run in the background, `backend` dresses
+both as each version of torch wants, and `world` finds or starts the sidecars.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+NAME = "paceline"
+
+
+@functools.cache
+def register() -> None:
+    import torch.distributed as dist
+
+    if not dist.is_available():
+        return
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
+    replaces_gloo = os.environ.get("PACELINE_REPLACE_GLOO", "").strip().lower() in ("1", "true")
+    if replaces_gloo:
+        _replace_gloo(dist)
+    if os.environ.get("PACELINE_SOCKET"):
+        _take_world_from_sidecar(dist, (NAME, "gloo") if replaces_gloo else (NAME,))
+
+
+def _create(request: Any, _options: Any) -> Any:
+    from paceline._torch import backend
+
+    return backend.create(request)
+
+
+def _adapt(dist: Any, function: str, change: Callable[[dict[str, Any]], None]) -> None:
+    """Lets `change` edit the arguments of each call to one of torch's functions."""
+    original = getattr(dist.distributed_c10d, function)
+
+    @functools.wraps(original)
+    def adapted(*args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(original).bind(*args, **kwargs)
+        change(call.arguments)
+        return original(*call.args, **call.kwargs)
+
+    for module in dist, dist.distributed_c10d, dist.device_mesh:
+        if getattr(module, function, None) is original:
+            setattr(module, function, adapted)
+
+
+def _cpu_backend(choice: str | None) -> str | None:
+    """Reads "gloo", "cpu:gloo,cuda:nccl", or no choice at all."""
+    import torch
+
+    if choice is None or choice == "undefined":
+        return None if torch.accelerator.is_available() else "gloo"
+    pairs = (pair.rpartition(":") for pair in choice.lower().split(","))
+    return next((name for device, _, name in pairs if device in ("", "cpu")), None)
+
+
+def _replace_gloo(dist: Any) -> None:
+    @functools.cache
+    def announce() -> None:
+        if os.environ.get("RANK", "0") == "0":
+            print('paceline: this program\'s "gloo" groups run on Paceline', file=sys.stderr)
+
+    def create(request: Any, options: Any) -> Any:
+        announce()
+        return _create(request, options)
+
+    def rename(arguments: dict[str, Any]) -> None:
+        if _cpu_backend(choice := arguments["backend"]) == "gloo":
+            announce()
+            renamed = NAME if choice == "undefined" else choice.replace("gloo", NAME)
+            arguments["backend"] = dist.Backend(renamed)
+
+    if "GLOO" in dist.Backend._plugins:
+        dist.Backend.register_backend("gloo", create, extended_api=True, devices=["cpu"])
+    else:
+        # Here torch makes Gloo's groups by name, whatever is registered.
+        _adapt(dist, "_new_process_group_helper", rename)
+
+
+def _take_world_from_sidecar(dist: Any, names: tuple[str, ...]) -> None:
+    """torch reads RANK and MASTER_ADDR before it asks the backend, and a regroup outdates them."""
+
+    def supply(arguments: dict[str, Any]) -> None:
+        from_variables = arguments.get("init_method") in (None, "env://")
+        is_ours = _cpu_backend(arguments.get("backend")) in names
+        if is_ours and from_variables and not (arguments.get("store") or dist.is_initialized()):
+            from paceline._torch import world
+
+            rank, size = arguments.get("rank", -1), arguments.get("world_size", -1)
+            arguments.update(world.rendezvous(rank, size, arguments.get("timeout")))
+
+    _adapt(dist, "init_process_group", supply)

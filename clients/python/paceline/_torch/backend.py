@@ -1,0 +1,120 @@
+"""A group's calls, as the class that this version of torch can call into."""
+
+from __future__ import annotations
+
+import functools
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+from paceline._torch import NAME, world
+from paceline._torch.calls import Calls
+
+
+def create(request: Any) -> Any:
+    if request.global_ranks_in_group:
+        group = world.subgroup(request.global_ranks_in_group, request.timeout)
+    else:
+        group = world.default(request.store, request.group_rank, request.group_size, request.timeout)
+    return _Backend(group) if torch.__version__ >= "2.14" else _ProcessGroup(request.store, group)
+
+
+class _Common(Calls):
+    def getBackendName(self) -> str:
+        return NAME
+
+    def shutdown(self) -> None:
+        self.group.close()
+
+    abort = shutdown
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self.made
+
+    def _set_sequence_number_for_group(self) -> None:
+        """The sidecars number each group's calls, from the same start."""
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.group.timeout = timeout.total_seconds()
+
+    def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
+        """Every call is monitored, and names all the ranks that are missing."""
+        self.group.comm.barrier(timeout=self._how(opts)["timeout"])
+
+
+class _Backend(_Common, c10d.Backend):  # type: ignore[misc]
+    supports_coalescing = False
+    supports_splitting = True
+
+    def __init__(self, group: world.Group) -> None:
+        c10d.Backend.__init__(self, group.comm.rank, group.comm.size)
+        self.adopt(group)
+
+    @functools.cached_property
+    def options(self) -> Any:
+        options = c10d.Backend.Options(NAME)
+        options.global_ranks_in_group = self.group.ranks
+        return options
+
+    def split(self, _store: Any, ranks: list[int], options: Any) -> _Backend | None:
+        if self.group.comm.rank not in ranks:
+            return None
+        return _Backend(world.subgroup([self.group.ranks[r] for r in ranks], options._timeout))
+
+    def perform_nocolor_split(self, _device: torch.device) -> None:
+        """A group is made by its members alone."""
+
+    def eager_connect_single_device(self, _device: torch.device) -> None:
+        """A group is connected once it is made."""
+
+    def supports_tensor_alloc(self, _device: Any) -> bool:
+        return True
+
+    def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: Any) -> torch.Tensor:
+        """DDP's buckets, in memory that the sidecar reads and writes in place."""
+        memory = self.group.comm.empty(size * dtype.itemsize, "uint8")
+        return torch.from_numpy(memory).view(dtype)
+
+
+class _ProcessGroup(_Common, dist.ProcessGroup):  # type: ignore[misc]
+    """Before 2.14, Python can only stand in for a whole group, under these older names."""
+
+    _allgather_base = Calls.all_gather_single
+    allgather_into_tensor_coalesced = Calls.all_gather_single_coalesced
+    _reduce_scatter_base = Calls.reduce_scatter_single
+    reduce_scatter_tensor_coalesced = Calls.reduce_scatter_single_coalesced
+    alltoall_base = Calls.all_to_all_single
+    supports_coalescing = supports_splitting = False
+
+    def __init__(self, store: dist.Store, group: world.Group) -> None:
+        dist.ProcessGroup.__init__(self, group.comm.rank, group.comm.size)
+        self.adopt(group)
+        self._store, self._name, self._description = store, "", ""
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu")]
+
+    def _get_backend(self, _device: torch.device) -> Any:
+        return self
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        self.group.comm.barrier(timeout=timeout or self.group.timeout)

@@ -1,0 +1,267 @@
+"""torch's collectives, under the names and with the arguments that it calls a backend with."""
+
+from __future__ import annotations
+
+import functools
+import math
+import weakref
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline._errors import MismatchError, UsageError
+from paceline._torch.tensors import Parts, Target, fill, flat, only
+from paceline._torch.work import Completer, Finish, Work
+from paceline._torch.world import Group
+
+Tensors = Sequence[Tensor]
+
+_OPERATORS = {"PRODUCT": "prod", "AVG": "mean", "PREMUL_SUM": "sum"}
+_SUM = torch.distributed.AllreduceOptions()
+
+
+@functools.cache
+def _operator_name(kind: Any) -> str:
+    return _OPERATORS.get(kind.name, kind.name.lower())
+
+
+def _reduction(opts: Any, x: Tensor) -> tuple[Tensor, str]:
+    op = getattr(opts, "reduceOp", _SUM.reduceOp)
+    if (kind := op.op) == torch.distributed.ReduceOp.RedOpType.PREMUL_SUM:
+        x = x * op.__getstate__()[1]
+    return x, _operator_name(kind)
+
+
+class Calls:
+    group: Group
+
+    def adopt(self, group: Group) -> None:
+        self.group, self.made = group, 0
+        self._completer: Completer | None = None
+
+    def _how(self, opts: Any) -> dict[str, Any]:
+        given = getattr(opts, "timeout", None)
+        return {
+            "timeout": given if given and given > timedelta(0) else self.group.timeout,
+            "async_op": getattr(opts, "asyncOp", True),
+        }
+
+    def _work(self, finish: Finish, *calls: Any) -> Work:
+        self.made += 1
+        return Work(calls, finish, self._start_completer)
+
+    def _start_completer(self) -> Completer:
+        if self._completer is None:
+            self._completer = Completer()
+            weakref.finalize(self, self._completer.close)
+        return self._completer
+
+    def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
+        if (tensor := only(tensors)).is_sparse:
+            return self._allreduce_sparse(tensor, opts)
+        out = Target(tensor)
+        x, op = _reduction(opts, out.flat)
+        call = self.group.comm.allreduce(x, op, out=out.flat, **self._how(opts))
+        return self._work(lambda _: [out.filled()], call)
+
+    allreduce_sparse = allreduce
+
+    def _allreduce_sparse(self, tensor: Tensor, opts: Any) -> Work:
+        x, op = _reduction(opts, tensor.detach().coalesce())
+        if op not in ("sum", "mean"):
+            raise UsageError(f"sparse tensors can be summed or averaged, but the operator is {op}")
+        comm, shape = self.group.comm, tuple(x.shape)
+        parts, label = [x.indices().T, x.values()], f"sparse {shape}"
+        call = comm.allgather_many(parts, label=label, **self._how(opts))
+
+        def finish(gathered: Tensors) -> list[Tensor]:
+            indices, values = gathered
+            total = torch.sparse_coo_tensor(indices.T, values, shape, check_invariants=True)
+            total = total.coalesce()
+            with torch.no_grad():
+                return [tensor.copy_(total / comm.size if op == "mean" else total)]
+
+        return self._work(finish, call)
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
+        outs = [Target(tensor) for tensor in tensors]
+        return self._reduce_many("allreduce_many", [out.flat for out in outs], outs, opts)
+
+    def _reduce_many(self, name: str, xs: Tensors, outs: list[Target], opts: Any) -> Work:
+        pairs = [_reduction(opts, x) for x in xs]
+        call = getattr(self.group.comm, name)(
+            [x for x, _ in pairs],
+            pairs[0][1] if pairs else "sum",
+            out=[out.flat for out in outs],
+            **self._how(opts),
+        )
+        return self._work(lambda _: [out.filled() for out in outs], call)
+
+    def reduce(self, tensors: Tensors, opts: Any) -> Work:
+        out = Target(only(tensors))
+        x, op = _reduction(opts, out.flat)
+        call = self.group.comm.reduce(x, op, root=opts.rootRank, out=out.flat, **self._how(opts))
+        return self._work(lambda _: [out.filled()], call)
+
+    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
+        out, root = Target(only(tensors)), getattr(opts, "rootRank", 0)
+        call = self.group.comm.broadcast(out.flat, root=root, **self._how(opts))
+        return self._work(lambda _: [out.filled()], call)
+
+    def _rows(self, out: Target, x: Tensor) -> Tensor:
+        """With a row for each rank, inputs of different sizes are a mismatch."""
+        size = self.group.comm.size
+        if out.flat.numel() != size * x.numel():
+            raise UsageError(
+                f"{size} ranks give {x.numel()} elements each, but the output has {out.flat.numel()}"
+            )
+        return out.flat.view(size, x.numel())
+
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+        out, x = Target(output), flat(tensor)
+        call = self.group.comm.allgather(x[None], out=self._rows(out, x), **self._how(opts))
+        return self._work(lambda _: [out.filled()], call)
+
+    def all_gather_single_coalesced(
+        self, outputs: Tensors, tensors: Tensors, opts: Any = None
+    ) -> Work:
+        outs, xs = [Target(output) for output in outputs], [flat(x)[None] for x in tensors]
+        rows = [self._rows(out, x) for out, x in zip(outs, xs, strict=True)]
+        call = self.group.comm.allgather_many(xs, out=rows, **self._how(opts))
+        return self._work(lambda _: [out.filled() for out in outs], call)
+
+    def allgather(self, outputs: Sequence[Tensors], tensors: Tensors, opts: Any = None) -> Work:
+        comm, x = self.group.comm, flat(only(tensors))
+        parts = Parts(outputs[0], comm.size, x).expect(x.numel(), comm.rank)
+        call = comm.allgather(x, out=parts.empty(), label=parts.label(), **self._how(opts))
+        return self._work(parts.fill, call)
+
+    def allgather_coalesced(
+        self, outputs: Sequence[Tensors], tensors: Tensors, opts: Any = None
+    ) -> Work:
+        comm, xs = self.group.comm, [flat(tensor)[None] for tensor in tensors]
+        if any(len(of_rank) != len(xs) for of_rank in outputs):
+            raise UsageError(f"each rank's list of outputs needs {len(xs)} tensors")
+        lists = [
+            Parts([of_rank[at] for of_rank in outputs], comm.size, x).expect(x.numel())
+            for at, x in enumerate(xs)
+        ]
+
+        def finish(gathered: Tensors) -> list[Tensor]:
+            for parts, joined in zip(lists, gathered, strict=True):
+                parts.fill(joined)
+            return [tensor for of_rank in outputs for tensor in of_rank]
+
+        return self._work(finish, comm.allgather_many(xs, **self._how(opts)))
+
+    def gather(self, outputs: Sequence[Tensors], tensors: Tensors, opts: Any) -> Work:
+        comm, x, root = self.group.comm, flat(only(tensors)), opts.rootRank
+        parts = Parts(outputs[0], comm.size, x).expect(x.numel()) if comm.rank == root else None
+        call = comm.gather(x[None], root=root, **self._how(opts))
+        return self._work(lambda joined: parts.fill(joined) if parts else [], call)
+
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
+        comm, x, root = self.group.comm, flat(tensor), opts.rootRank
+        out = Target(output) if comm.rank == root else None
+        call = comm.gather(x[None], root=root, out=out and self._rows(out, x), **self._how(opts))
+        return self._work(lambda _: [out.filled()] if out else [], call)
+
+    def scatter(self, outputs: Tensors, tensors: Sequence[Tensors], opts: Any) -> Work:
+        comm, out, root = self.group.comm, Target(only(outputs)), opts.rootRank
+        x, count = None, out.flat.numel()
+        if comm.rank == root:
+            x = Parts(tensors[0], comm.size, out.flat).expect(count).join().view(comm.size, count)
+        call = comm.scatter(x, root=root, out=out.flat[None], **self._how(opts))
+        return self._work(lambda _: [out.filled()], call)
+
+    def _blocks(self, tensor: Tensor, out: Target) -> Tensor:
+        size, count = self.group.comm.size, out.flat.numel()
+        if tensor.numel() != size * count:
+            raise UsageError(
+                f"{size} ranks get {count} elements each, but the input has {tensor.numel()}"
+            )
+        return flat(tensor)
+
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+        out = Target(output)
+        x, op = _reduction(opts, self._blocks(tensor, out))
+        call = self.group.comm.reduce_scatter(x, op, out=out.flat, **self._how(opts))
+        return self._work(lambda _: [out.filled()], call)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, tensors: Tensors, opts: Any = None
+    ) -> Work:
+        outs = [Target(output) for output in outputs]
+        xs = [self._blocks(tensor, out) for tensor, out in zip(tensors, outs, strict=True)]
+        return self._reduce_many("reduce_scatter_many", xs, outs, opts)
+
+    def reduce_scatter(
+        self, outputs: Tensors, tensors: Sequence[Tensors], opts: Any = None
+    ) -> Work:
+        comm, output = self.group.comm, only(outputs)
+        parts = Parts(tensors[0], comm.size, output).expect(output.numel(), comm.rank)
+        if not (uneven := parts.label()):
+            return self.reduce_scatter_single(output, parts.join(), opts)
+        x, op = _reduction(opts, parts.join())
+
+        def finish(total: Tensor) -> list[Tensor]:
+            fill(output, total.split(parts.counts)[comm.rank])
+            return [output]
+
+        return self._work(finish, comm.allreduce(x, op, out=x, label=uneven, **self._how(opts)))
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        tensor: Tensor,
+        output_rows: Sequence[int],
+        input_rows: Sequence[int],
+        opts: Any = None,
+    ) -> Work:
+        comm, out = self.group.comm, Target(output)
+        if not input_rows and tensor.dim() and len(tensor) % comm.size:
+            raise UsageError(f"{len(tensor)} rows cannot be split equally among {comm.size} ranks")
+        counts = [rows * math.prod(tensor.shape[1:]) for rows in input_rows] or None
+        call = comm.alltoall(flat(tensor), counts=counts, out=out.flat, **self._how(opts))
+        return self._work(lambda _: [out.filled()], call)
+
+    def alltoall(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> Work:
+        comm, how = self.group.comm, self._how(opts)
+        sent, parts = (Parts(each, comm.size, tensors[0]) for each in (tensors, outputs))
+
+        def finish(counts: Any, joined: Tensor) -> list[Tensor]:
+            for sender, (count, room) in enumerate(zip(counts, parts.counts, strict=True)):
+                if count != room:
+                    ranks = [self.group.ranks[sender], self.group.ranks[comm.rank]]
+                    detail = f"rank {ranks[0]} sent {count} elements, and rank {ranks[1]} expected"
+                    raise MismatchError(f"in all_to_all, {detail} {room}", sorted(set(ranks)))
+            return parts.fill(joined)
+
+        counts = comm.alltoall(np.array(sent.counts), **how)
+        return self._work(finish, counts, comm.alltoall(sent.join(), counts=sent.counts, **how))
+
+    def barrier(self, opts: Any = None) -> Work:
+        return self._work(lambda _: [], self.group.comm.barrier(**self._how(opts)))
+
+    def send(self, tensors: Tensors, dst: int, tag: int) -> Work:
+        call = self.group.comm.send(flat(only(tensors)), dst, tag=tag, **self._how(None))
+        return Work([call], lambda _: list(tensors), None)
+
+    def recv(self, tensors: Tensors, src: int | None, tag: int) -> Work:
+        out, sender = Target(only(tensors)), []
+
+        def finish(received: Any) -> list[Tensor]:
+            sender.append(received[1] if src is None else src)
+            return [out.filled()]
+
+        call = self.group.comm.recv(src, tag=tag, out=out.flat, **self._how(None))
+        work = Work([call], finish, None)
+        work.sender = sender
+        return work
+
+    def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
+        return self.recv(tensors, None, tag)

@@ -1,0 +1,128 @@
+"""The world that torch's groups are made from: the job's, or that of sidecars of our own."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import socket
+import zlib
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+
+from paceline._communicator import Communicator, connect, connect_to, form
+from paceline._errors import UsageError
+from paceline._handle import finish_owed
+from paceline._torch import sidecars
+
+# A member waits this much longer than the first, whose timeout names the rank that is missing.
+_MARGIN_SECONDS = 10
+
+
+class _World:
+    def __init__(self, comm: Communicator, lifeline: socket.socket | None) -> None:
+        self.comm, self.lifeline, self.groups = comm, lifeline, 0
+
+
+_current: _World | None = None
+
+
+class Group:
+    """One of torch's groups. It has a sequence of calls of its own, and fails by itself."""
+
+    def __init__(self, world: _World, ranks: Sequence[int], timeout: timedelta) -> None:
+        self.ranks, self.timeout = list(ranks), _seconds(timeout)
+        self.comm = _form(world.comm, self.ranks, self.timeout)
+        self._world: _World | None = world
+        world.groups += 1
+
+    def close(self) -> None:
+        self.comm.close()
+        if world := self._world:
+            self._world, world.groups = None, world.groups - 1
+            if world.groups == 0:
+                world.comm.close()
+                if world.lifeline:
+                    finish_owed()
+                    world.lifeline.close()
+
+
+def _seconds(timeout: timedelta | None) -> float | None:
+    """torch's default gives way to the job's, which is the same unless the job sets another."""
+    is_default = timeout is None or timeout == dist.constants.default_pg_timeout
+    return None if timeout is None or is_default else timeout.total_seconds()
+
+
+def _form(world: Communicator, ranks: list[int], timeout: float | None) -> Communicator:
+    """torch tells only a group's members of it, so they cannot split the world unless all are."""
+    name = zlib.crc32(repr(ranks).encode())
+    if len(ranks) == world.size:
+        whole = world.split(0, ranks.index(world.rank), label=f"group {name:x}", timeout=timeout)
+        assert whole is not None
+        return whole
+    # torch's own tags have 32 bits.
+    tag, (first, *others) = -(1 << 62) - name, ranks
+    if world.rank != first:
+        group = form(world, ranks, int(world.recv(first, tag=tag, timeout=timeout)))
+        world.send(0, first, tag=tag, timeout=timeout)
+        world.recv(first, tag=tag, timeout=timeout and timeout + _MARGIN_SECONDS)
+        return group
+    token = secrets.randbits(63)
+    group = form(world, ranks, token)
+    for rank in others:
+        world.send(token, rank, tag=tag, timeout=timeout)
+    for rank in others:
+        world.recv(rank, tag=tag, timeout=timeout)
+    for rank in others:
+        world.send(0, rank, tag=tag, timeout=timeout)
+    return group
+
+
+def _job(rank: int, size: int, timeout: timedelta | None) -> Communicator | None:
+    """The job's world, unless this process belongs to one that a rank has started inside it."""
+    if not os.environ.get("PACELINE_SOCKET") or "TORCHELASTIC_RUN_ID" in os.environ:
+        return None
+    comm = connect(timeout=_seconds(timeout))
+    if size not in (-1, comm.size) and comm.epoch == 1:
+        return None
+    if size not in (-1, comm.size) or rank not in (-1, comm.rank):
+        raise UsageError(
+            f"init_process_group was given rank {rank} of {size}, but this process is rank "
+            f"{comm.rank} of {comm.size} in epoch {comm.epoch} of its job; leave both out"
+        )
+    return comm
+
+
+def rendezvous(rank: int, size: int, timeout: timedelta | None) -> dict[str, Any]:
+    """Arguments for `init_process_group` in a job. Other backends and libraries use the store."""
+    if (comm := _job(rank, size, timeout)) is None:
+        return {}
+    patience, where = timeout or dist.constants.default_pg_timeout, None
+    with comm:
+        if comm.rank == 0:
+            host = sidecars.address_towards(os.environ.get("MASTER_ADDR", "127.0.0.1"))
+            store = dist.TCPStore(host, 0, is_master=True, timeout=patience, wait_for_workers=False)
+            where = np.array([host, str(store.port)])
+        where = comm.broadcast(where, label="init_process_group", timeout=_seconds(timeout))
+        if comm.rank != 0:
+            store = dist.TCPStore(str(where[0]), int(where[1]), timeout=patience)
+    return {"store": store, "rank": comm.rank, "world_size": comm.size, "init_method": None}
+
+
+def default(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Group:
+    global _current
+    if comm := _job(rank, size, timeout):
+        _current = _World(comm, None)
+    else:
+        path, lifeline = sidecars.start(store, rank, size, timeout)
+        _current = _World(connect_to(path, timeout.total_seconds()), lifeline)
+    return Group(_current, range(size), timeout)
+
+
+def subgroup(ranks: Sequence[int], timeout: timedelta) -> Group:
+    if _current is None or _current.groups == 0:
+        raise UsageError('a "paceline" group needs a default group that uses "paceline" too')
+    return Group(_current, ranks, timeout)

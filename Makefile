@@ -11,7 +11,7 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml setup.cfg \
 	$(shell find crates sidecar clients -type f \( -name '*.rs' -o -name '*.py' -o -name '*.pyi' -o -name Cargo.toml \) -not -path '*/tests/*')
 STATIC := -- -C target-feature=+crt-static -C strip=symbols
 
-.PHONY: demo test test-local test-kind lint format openapi manifests binaries image \
+.PHONY: demo test test-local test-torch-suite test-kind lint format openapi manifests binaries image \
 	example-images cluster cluster-down bench bench-kind soak clean
 
 demo: $(VENV)/installed $(VENV)/group-demo
@@ -24,6 +24,9 @@ test-local: $(VENV)/installed $(VENV)/group-test
 	cargo test --locked --profile operator -p paceline-operator
 	$(VENV)/bin/pytest --numprocesses 3 -m 'not alone'
 	$(VENV)/bin/pytest -m alone
+
+test-torch-suite: $(VENV)/installed $(VENV)/group-test
+	$(VENV)/bin/python tests/torch_suite.py $(ARGS)
 
 test-kind: $(VENV)/group-test
 	e2e/test.sh $(ARGS)
@@ -47,15 +50,19 @@ manifests: binaries
 	target/image/paceline-operator crds > charts/paceline/templates/crds.yaml
 	e2e/manifests.sh manifests
 
-binaries:
+binaries: $(VENV)/installed
 	cargo rustc --locked --release -p paceline-cli --bin paceline $(STATIC)
 	cargo rustc --locked --profile operator -p paceline-operator $(STATIC)
 	install -D -t target/image target/release/paceline target/operator/paceline-operator
+	rm -rf target/image/python && mkdir target/image/python
+	cd $(VENV)/lib/python*/site-packages && cp --parents -t $(abspath target/image/python) \
+		$$(find paceline -type f -not -name '*.pyc') paceline-*.dist-info/METADATA paceline-*.dist-info/entry_points.txt
+	strip target/image/python/paceline/*.so && chmod -R a+rX target/image
 
 # What the Dockerfile's last stage makes, from binaries built here.
 image: binaries
-	sed -n '/^FROM scratch/,$$ { s|--from=build /source/target/image/ |paceline paceline-operator |; p }' Dockerfile > target/image/Dockerfile
-	docker build --quiet --tag $(IMAGE) target/image
+	sed -n '/^FROM scratch/,$$ { s|--from=build /source/target/image/ |. |; p }' Dockerfile > target/Dockerfile
+	docker build --quiet --tag $(IMAGE) --file target/Dockerfile target/image
 
 example-images: $(VENV)/installed
 	e2e/example-images.sh
@@ -68,6 +75,7 @@ cluster-down:
 
 bench: $(VENV)/installed $(VENV)/group-bench
 	$(VENV)/bin/python bench/compare.py $(ARGS)
+	$(VENV)/bin/python bench/ddp.py
 	$(VENV)/bin/python bench/costs.py
 	$(VENV)/bin/python bench/footprint.py
 	$(VENV)/bin/python bench/recovery.py

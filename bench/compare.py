@@ -43,27 +43,30 @@ def check(comm: paceline.Communicator, call: Callable[[], Any], x: NDArray[np.fl
     x[:] = 0
 
 
-def measure(comm: paceline.Communicator, size: int, rounds: int) -> tuple[float, float]:
+def race(
+    comm: paceline.Communicator, ours: Callable[[], Any], gloo: Callable[[], Any], rounds: int
+) -> tuple[float, float]:
     """The median time of Paceline, and of Gloo at its best."""
-    import torch
-
-    x = np.zeros(size // 4, np.float32)
-    tensor = torch.from_numpy(x)
-    contestants: list[tuple[Callable[[], Any], int]] = [
-        (lambda: comm.allreduce(x, out=x), os.SCHED_OTHER),
-        (lambda: torch.distributed.all_reduce(tensor), os.SCHED_BATCH),
-        (lambda: torch.distributed.all_reduce(tensor), os.SCHED_OTHER),
-    ]
+    contestants = [(ours, os.SCHED_OTHER), (gloo, os.SCHED_BATCH), (gloo, os.SCHED_OTHER)]
     times: list[list[float]] = [[] for _ in contestants]
     for _ in range(1 + rounds):
         for (call, policy), seconds in zip(contestants, times, strict=True):
             schedule_threads(policy)
-            if not seconds:
-                check(comm, call, x)
             calls = int(TURN_SECONDS / seconds[-1]) if seconds else 0
             seconds.append(turn(comm, call, max(3, calls)))
-    ours, *gloo = (statistics.median(seconds[1:]) for seconds in times)
-    return ours, min(gloo)
+    our_time, *gloo_times = (statistics.median(seconds[1:]) for seconds in times)
+    return our_time, min(gloo_times)
+
+
+def measure(comm: paceline.Communicator, size: int, rounds: int) -> tuple[float, float]:
+    import torch
+
+    x = np.zeros(size // 4, np.float32)
+    tensor = torch.from_numpy(x)
+    ours, gloo = lambda: comm.allreduce(x, out=x), lambda: torch.distributed.all_reduce(tensor)
+    check(comm, ours, x)
+    check(comm, gloo, x)
+    return race(comm, ours, gloo, rounds)
 
 
 def rank_main(args: argparse.Namespace) -> None:

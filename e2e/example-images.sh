@@ -40,10 +40,11 @@ base paceline-python:3.13 python3,libstdc++6 add_libraries
 
 mkdir -p "$work/context/examples"
 cp "$ROOT"/examples/*.py "$work/context/examples"
-cp -r "$ROOT"/.venv/lib/python*/site-packages/paceline "$work/context"
+mkdir "$work/context/python"
+cp -r "$ROOT"/.venv/lib/python*/site-packages/paceline{,-*.dist-info} "$work/context/python"
 docker build --quiet --tag "paceline-examples:$VERSION" --file - "$work/context" <<END
 FROM paceline-python:3.13
-COPY paceline $PACKAGES/paceline
+COPY python $PACKAGES
 COPY examples /examples
 WORKDIR /examples
 USER 1000

@@ -1,5 +1,6 @@
 """The examples, each against one process or an independent oracle."""
 
+import hashlib
 import json
 import re
 import shutil
@@ -136,3 +137,24 @@ def test_the_rust_program_finds_the_centres_of_its_three_clouds():
         job = finish(words)
         assert job.returncode == 0, job.stderr
         np.testing.assert_allclose(json.loads(job.stdout.split("centres: ")[1]), want, rtol=1e-14)
+
+
+def test_xgboost_grows_the_model_of_one_process():
+    import boosting
+    import xgboost
+
+    rows, test_rows, labels, test_labels = boosting.load()
+    booster = xgboost.train(boosting.PARAMETERS, xgboost.DMatrix(rows, labels), boosting.ROUNDS)
+    predicted = booster.predict(xgboost.DMatrix(test_rows))
+    digest = hashlib.sha256(predicted.tobytes()).hexdigest()[:16]
+    assert output("boosting.py", 3).count(f"predictions {digest}") == 3
+    assert np.mean(predicted == test_labels) >= 0.93
+
+
+def test_accelerate_fine_tunes_a_pretrained_model():
+    script = [sys.executable, ROOT / "examples/finetune.py", "--epochs", "1"]
+    job = finish([PACELINE, "run", "-n", "2", "--replace-gloo", "--", *script])
+    if "couldn't connect to" in job.stderr:
+        pytest.skip("the model hub cannot be reached")
+    assert job.returncode == 0 and "groups run on Paceline" in job.stderr, job.stderr
+    assert float(re.search(r"held-out accuracy: (.*)%", job.stdout)[1]) >= 80

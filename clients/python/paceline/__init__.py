@@ -4,6 +4,9 @@
 >>> comm.allreduce(gradient, "mean", out=gradient)
 """
 
+from paceline import _requirements  # noqa: F401
+
+# isort: split
 from paceline import elastic
 from paceline._communicator import Communicator, connect
 from paceline._errors import Error, MismatchError, PeerLostError, StallError, UsageError

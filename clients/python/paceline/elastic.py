@@ -11,28 +11,27 @@ computed. So every rank always holds the whole state of some step.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import logging
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from paceline import _arguments, _arrays
+from paceline import _arguments
 from paceline._communicator import Communicator, connect
 from paceline._errors import PeerLostError, StallError, UsageError
+from paceline._state import Arrays, Bytes, State, as_bytes
 
-__all__ = ["Training"]
+__all__ = ["DataParallel", "Training"]
 
 T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 _LOSSES = PeerLostError, StallError
-# The key's number is the format's version: the step in 8 bytes, then each array in C order.
-_KEY = "paceline.elastic/1"
 _SAME = "is some state, such as the optimizer's, not given to Training?"
 # A program may train several times, as for folds. Each has its own save, and meets no other.
 _numbers = itertools.count(1)
@@ -42,6 +41,11 @@ def _positive(name: str, value: Any) -> int:
     if (number := _arguments.integer(name, value)) < 1:
         raise UsageError(f"{name} must be at least 1, not {number}")
     return number
+
+
+def _check_functions(compute: Any, accept: Any) -> None:
+    if not callable(compute) or not (accept is None or callable(accept)):
+        raise UsageError(f"compute and accept must be functions, not {compute!r} and {accept!r}")
 
 
 class Training:
@@ -67,7 +71,17 @@ class Training:
         attempts: int = 20,
         check: bool = True,
     ) -> None:
-        self._state = state if isinstance(state, Mapping) else _arguments.arrays("state", state)
+        self._begin(Arrays(state), comm, save_every, attempts, check)
+
+    def _begin(
+        self,
+        state: State,
+        comm: Communicator | None,
+        save_every: int | None,
+        attempts: int,
+        check: bool,
+    ) -> None:
+        self._state = state
         self._save_every = None if save_every is None else _positive("save_every", save_every)
         self._attempts, self._checks = (
             _positive("attempts", attempts),
@@ -75,10 +89,9 @@ class Training:
         )
         if comm is not None and not (isinstance(comm, Communicator) and comm._is_world):
             raise UsageError(f"comm must be what connect() or regroup() gave, not {comm!r}")
-        self._targets()
         self.comm, self.step, self._number = comm or connect(), 0, next(_numbers)
         self._has_state = self._is_level = False
-        self._levelled_at, self._key = 0, f"{_KEY}/{self._number}"
+        self._levelled_at, self._key = 0, f"{state.format}/{self._number}"
         if self._save_every and (saved := self.comm.load(self._key)) is not None:
             self._unpack(saved)
 
@@ -94,10 +107,15 @@ class Training:
         If `accept` refuses the result on any rank, as for a gradient that overflowed, all ranks
         skip that step. A step counts once it is yielded, even if the loop's body then raises.
         """
-        if not callable(compute) or not (accept is None or callable(accept)):
-            raise UsageError(
-                f"compute and accept must be functions, not {compute!r} and {accept!r}"
-            )
+        _check_functions(compute, accept)
+        return self._steps(compute, until, accept)
+
+    def _steps(
+        self,
+        compute: Callable[[Communicator, int], T],
+        until: int | None,
+        accept: Callable[[T], bool] | None,
+    ) -> Generator[T, None, None]:
         until = _arguments.optional("until", until)
         while True:
             done = self._retry(lambda: self._attempt(compute, until, accept), until)
@@ -154,8 +172,7 @@ class Training:
     def _level(self) -> None:
         """Gives the state of the rank that is furthest on to the ranks that lack it."""
         comm = self.comm
-        layout = [(name, x.dtype.name, x.shape) for name, x in self._readable()]
-        crc = zlib.crc32(repr(layout).encode())
+        crc = zlib.crc32(repr(self._state.layout()).encode())
         label = f"training {self._number}, of names, types and shapes with CRC {crc:08x}"
         steps = comm.allgather(self.step if self._has_state else -1, label=label)
         root = int(steps.argmax())
@@ -166,43 +183,78 @@ class Training:
             if group := comm.split(0 if takes_part else None, key=comm.rank != root):
                 with group:
                     # Into a copy: a rank that lost its own state halfway could not pass it on.
-                    packed = group.broadcast(self._pack(), label="state")
+                    packed = group.broadcast(self._pack() if comm.rank == root else None)
                 if comm.rank != root:
                     self._unpack(packed)
         self._has_state, self._is_level, self._levelled_at = True, True, self.step
 
-    def _items(self) -> list[tuple[str, Any]]:
-        """In an order that is the same on all ranks, which a mapping's own need not be."""
-        if isinstance(self._state, Mapping):
-            items = ((f"state[{name!r}]", x) for name, x in self._state.items())
-            return sorted(items, key=lambda item: item[0])
-        return [(f"state[{index}]", x) for index, x in enumerate(self._state)]
-
-    def _readable(self) -> list[tuple[str, NDArray[Any]]]:
-        return [(name, _arrays.readable(x)[0]) for name, x in self._items()]
-
-    def _targets(self) -> list[tuple[NDArray[Any], Callable[[], Any]]]:
-        found = [_arrays.writable(x, name) for name, x in self._items()]
-        return [(memory, filled) for (memory, _), filled in found]
-
-    def _bytes(self) -> Iterator[NDArray[np.uint8]]:
-        for x in [np.array(self.step, np.int64), *(x for _, x in self._readable())]:
-            yield np.ascontiguousarray(x).reshape(-1).view(np.uint8)
-
     def _checksum(self) -> int:
-        return functools.reduce(lambda crc, part: zlib.crc32(part.data, crc), self._bytes(), 0)
+        parts = self._state.contents()
+        return functools.reduce(lambda crc, part: zlib.crc32(part.data, crc), parts, self.step)
 
-    def _pack(self) -> NDArray[np.uint8]:
-        return np.concatenate(list(self._bytes()))
+    def _pack(self) -> Bytes:
+        """The step in 8 bytes, and then the state."""
+        return np.concatenate([as_bytes(np.int64(self.step)), *self._state.pack()])
 
-    def _unpack(self, packed: NDArray[np.uint8]) -> None:
-        targets = self._targets()
-        ends = list(itertools.accumulate([8, *(memory.nbytes for memory, _ in targets)]))
-        if ends[-1] != packed.size:
-            raise UsageError(
-                f"the saved state has {packed.size - 8} bytes, but this one has {ends[-1] - 8}"
-            )
-        for (memory, filled), start, end in zip(targets, ends, ends[1:], strict=False):
-            memory[...] = packed[start:end].view(memory.dtype).reshape(memory.shape)
-            filled()
+    def _unpack(self, packed: Bytes) -> None:
+        self._state.unpack(packed[8:])
         self.step, self._has_state = int(packed[:8].view(np.int64)[0]), True
+
+
+class DataParallel(Training):
+    """`Training` for a torch model, in place of `DistributedDataParallel`.
+
+    `others` are its optimizer and whatever else has a `state_dict`, such as a scheduler.
+
+    >>> training = paceline.elastic.DataParallel(model, optimizer)
+    >>> for loss in training.steps(forward_and_backward, until=10_000):
+    ...     optimizer.step()
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        *others: Any,
+        comm: Communicator | None = None,
+        save_every: int | None = None,
+        attempts: int = 20,
+        check: bool = True,
+    ) -> None:
+        from paceline._torch.replica import Replica
+
+        self._replica = Replica(model, others)
+        self._begin(self._replica, comm, save_every, attempts, check)
+
+    def steps(
+        self,
+        compute: Callable[[Communicator, int], T],
+        until: int | None = None,
+        *,
+        accept: Callable[[T], bool] | None = None,
+    ) -> Iterator[T]:
+        """As `Training.steps`, where `compute` runs this rank's forward and backward passes.
+
+        It starts with no gradients. The loop's body finds their mean over the ranks, and the
+        buffers of rank 0.
+        """
+        _check_functions(compute, accept)
+        replica = self._replica
+
+        def attempt(comm: Communicator, step: int) -> tuple[T, Bytes]:
+            # A forward pass changes buffers, which must wait until the step is agreed.
+            before = replica.buffers()
+            try:
+                replica.clear_gradients()
+                result, after = compute(comm, step), replica.buffers()
+            finally:
+                replica.set_buffers(before)
+            replica.average_gradients(comm)
+            return result, comm.broadcast(after, label="buffers") if after.size else after
+
+        def accepts(attempted: tuple[T, Bytes]) -> bool:
+            return accept is None or accept(attempted[0])
+
+        with contextlib.closing(self._steps(attempt, until, accepts)) as attempts:
+            for result, buffers in attempts:
+                replica.set_buffers(buffers)
+                yield result

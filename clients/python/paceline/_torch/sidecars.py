@@ -13,7 +13,6 @@ import itertools
 import json
 import os
 import secrets
-import shutil
 import socket
 import subprocess
 import threading
@@ -170,7 +169,8 @@ def _leader_address(members: list[Any]) -> str:
 def _program() -> str:
     """The command of this very package, whether or not its environment is on the PATH."""
     installed = [f for f in importlib.metadata.files("paceline") or [] if f.name == "paceline"]
-    return str(installed[0].locate()) if installed else shutil.which("paceline") or "paceline"
+    provided = Path(__file__).parents[3] / "paceline"  # A pod's launcher.
+    return str(installed[0].locate() if installed else provided)
 
 
 def _attach(order: Any, ranks: int) -> Any:

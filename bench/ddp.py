@@ -1,0 +1,80 @@
+"""Steps a second of DistributedDataParallel, on Paceline and on Gloo, between network namespaces.
+
+The method is that of `compare.py`: both run in the same processes and take turns.
+"""
+
+import argparse
+import os
+from collections.abc import Callable
+
+# Otherwise it warns that the pods' addresses have no names.
+os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
+
+import compare
+import network
+import paceline
+import torch
+import torch.distributed as dist
+from torch import nn
+
+
+def small() -> tuple[nn.Module, torch.Tensor]:
+    return nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10)), torch.randn(32, 784)
+
+
+def resnet() -> tuple[nn.Module, torch.Tensor]:
+    import torchvision
+
+    return torchvision.models.resnet18(num_classes=10), torch.randn(32, 3, 32, 32)
+
+
+MODELS = {"small": small, "ResNet-18": resnet}
+
+
+def trainer(name: str, group: dist.ProcessGroup) -> tuple[nn.Module, Callable[[], None]]:
+    torch.manual_seed(dist.get_rank())
+    model, inputs = MODELS[name]()
+    model = nn.parallel.DistributedDataParallel(model, process_group=group)
+    optimizer, labels = torch.optim.SGD(model.parameters(), lr=0.001), torch.arange(32) % 10
+
+    def step() -> None:
+        optimizer.zero_grad()
+        torch.autograd.backward(nn.functional.cross_entropy(model(inputs), labels))
+        optimizer.step()
+
+    step()
+    return model, step
+
+
+def rank_main(args: argparse.Namespace) -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = network.INTERFACE
+    dist.init_process_group("paceline")
+    groups, comm = [dist.new_group(), dist.new_group(backend="gloo")], paceline.connect()
+    lines = print if comm.rank == 0 else lambda _: None
+    lines(f"DDP steps a second, {args.pods} pods, MTU {args.mtu}, torch {torch.__version__}")
+    lines(f"{'model':>10} {'parameters':>11} {'Paceline':>9} {'Gloo':>9} {'speed over Gloo':>16}")
+    for name in args.models:
+        (model, ours), (reference, theirs) = (trainer(name, group) for group in groups)
+        torch.testing.assert_close(model.state_dict(), reference.state_dict())
+        our_time, gloo_time = compare.race(comm, ours, theirs, args.rounds)
+        count = sum(parameter.numel() for parameter in model.parameters())
+        rates = f"{1 / our_time:9.2f} {1 / gloo_time:9.2f}"
+        lines(f"{name:>10} {count:11,} {rates} {gloo_time / our_time:15.2f}x")
+    dist.destroy_process_group()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Compare DDP on Paceline with DDP on Gloo.")
+    parser.add_argument("--pods", type=int, default=2)
+    parser.add_argument("--mtu", type=int, default=1500)
+    parser.add_argument("--rounds", type=int, default=7, help="turns that each side gets")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    args = parser.parse_args()
+    if "PACELINE_SOCKET" in os.environ:
+        rank_main(args)
+    else:
+        network.rerun_as_job(args.pods, 1, args.mtu)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""One rank's copy of a model, its optimizer and whatever else has a `state_dict`."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from paceline._communicator import Communicator
+from paceline._errors import UsageError
+from paceline._state import Arrays, Bytes, as_bytes
+
+
+class Replica:
+    """It is packed as `torch.save` writes the list of its `state_dict`s."""
+
+    format = "paceline.elastic.torch/1"
+
+    def __init__(self, model: Any, others: Sequence[Any]) -> None:
+        if not isinstance(model, torch.nn.Module):
+            raise UsageError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+            raise UsageError("give the model itself: DistributedDataParallel is bound to one world")
+        for other in others:
+            if not (hasattr(other, "state_dict") and hasattr(other, "load_state_dict")):
+                raise UsageError(f"{type(other).__name__} has no state_dict and load_state_dict")
+        self._model, self._parts = model, [model, *others]
+        kept = model.state_dict()
+        self._buffers = [name for name, _ in model.named_buffers() if name in kept]
+
+    def layout(self) -> object:
+        tensors = [(name, x.dtype, x.shape) for name, x in self._model.named_parameters()]
+        return tensors, self._buffers, [type(part).__name__ for part in self._parts]
+
+    def contents(self) -> Iterator[Bytes]:
+        return map(as_bytes, _tensors([part.state_dict() for part in self._parts]))
+
+    def pack(self) -> list[Bytes]:
+        file = io.BytesIO()
+        torch.save([part.state_dict() for part in self._parts], file)
+        return [np.frombuffer(file.getbuffer(), np.uint8)]
+
+    def unpack(self, packed: Bytes) -> None:
+        states = torch.load(io.BytesIO(packed.data), weights_only=True)
+        for part, state in zip(self._parts, states, strict=True):
+            part.load_state_dict(state)
+
+    def _buffer_arrays(self) -> Arrays:
+        return Arrays([self._model.get_buffer(name) for name in self._buffers])
+
+    def buffers(self) -> Bytes:
+        return np.concatenate([np.empty(0, np.uint8), *self._buffer_arrays().pack()])
+
+    def set_buffers(self, packed: Bytes) -> None:
+        self._buffer_arrays().unpack(packed)
+
+    def _trained(self) -> list[torch.Tensor]:
+        """Further modules, such as a loss with parameters, are trained too."""
+        modules = [part for part in self._parts if isinstance(part, torch.nn.Module)]
+        found = {id(p): p for module in modules for p in module.parameters() if p.requires_grad}
+        return list(found.values())
+
+    def clear_gradients(self) -> None:
+        for parameter in self._trained():
+            parameter.grad = None
+
+    def average_gradients(self, comm: Communicator) -> None:
+        """A parameter that no rank has used keeps no gradient, so that its optimizer skips it."""
+        parameters = self._trained()
+        used = np.array([p.grad is not None for p in parameters], np.float32)
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+        arrays = [used, *gradients]
+        comm.allreduce_many(arrays, "mean", out=arrays, label="gradients")
+        for parameter, gradient, share in zip(parameters, gradients, used, strict=True):
+            parameter.grad = gradient if share else None
+
+
+def _tensors(tree: Any) -> Iterator[torch.Tensor]:
+    if isinstance(tree, torch.Tensor):
+        yield tree
+    elif isinstance(tree, Mapping):
+        for key in sorted(tree, key=repr):
+            yield from _tensors(tree[key])
+    elif isinstance(tree, list | tuple):
+        for branch in tree:
+            yield from _tensors(branch)

@@ -23,6 +23,9 @@ def run_here(patterns, report):
             super().setUp()
             self._start_processes(torch.multiprocessing.get_context("fork").Process)
 
+    # Many tests also look for the profiler's events of Gloo, such as "gloo:all_reduce".
+    distributed_test.PROFILING_SUPPORTED_BACKENDS.clear()
+    distributed_test.SEND_RECV_PROFILING_SUPPORTED_BACKENDS.clear()
     torch.set_num_threads(1)
     outcomes = {}
     for name in unittest.defaultTestLoader.getTestCaseNames(Suite):

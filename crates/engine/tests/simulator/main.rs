@@ -78,6 +78,7 @@ fn overlapping_calls_in_nested_groups_give_right_results_and_leave_nothing_held(
             groups.extend(parent.split(cluster));
             let parent = groups.choose(&mut cluster.rng).expect("a group").clone();
             groups.extend(parent.divide(cluster));
+            groups.push(parent.form(cluster));
             succeed(cluster, calls);
         }
         assert!(cluster.pods.iter().all(|pod| pod.engine.held_bytes() == 0));

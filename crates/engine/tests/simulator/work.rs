@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use paceline_core::{ArraySpec, DType, Grouping, Op, Rank, schedule::block};
 use paceline_protocol::{Fault, GroupId, Movement, Operation, Reply, Subgroup, Target};
-use rand::{RngExt, seq::IndexedRandom};
+use rand::{
+    RngExt,
+    seq::{IndexedRandom, SliceRandom},
+};
 
 use crate::{calls::Ticket, cluster::Cluster};
 
@@ -215,6 +218,21 @@ impl Group {
                 Self { id, members: inner.ranks().map(|rank| self.members[rank.index()]).collect() }
             });
         groups.collect()
+    }
+
+    /// Some of the members, in a random order, each of which makes the group by itself.
+    pub fn form(&self, cluster: &mut Cluster) -> Self {
+        let mut ranks: Vec<_> = (0..self.members.len() as u32).map(Rank).collect();
+        ranks.shuffle(&mut cluster.rng);
+        ranks.truncate(cluster.rng.random_range(1..=ranks.len()));
+        let members: Vec<_> = ranks.iter().map(|rank| self.members[rank.index()]).collect();
+        let (form, mut id) = (Operation::Form { ranks, token: cluster.rng.random() }, None);
+        for (position, &rank) in members.iter().enumerate() {
+            let ticket = cluster.call(rank, self.id, form.clone(), None, None);
+            let Ok(Reply::Group(info)) = cluster.wait(ticket) else { panic!("no group formed") };
+            assert_eq!((info.rank.index(), *id.get_or_insert(info.id)), (position, info.id));
+        }
+        Self { id: id.expect("a member"), members }
     }
 
     /// Splits into up to three groups in a random order. Each rank sends itself on its way as soon

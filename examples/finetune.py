@@ -63,7 +63,9 @@ def main() -> None:
             optimizer.zero_grad()
             accelerator.backward(loss := model(**batch).loss)
             optimizer.step()
-        accelerator.print(f"epoch {epoch + 1}: loss {accelerator.reduce(loss.detach(), 'mean'):.3f}")
+        accelerator.print(
+            f"epoch {epoch + 1}: loss {accelerator.reduce(loss.detach(), 'mean'):.3f}"
+        )
 
     model.eval()
     with torch.no_grad():

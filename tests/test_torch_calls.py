@@ -33,7 +33,12 @@ def same(found, expected):
 
 @on_ranks
 def test_every_operator_reduces_every_type(rank):
-    ordered = {Op.SUM: torch.add, Op.PRODUCT: torch.mul, Op.MIN: torch.minimum, Op.MAX: torch.maximum}
+    ordered = {
+        Op.SUM: torch.add,
+        Op.PRODUCT: torch.mul,
+        Op.MIN: torch.minimum,
+        Op.MAX: torch.maximum,
+    }
     bitwise = {Op.BAND: torch.bitwise_and, Op.BOR: torch.bitwise_or, Op.BXOR: torch.bitwise_xor}
     floats = torch.float16, torch.bfloat16, torch.float32, torch.float64
     cases = [(dtype, ordered) for dtype in floats] + [(torch.complex64, {Op.SUM: torch.add})]
@@ -86,7 +91,9 @@ def test_gathering_and_scattering_calls_take_even_and_uneven_parts(rank):
         expected = [each.split(rows)[rank] for each in expected]
         dist.all_to_all(parts := [torch.empty_like(e) for e in expected], list(sent.split(rows)))
         same(parts, expected)
-        dist.all_to_all_single(x := torch.empty(SIZE * rows[rank], 2), sent, [rows[rank]] * SIZE, rows)
+        dist.all_to_all_single(
+            x := torch.empty(SIZE * rows[rank], 2), sent, [rows[rank]] * SIZE, rows
+        )
         same(x, torch.cat(expected))
     x = torch.zeros(SIZE, 100_000)
     x[rank] = data(rank, 100_000)
@@ -194,7 +201,9 @@ def test_mistakes_name_their_ranks_in_calls_and_futures(rank):
     with pytest.raises(ValueError, match="type"):
         dist.all_gather(short, torch.empty(2))
     x, groups = torch.ones(3 + (rank == 2)), [dist.new_group(), dist.new_group()]
-    expect(paceline.MismatchError, [2], lambda: dist.all_reduce(x, group=groups[0]), r"float32\[4\]")
+    expect(
+        paceline.MismatchError, [2], lambda: dist.all_reduce(x, group=groups[0]), r"float32\[4\]"
+    )
     with pytest.raises(RuntimeError, match="at fault: rank 2"):
         dist.all_reduce(x, group=groups[1], async_op=True).get_future().wait()
     dist.barrier()

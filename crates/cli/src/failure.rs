@@ -27,7 +27,7 @@ impl Failure {
         ExitCode::from(match self.ending {
             Ending::Status(status) => status as u8,
             Ending::Signal(signal) => 128 + signal as u8,
-            Ending::Other(_) => 1,
+            Ending::Other(_) | Ending::Detached => 1,
         })
     }
 

@@ -18,7 +18,9 @@ def create(request: Any) -> Any:
     if request.global_ranks_in_group:
         group = world.subgroup(request.global_ranks_in_group, request.timeout)
     else:
-        group = world.default(request.store, request.group_rank, request.group_size, request.timeout)
+        group = world.default(
+            request.store, request.group_rank, request.group_size, request.timeout
+        )
     return _Backend(group) if torch.__version__ >= "2.14" else _ProcessGroup(request.store, group)
 
 

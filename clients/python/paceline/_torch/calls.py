@@ -117,7 +117,8 @@ class Calls:
         size = self.group.comm.size
         if out.flat.numel() != size * x.numel():
             raise UsageError(
-                f"{size} ranks give {x.numel()} elements each, but the output has {out.flat.numel()}"
+                f"{size} ranks give {x.numel()} elements each, "
+                f"but the output has {out.flat.numel()}"
             )
         return out.flat.view(size, x.numel())
 

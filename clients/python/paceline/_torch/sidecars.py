@@ -77,9 +77,7 @@ class _Meeting:
     def lead(self, own: dict[str, Any]) -> Any:
         self._store.set("round", own["word"])
         keys = [f"{own['word']}/{rank}" for rank in range(1, self._size)]
-        self._wait(
-            lambda: not keys or self._store.check(keys), lambda: self._absent(own["word"])
-        )
+        self._wait(lambda: not keys or self._store.check(keys), lambda: self._absent(own["word"]))
         members = [own, *map(self._take, keys)]
         self._store.delete_key("round")
         first, *others = pods = _pods(members)

@@ -49,7 +49,9 @@ class Parts:
 
     def __init__(self, tensors: Sequence[Tensor], size: int, like: Tensor) -> None:
         if len(tensors) != size:
-            raise UsageError(f"the list needs a tensor for each of {size} ranks, not {len(tensors)}")
+            raise UsageError(
+                f"the list needs a tensor for each of {size} ranks, not {len(tensors)}"
+            )
         if other := next((t.dtype for t in tensors if t.dtype != like.dtype), None):
             raise UsageError(f"the call's tensors must have one type, not {like.dtype} and {other}")
         self._tensors, self._dtype = list(tensors), like.dtype

@@ -85,7 +85,7 @@ class Work(dist.Work):
                 try:
                     results = [c.wait() if isinstance(c, Handle) else c for c in self._calls]
                     self._tensors = self._finish(*results)
-                except Exception as error:
+                except Exception as error:  # noqa: BLE001 - `result` raises it.
                     self._error = error
                 self._finish, self._calls = None, ()
 

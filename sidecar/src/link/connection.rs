@@ -122,7 +122,12 @@ impl Connection {
         }
         // In TLS 1.3 a client is done before the server has checked its key. The server's
         // preamble is what shows that frames will not be thrown away.
-        self.open |= self.decoders[CONTROL].greeted();
+        if !self.open && self.decoders[CONTROL].greeted() {
+            self.open = true;
+            if self.quic.side().is_client() && !self.quic.is_closed() {
+                self.greet()?;
+            }
+        }
         Ok(())
     }
 

@@ -3,6 +3,9 @@
 //! A connection opens on first use. Two pods share one, so that acknowledgements ride on data,
 //! and it is the one that the lower key dialled. When the higher key dials, that is only a knock:
 //! the other side hangs up and dials back.
+//!
+//! After TLS the side that accepted greets, and the dialler answers. Only the dialler may give up in
+//! between, so neither can drop an attempt that the other already takes for an open link.
 
 use std::{
     collections::VecDeque,
@@ -264,26 +267,22 @@ impl Lane {
         else {
             return self.hang_up(now, handle, "unknown key");
         };
-        let dialled = connection.quic.side().is_client();
-        match (dialled, own < peer.key) {
-            // Our knock. The other side will hang up.
-            (true, false) => return,
-            (false, true) => {
-                connection.close(now, "dialling back");
-                return self.dial(now, pod);
-            }
-            _ => {}
+        if connection.quic.side().is_client() {
+            // The other side will greet, or hang up if this is a knock.
+            return;
+        }
+        if own < peer.key {
+            connection.close(now, "dialling back");
+            return self.dial(now, pod);
         }
         if let Err(malformed) = connection.greet() {
             return self.hang_up(now, handle, &malformed.0);
         }
-        if !dialled {
-            (connection.pod, connection.open) = (Some(pod), true);
-            if let Some(old) = peer.connection {
-                self.hang_up(now, old, "it made a new connection");
-            }
-            self.peers.entry(pod).and_modify(|peer| peer.connection = Some(handle));
+        connection.pod = Some(pod);
+        if let Some(old) = peer.connection {
+            self.hang_up(now, old, "it made a new connection");
         }
+        self.peers.entry(pod).and_modify(|peer| peer.connection = Some(handle));
     }
 
     fn hang_up(&mut self, now: Instant, handle: ConnectionHandle, cause: &str) {
@@ -395,5 +394,7 @@ impl Lane {
 }
 
 fn handshake_deadline(connection: &Connection) -> Option<Instant> {
-    (!connection.open && !connection.quic.is_closed()).then(|| connection.started + HANDSHAKE_TIME)
+    let has_greeted = connection.quic.side().is_server() && connection.pod.is_some();
+    let may_give_up = !connection.open && !has_greeted && !connection.quic.is_closed();
+    may_give_up.then(|| connection.started + HANDSHAKE_TIME)
 }

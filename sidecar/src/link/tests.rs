@@ -18,6 +18,21 @@ struct Pod {
     member: Member,
     frames: Vec<(PodIndex, Frame)>,
     broken: Vec<(PodIndex, String)>,
+    /// What its clock is ahead by.
+    slept: Duration,
+}
+
+impl Pod {
+    fn turn(&mut self) {
+        self.links.receive(Instant::now() + self.slept);
+        self.links.transmit(Instant::now() + self.slept);
+        while let Some(event) = self.links.next_event() {
+            match event {
+                LinkEvent::Frame(from, frame) => self.frames.push((from, frame)),
+                LinkEvent::Broken { pod: from, cause, .. } => self.broken.push((from, cause)),
+            }
+        }
+    }
 }
 
 fn pod(index: u32, lanes: usize) -> Pod {
@@ -32,7 +47,7 @@ fn pod(index: u32, lanes: usize) -> Pod {
         ports: links.ports(),
         key: identity.public_key(),
     };
-    Pod { links, member, frames: vec![], broken: vec![] }
+    Pod { links, member, frames: vec![], broken: vec![], slept: Duration::ZERO }
 }
 
 fn roster(pods: &[&Pod]) -> Arc<Roster> {
@@ -54,16 +69,7 @@ fn drive_until(pods: &mut [&mut Pod], done: impl Fn(&[&mut Pod]) -> bool) {
     let deadline = Instant::now() + Duration::from_secs(60);
     while !done(pods) {
         assert!(Instant::now() < deadline, "the links made no progress");
-        for pod in pods.iter_mut() {
-            pod.links.receive(Instant::now());
-            pod.links.transmit(Instant::now());
-            while let Some(event) = pod.links.next_event() {
-                match event {
-                    LinkEvent::Frame(from, frame) => pod.frames.push((from, frame)),
-                    LinkEvent::Broken { pod: from, cause, .. } => pod.broken.push((from, cause)),
-                }
-            }
-        }
+        pods.iter_mut().for_each(|pod| pod.turn());
         thread::yield_now();
     }
 }
@@ -109,6 +115,24 @@ fn a_key_cannot_connect_until_the_roster_names_it_and_then_loses_no_frame() {
         member.links.set_roster(&both);
         drive_until(&mut [&mut stranger, &mut member], |pods| !pods[1].frames.is_empty());
         assert_eq!(member.frames, [(stranger.member.index, heartbeat())]);
+    }
+}
+
+#[test]
+fn a_pause_at_any_point_of_a_handshake_breaks_no_link() {
+    for (turns, case) in (0..16).flat_map(|turns| (0..4).map(move |case| (turns, case))) {
+        let (sender, sleeper) = (case % 2, case / 2);
+        let [mut a, mut b] = [pod(0, 1), pod(1, 1)];
+        let (roster, mut pods) = (roster(&[&a, &b]), [&mut a, &mut b]);
+        pods.sort_by_key(|pod| pod.member.key);
+        pods.iter_mut().for_each(|pod| pod.links.set_roster(&roster));
+        let receiver = pods[1 - sender].member.index;
+        pods[sender].links.send(receiver, heartbeat());
+        (0..turns).for_each(|turn| pods[turn % 2].turn());
+        pods[sleeper].slept = Duration::from_secs(3);
+        pods[sleeper].links.transmit(Instant::now() + Duration::from_secs(3));
+        drive_until(&mut pods, |pods| !pods[1 - sender].frames.is_empty());
+        assert!(pods.iter().all(|pod| pod.broken.is_empty()), "case {case} after {turns} turns");
     }
 }
 

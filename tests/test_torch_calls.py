@@ -45,7 +45,7 @@ def test_every_operator_reduces_every_type(rank):
     cases += [(dtype, ordered | bitwise) for dtype in (torch.uint8, torch.int32, torch.int64)]
     cases += [(torch.bool, {Op.SUM: torch.logical_or, Op.MIN: torch.logical_and})]
     for dtype, operators in cases:
-        inputs = [(data(r, 50) - (dtype == torch.bool)).to(dtype) for r in RANKS]
+        inputs = [(data(r, 50) - int(dtype == torch.bool)).to(dtype) for r in RANKS]
         for op, combine in operators.items():
             dist.all_reduce(x := inputs[rank].clone(), op)
             same(x, functools.reduce(combine, inputs))

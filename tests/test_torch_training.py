@@ -228,7 +228,7 @@ def accelerates(rank):
     from accelerate import Accelerator
 
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": SIZE}.items():
+        for name, value in {"RANK": rank, "LOCAL_WORLD_SIZE": SIZE, "WORLD_SIZE": SIZE}.items():
             patch.setenv(name, str(value))
         patch.setenv("OMP_NUM_THREADS", "1")
         accelerator = Accelerator(cpu=True)

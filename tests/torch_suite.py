@@ -11,7 +11,14 @@ import unittest
 
 RANKS = 3
 # These look for Gloo's name or wording. docs/pytorch.md lists them.
-EXPECTED_FAILURES = set()
+EXPECTED_FAILURES = {
+    "test_barrier_timeout_full_group",
+    "test_ddp_logging_data_cpu",
+    "test_get_backend",
+    "test_monitored_barrier_gloo",
+    "test_monitored_barrier_gloo_rank_0_timeout",
+    "test_monitored_barrier_gloo_subgroup",
+}
 
 
 def run_here(patterns, report):

@@ -6,23 +6,36 @@ VENV := .venv
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 IMAGE ?= paceline:$(VERSION)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
+# Cargo would take --jobs for its own limit.
+unexport MAKEFLAGS
 
 SOURCES := Cargo.toml Cargo.lock pyproject.toml setup.cfg \
 	$(shell find crates sidecar clients -type f \( -name '*.rs' -o -name '*.py' -o -name '*.pyi' -o -name Cargo.toml \) -not -path '*/tests/*')
 STATIC := -- -C target-feature=+crt-static -C strip=symbols
 
-.PHONY: demo test test-local test-torch-suite test-kind lint format openapi manifests binaries image \
-	example-images cluster cluster-down bench bench-kind soak clean
+.PHONY: demo test test-local test-rust test-programs test-python test-torch-suite test-kind lint \
+	lint-rust lint-python format openapi manifests static-command binaries image example-images \
+	cluster cluster-down bench bench-kind soak clean
 
 demo: $(VENV)/installed $(VENV)/group-demo
 	$(VENV)/bin/paceline run -n 4 -- python examples/digits.py
 
-test: lint test-local test-kind
+# The first line's two halves run side by side, since the second keeps only one core busy.
+test:
+	$(MAKE) --jobs=2 test-rust test-programs
+	$(MAKE) lint-python test-python test-kind
 
-test-local: $(VENV)/installed $(VENV)/group-test
+test-local: test-rust test-python
+
+test-rust: lint-rust
 	cargo test --locked --workspace --exclude paceline-python --exclude paceline-operator
 	cargo test --locked --profile operator -p paceline-operator
-	$(VENV)/bin/pytest --numprocesses 3 -m 'not alone'
+
+test-programs: $(VENV)/group-test
+	$(MAKE) $(VENV)/installed static-command $$(docker info >/dev/null 2>&1 && echo example-images)
+
+test-python: $(VENV)/installed $(VENV)/group-test
+	$(VENV)/bin/pytest --numprocesses 3 --durations 20 -m 'not alone'
 	$(VENV)/bin/pytest -m alone
 
 test-torch-suite: $(VENV)/installed $(VENV)/group-test
@@ -31,9 +44,13 @@ test-torch-suite: $(VENV)/installed $(VENV)/group-test
 test-kind: $(VENV)/group-test
 	e2e/test.sh $(ARGS)
 
-lint: $(VENV)/group-test
+lint: lint-rust lint-python
+
+lint-rust: $(VENV)/created
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+
+lint-python: $(VENV)/group-test
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/mypy
@@ -50,8 +67,10 @@ manifests: binaries
 	target/image/paceline-operator crds > charts/paceline/templates/crds.yaml
 	e2e/manifests.sh manifests
 
-binaries: $(VENV)/installed
+static-command: $(VENV)/installed
 	cargo rustc --locked --release -p paceline-cli --bin paceline $(STATIC)
+
+binaries: static-command
 	cargo rustc --locked --profile operator -p paceline-operator $(STATIC)
 	install -D -t target/image target/release/paceline target/operator/paceline-operator
 	rm -rf target/image/python && mkdir target/image/python

@@ -94,7 +94,7 @@ cluster-down:
 
 bench: $(VENV)/installed $(VENV)/group-bench
 	$(VENV)/bin/python bench/compare.py $(ARGS)
-	$(VENV)/bin/python bench/ddp.py
+	$(VENV)/bin/python bench/training.py
 	$(VENV)/bin/python bench/costs.py
 	$(VENV)/bin/python bench/footprint.py
 	$(VENV)/bin/python bench/recovery.py

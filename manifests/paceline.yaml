@@ -161,6 +161,10 @@ spec:
                 maximum: 4096.0
                 minimum: 1.0
                 type: integer
+              providePythonPackage:
+                default: false
+                description: Puts the Python package on the trainer's PYTHONPATH, for an image that lacks it.
+                type: boolean
               ranksPerPod:
                 default: 1
                 description: How many copies of the trainer's command each pod runs.
@@ -168,6 +172,10 @@ spec:
                 maximum: 256.0
                 minimum: 1.0
                 type: integer
+              replaceGloo:
+                default: false
+                description: Sends the "gloo" groups of PyTorch programs to Paceline.
+                type: boolean
               sidecarResources:
                 description: >-
                   The sidecar's requests and limits, in place of those that the operator was
@@ -256,6 +264,10 @@ spec:
               rule: "has(self.timeoutSeconds) ? has(oldSelf.timeoutSeconds) && self.timeoutSeconds == oldSelf.timeoutSeconds : !has(oldSelf.timeoutSeconds)"
             - message: maxSavedBytes cannot change; delete the job and apply it again
               rule: "has(self.maxSavedBytes) ? has(oldSelf.maxSavedBytes) && self.maxSavedBytes == oldSelf.maxSavedBytes : !has(oldSelf.maxSavedBytes)"
+            - message: replaceGloo cannot change; delete the job and apply it again
+              rule: "has(self.replaceGloo) ? has(oldSelf.replaceGloo) && self.replaceGloo == oldSelf.replaceGloo : !has(oldSelf.replaceGloo)"
+            - message: providePythonPackage cannot change; delete the job and apply it again
+              rule: "has(self.providePythonPackage) ? has(oldSelf.providePythonPackage) && self.providePythonPackage == oldSelf.providePythonPackage : !has(oldSelf.providePythonPackage)"
             - message: sidecarResources cannot change; delete the job and apply it again
               rule: "has(self.sidecarResources) ? has(oldSelf.sidecarResources) && self.sidecarResources == oldSelf.sidecarResources : !has(oldSelf.sidecarResources)"
             - message: template cannot change; delete the job and apply it again

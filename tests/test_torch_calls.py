@@ -180,6 +180,43 @@ def test_a_call_returns_before_the_others_have_made_it(rank):
 
 
 @on_ranks
+def test_a_barrier_and_a_teardown_finish_what_nobody_waited_for(rank):
+    for finish in dist.barrier, dist.destroy_process_group:
+        parts, strided, large = (
+            [torch.zeros(2) for _ in RANKS],
+            data(rank, 2, 3).T,
+            data(rank, 10**6),
+        )
+        dist.all_gather(parts, data(rank, 2), async_op=True)
+        dist.all_reduce(strided, async_op=True)
+        dist.all_reduce(large, async_op=True)
+        finish()
+        same(large.clone(), total(10**6))
+        same((parts, strided), ([data(r, 2) for r in RANKS], total(2, 3).T))
+
+
+@on_ranks
+def test_a_callback_may_wait_for_a_later_future(rank):
+    if rank != 0:
+        wait_until((folder() / "chained").exists)
+    first, second = (dist.all_reduce(data(rank, 3), async_op=True).get_future() for _ in range(2))
+    both = first.then(lambda first: first.value()[0] + second.wait()[0])
+    (folder() / "chained").touch()
+    same(both.wait(), 2 * total(3))
+
+
+@on_ranks
+def test_split_sizes_that_do_not_fit_fail_their_work(rank):
+    rows = [SIZE, 0, 0, 0] if rank == 1 else [1] * SIZE
+    work = dist.all_to_all_single(torch.empty(SIZE), data(rank, SIZE), rows, async_op=True)
+    wait_until(work.is_completed)
+    if rank == 1:
+        expect(paceline.MismatchError, [0, 1], work.wait, "sent 1 elements, and rank 1 expected 4")
+    else:
+        assert work.wait()
+
+
+@on_ranks
 def test_subgroups_overlap_and_come_and_go(rank):
     for ranks in [[0, 2], [1, 2, 3], [0, 2], [3], [0, 1, 2, 3]] * 3:
         group = dist.new_group(ranks)

@@ -1,5 +1,6 @@
 """`paceline.elastic.DataParallel`, against the same loop in one process."""
 
+import numpy as np
 import paceline
 import pytest
 import torch
@@ -27,7 +28,7 @@ class Network(nn.Module):
 def parts(seed):
     torch.manual_seed(seed)
     optimizer = torch.optim.AdamW((model := Network()).parameters(), lr=0.01)
-    return model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
+    return model, optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: np.cos(n / 999))
 
 
 def batch(step):
@@ -74,3 +75,5 @@ def test_a_model_and_its_optimizer_outlive_ranks(pods, victims, restarts, size):
 def test_what_cannot_be_kept_is_refused():
     expect(paceline.UsageError, [], lambda: DataParallel([torch.ones(1)]), "Module, not list")
     expect(paceline.UsageError, [], lambda: DataParallel(Network(), 3), "int has no state_dict")
+    loose = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    expect(paceline.UsageError, [], lambda: DataParallel(Network(), loose), "in none of the given")

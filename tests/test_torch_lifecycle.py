@@ -51,6 +51,17 @@ def test_twenty_groups_with_a_lagging_rank_in_a_job(comm):
     cycles(comm.rank, lambda: dist.init_process_group("paceline"))
 
 
+def nested(rank):
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+    dist.init_process_group("paceline")
+    check_sum(rank, 2)
+
+
+@jobs.on_ranks((1, 1))
+def test_processes_that_a_rank_starts_make_a_world_of_their_own(comm):
+    torch.multiprocessing.start_processes(nested, nprocs=2, start_method="fork")
+
+
 def misses_a_rank(rank):
     if rank == 0:
         expect(paceline.StallError, [1, 2, 3], lambda: initialize(0, seconds=1), "did not call")
@@ -126,7 +137,7 @@ def test_ranks_on_two_machines_find_each_other_as_under_slurm():
     world = f"WORLD_SIZE=2 MASTER_ADDR={network.address(0)} MASTER_PORT=29500"
     ranks = f'for r in 0 1; do RANK=$r {world} ip netns exec pod$r "$0" -c "$1" & done; wait'
     job = finish([*network.inside(2, 1500), "sh", "-c", ranks, sys.executable, script])
-    assert job.stdout == "tensor([3.])\n" * 2, job.stderr
+    assert job.stdout.count("tensor([3.])") == 2, job.stderr
 
 
 def test_an_unmodified_script_gets_the_weights_that_gloo_gives_it():

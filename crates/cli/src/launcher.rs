@@ -147,9 +147,11 @@ impl Launcher {
         local: LocalRank,
         restarts: u32,
     ) -> Vec<(&'static str, OsString)> {
+        let rank = assignment.first_rank.0 + local.0;
         let mut texts = vec![
+            ("PACELINE_LAUNCHED_AS", format!("{rank}/{}", assignment.world_size)),
             ("PACELINE_RESTART_COUNT", restarts.to_string()),
-            ("RANK", (assignment.first_rank.0 + local.0).to_string()),
+            ("RANK", rank.to_string()),
             ("WORLD_SIZE", assignment.world_size.to_string()),
             ("LOCAL_RANK", local.to_string()),
             ("LOCAL_WORLD_SIZE", assignment.ranks_per_pod.to_string()),

@@ -19,11 +19,14 @@ NAME = "paceline"
 
 @functools.cache
 def register() -> None:
+    import torch
     import torch.distributed as dist
 
     if not dist.is_available():
         return
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
+    if torch.__version__ < "2.16":
+        _allow_monitored_barrier(dist)
     replaces_gloo = os.environ.get("PACELINE_REPLACE_GLOO", "").strip().lower() in ("1", "true")
     if replaces_gloo:
         _replace_gloo(dist)
@@ -47,9 +50,32 @@ def _adapt(dist: Any, function: str, change: Callable[[dict[str, Any]], None]) -
         change(call.arguments)
         return original(*call.args, **call.kwargs)
 
+    _put_in_place(dist, original, adapted)
+
+
+def _put_in_place(dist: Any, original: Any, adapted: Any) -> None:
+    name = original.__name__
     for module in dist, dist.distributed_c10d, dist.device_mesh:
-        if getattr(module, function, None) is original:
-            setattr(module, function, adapted)
+        if getattr(module, name, None) is original:
+            setattr(module, name, adapted)
+
+
+def _allow_monitored_barrier(dist: Any) -> None:
+    """Older versions refuse it to any backend that is not called "gloo"."""
+    original = dist.monitored_barrier
+
+    @functools.wraps(original)
+    def adapted(group: Any = None, timeout: Any = None, wait_all_ranks: bool = False) -> Any:
+        is_member = group != dist.GroupMember.NON_GROUP_MEMBER
+        if not is_member or _cpu_backend(dist.get_backend(group)) != NAME:
+            return original(group, timeout, wait_all_ranks)
+        options = dist.BarrierOptions()
+        if timeout is not None:
+            options.timeout = timeout
+        (group or dist.group.WORLD).barrier(options).wait()
+        return None
+
+    _put_in_place(dist, original, adapted)
 
 
 def _cpu_backend(choice: str | None) -> str | None:

@@ -29,9 +29,11 @@ class _Common(Calls):
         return NAME
 
     def shutdown(self) -> None:
+        self.backlog.finish()
         self.group.close()
 
-    abort = shutdown
+    def abort(self) -> None:
+        self.group.close()
 
     def _get_sequence_number_for_group(self) -> int:
         return self.made
@@ -44,10 +46,10 @@ class _Common(Calls):
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
         """Every call is monitored, and names all the ranks that are missing."""
-        self.group.comm.barrier(timeout=self._how(opts)["timeout"])
+        self.barrier(opts).wait()
 
 
-class _Backend(_Common, c10d.Backend):  # type: ignore[misc]
+class _Backend(_Common, c10d.Backend):
     supports_coalescing = False
     supports_splitting = True
 
@@ -69,7 +71,7 @@ class _Backend(_Common, c10d.Backend):  # type: ignore[misc]
     def perform_nocolor_split(self, _device: torch.device) -> None:
         """A group is made by its members alone."""
 
-    def eager_connect_single_device(self, _device: torch.device) -> None:
+    def eager_connect_single_device(self, _device: torch.device | None) -> None:
         """A group is connected once it is made."""
 
     def supports_tensor_alloc(self, _device: Any) -> bool:
@@ -84,14 +86,14 @@ class _Backend(_Common, c10d.Backend):  # type: ignore[misc]
 class _ProcessGroup(_Common, dist.ProcessGroup):  # type: ignore[misc]
     """Before 2.14, Python can only stand in for a whole group, under these older names."""
 
-    _allgather_base = Calls.all_gather_single
-    allgather_into_tensor_coalesced = Calls.all_gather_single_coalesced
-    _reduce_scatter_base = Calls.reduce_scatter_single
-    reduce_scatter_tensor_coalesced = Calls.reduce_scatter_single_coalesced
-    alltoall_base = Calls.all_to_all_single
+    _allgather_base: Any = Calls.all_gather_single
+    allgather_into_tensor_coalesced: Any = Calls.all_gather_single_coalesced
+    _reduce_scatter_base: Any = Calls.reduce_scatter_single
+    reduce_scatter_tensor_coalesced: Any = Calls.reduce_scatter_single_coalesced
+    alltoall_base: Any = Calls.all_to_all_single
     supports_coalescing = supports_splitting = False
 
-    def __init__(self, store: dist.Store, group: world.Group) -> None:
+    def __init__(self, store: c10d.Store, group: world.Group) -> None:
         dist.ProcessGroup.__init__(self, group.comm.rank, group.comm.size)
         self.adopt(group)
         self._store, self._name, self._description = store, "", ""
@@ -103,7 +105,7 @@ class _ProcessGroup(_Common, dist.ProcessGroup):  # type: ignore[misc]
     def _get_backend(self, _device: torch.device) -> Any:
         return self
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> c10d.Store:
         return self._store
 
     def getGroupName(self) -> str:
@@ -117,6 +119,3 @@ class _ProcessGroup(_Common, dist.ProcessGroup):  # type: ignore[misc]
 
     def setGroupDesc(self, description: str) -> None:
         self._description = description
-
-    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
-        self.group.comm.barrier(timeout=timeout or self.group.timeout)

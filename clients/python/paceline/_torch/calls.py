@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import weakref
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -15,13 +14,14 @@ from torch import Tensor
 
 from paceline._errors import MismatchError, UsageError
 from paceline._torch.tensors import Parts, Target, fill, flat, only
-from paceline._torch.work import Completer, Finish, Work
+from paceline._torch.work import Backlog, Finish, Work
 from paceline._torch.world import Group
 
 Tensors = Sequence[Tensor]
 
 _OPERATORS = {"PRODUCT": "prod", "AVG": "mean", "PREMUL_SUM": "sum"}
-_SUM = torch.distributed.AllreduceOptions()
+_SUM: Any = torch.distributed.AllreduceOptions()
+_PREMULTIPLIED = type(_SUM.reduceOp.op).PREMUL_SUM
 
 
 @functools.cache
@@ -31,7 +31,7 @@ def _operator_name(kind: Any) -> str:
 
 def _reduction(opts: Any, x: Tensor) -> tuple[Tensor, str]:
     op = getattr(opts, "reduceOp", _SUM.reduceOp)
-    if (kind := op.op) == torch.distributed.ReduceOp.RedOpType.PREMUL_SUM:
+    if (kind := op.op) == _PREMULTIPLIED:
         x = x * op.__getstate__()[1]
     return x, _operator_name(kind)
 
@@ -40,8 +40,7 @@ class Calls:
     group: Group
 
     def adopt(self, group: Group) -> None:
-        self.group, self.made = group, 0
-        self._completer: Completer | None = None
+        self.group, self.made, self.backlog = group, 0, Backlog()
 
     def _how(self, opts: Any) -> dict[str, Any]:
         given = getattr(opts, "timeout", None)
@@ -50,15 +49,9 @@ class Calls:
             "async_op": getattr(opts, "asyncOp", True),
         }
 
-    def _work(self, finish: Finish, *calls: Any) -> Work:
+    def _work(self, finish: Finish, *calls: Any, after: Sequence[Work] = ()) -> Work:
         self.made += 1
-        return Work(calls, finish, self._start_completer)
-
-    def _start_completer(self) -> Completer:
-        if self._completer is None:
-            self._completer = Completer()
-            weakref.finalize(self, self._completer.close)
-        return self._completer
+        return self.backlog.add(Work(calls, finish, self.backlog, after))
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
         if (tensor := only(tensors)).is_sparse:
@@ -108,9 +101,10 @@ class Calls:
         return self._work(lambda _: [out.filled()], call)
 
     def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
-        out, root = Target(only(tensors)), getattr(opts, "rootRank", 0)
-        call = self.group.comm.broadcast(out.flat, root=root, **self._how(opts))
-        return self._work(lambda _: [out.filled()], call)
+        comm, tensor, root = self.group.comm, only(tensors), getattr(opts, "rootRank", 0)
+        out = Target(tensor)
+        call = comm.broadcast(out.flat, root=root, **self._how(opts))
+        return self._work(lambda _: [tensor if comm.rank == root else out.filled()], call)
 
     def _rows(self, out: Target, x: Tensor) -> Tensor:
         """With a row for each rank, inputs of different sizes are a mismatch."""
@@ -210,7 +204,7 @@ class Calls:
         x, op = _reduction(opts, parts.join())
 
         def finish(total: Tensor) -> list[Tensor]:
-            fill(output, total.split(parts.counts)[comm.rank])
+            fill(output, torch.split(total, parts.counts)[comm.rank])
             return [output]
 
         return self._work(finish, comm.allreduce(x, op, out=x, label=uneven, **self._how(opts)))
@@ -226,31 +220,51 @@ class Calls:
         comm, out = self.group.comm, Target(output)
         if not input_rows and tensor.dim() and len(tensor) % comm.size:
             raise UsageError(f"{len(tensor)} rows cannot be split equally among {comm.size} ranks")
-        counts = [rows * math.prod(tensor.shape[1:]) for rows in input_rows] or None
-        call = comm.alltoall(flat(tensor), counts=counts, out=out.flat, **self._how(opts))
-        return self._work(lambda _: [out.filled()], call)
+        sent, expected = (
+            [n * math.prod(x.shape[1:]) for n in rows] or [x.numel() // comm.size] * comm.size
+            for x, rows in ((tensor, input_rows), (output, output_rows))
+        )
+        return self._exchange(
+            flat(tensor), sent, out.flat, expected, lambda _: [out.filled()], opts
+        )
 
     def alltoall(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> Work:
-        comm, how = self.group.comm, self._how(opts)
-        sent, parts = (Parts(each, comm.size, tensors[0]) for each in (tensors, outputs))
+        sent, parts = (Parts(each, self.group.comm.size, tensors[0]) for each in (tensors, outputs))
+        return self._exchange(sent.join(), sent.counts, None, parts.counts, parts.fill, opts)
 
-        def finish(counts: Any, joined: Tensor) -> list[Tensor]:
-            for sender, (count, room) in enumerate(zip(counts, parts.counts, strict=True)):
+    def _exchange(
+        self,
+        x: Tensor,
+        sent: list[int],
+        out: Tensor | None,
+        expected: list[int],
+        finish: Finish,
+        opts: Any,
+    ) -> Work:
+        """Our own call lets senders decide the counts, so a second one has receivers check them."""
+        comm, ranks, how = self.group.comm, self.group.ranks, self._how(opts)
+        if not len(sent) == len(expected) == comm.size:
+            raise UsageError(f"split sizes need an entry for each of {comm.size} ranks")
+
+        def check(counts: Any, joined: Tensor) -> list[Tensor]:
+            for sender, count, room in zip(ranks, counts, expected, strict=True):
                 if count != room:
-                    ranks = [self.group.ranks[sender], self.group.ranks[comm.rank]]
-                    detail = f"rank {ranks[0]} sent {count} elements, and rank {ranks[1]} expected"
-                    raise MismatchError(f"in all_to_all, {detail} {room}", sorted(set(ranks)))
-            return parts.fill(joined)
+                    own = ranks[comm.rank]
+                    detail = f"rank {sender} sent {count} elements, and rank {own} expected {room}"
+                    raise MismatchError(f"in all_to_all, {detail}", sorted({sender, own}))
+            return finish(joined)
 
-        counts = comm.alltoall(np.array(sent.counts), **how)
-        return self._work(finish, counts, comm.alltoall(sent.join(), counts=sent.counts, **how))
+        counts = comm.alltoall(np.array(sent), timeout=how["timeout"], async_op=True)
+        return self._work(check, counts, comm.alltoall(x, counts=sent, out=out, **how))
 
     def barrier(self, opts: Any = None) -> Work:
-        return self._work(lambda _: [], self.group.comm.barrier(**self._how(opts)))
+        """As with Gloo, all earlier collectives have their results once this has."""
+        earlier = list(self.backlog.works.values())
+        return self._work(lambda _: [], self.group.comm.barrier(**self._how(opts)), after=earlier)
 
     def send(self, tensors: Tensors, dst: int, tag: int) -> Work:
         call = self.group.comm.send(flat(only(tensors)), dst, tag=tag, **self._how(None))
-        return Work([call], lambda _: list(tensors), None)
+        return Work([call], lambda _: list(tensors))
 
     def recv(self, tensors: Tensors, src: int | None, tag: int) -> Work:
         out, sender = Target(only(tensors)), []
@@ -260,7 +274,7 @@ class Calls:
             return [out.filled()]
 
         call = self.group.comm.recv(src, tag=tag, out=out.flat, **self._how(None))
-        work = Work([call], finish, None)
+        work = Work([call], finish)
         work.sender = sender
         return work
 

@@ -13,6 +13,10 @@ from paceline._communicator import Communicator
 from paceline._errors import UsageError
 from paceline._state import Arrays, Bytes, as_bytes
 
+# A schedule that calls NumPy leaves its numbers in the optimizer.
+_NUMPY_SCALARS: list[Any] = [np.float64().__reduce__()[0], np.dtype]
+_NUMPY_SCALARS += [type(np.dtype(code)) for code in "?ilfd"]
+
 
 class Replica:
     """It is packed as `torch.save` writes the list of its `state_dict`s."""
@@ -27,12 +31,19 @@ class Replica:
         for other in others:
             if not (hasattr(other, "state_dict") and hasattr(other, "load_state_dict")):
                 raise UsageError(f"{type(other).__name__} has no state_dict and load_state_dict")
-        self._model, self._parts = model, [model, *others]
-        kept = model.state_dict()
-        self._buffers = [name for name, _ in model.named_buffers() if name in kept]
+        self._parts = [model, *others]
+        self._modules = torch.nn.ModuleList(
+            p for p in self._parts if isinstance(p, torch.nn.Module)
+        )
+        known = set(self._modules.parameters())
+        groups = [group for other in others for group in getattr(other, "param_groups", ())]
+        if not all(parameter in known for group in groups for parameter in group["params"]):
+            raise UsageError("the optimizer has a parameter that is in none of the given modules")
+        kept = self._modules.state_dict()
+        self._buffers = {name: x.shape for name, x in self._modules.named_buffers() if name in kept}
 
     def layout(self) -> object:
-        tensors = [(name, x.dtype, x.shape) for name, x in self._model.named_parameters()]
+        tensors = [(name, x.dtype, x.shape) for name, x in self._modules.named_parameters()]
         return tensors, self._buffers, [type(part).__name__ for part in self._parts]
 
     def contents(self) -> Iterator[Bytes]:
@@ -44,12 +55,20 @@ class Replica:
         return [np.frombuffer(file.getbuffer(), np.uint8)]
 
     def unpack(self, packed: Bytes) -> None:
-        states = torch.load(io.BytesIO(packed.data), weights_only=True)
+        with torch.serialization.safe_globals(_NUMPY_SCALARS):
+            states = torch.load(io.BytesIO(packed.data), weights_only=True)
         for part, state in zip(self._parts, states, strict=True):
             part.load_state_dict(state)
 
     def _buffer_arrays(self) -> Arrays:
-        return Arrays([self._model.get_buffer(name) for name in self._buffers])
+        buffers = {name: self._modules.get_buffer(name) for name in self._buffers}
+        for name, x in buffers.items():
+            if x.shape != self._buffers[name]:
+                raise UsageError(
+                    f"the buffer {name.partition('.')[2]} has changed its shape; "
+                    "if it does so once, run a forward pass before DataParallel"
+                )
+        return Arrays(buffers)
 
     def buffers(self) -> Bytes:
         return np.concatenate([np.empty(0, np.uint8), *self._buffer_arrays().pack()])
@@ -58,10 +77,7 @@ class Replica:
         self._buffer_arrays().unpack(packed)
 
     def _trained(self) -> list[torch.Tensor]:
-        """Further modules, such as a loss with parameters, are trained too."""
-        modules = [part for part in self._parts if isinstance(part, torch.nn.Module)]
-        found = {id(p): p for module in modules for p in module.parameters() if p.requires_grad}
-        return list(found.values())
+        return [p for p in self._modules.parameters() if p.requires_grad]
 
     def clear_gradients(self) -> None:
         for parameter in self._trained():

@@ -23,7 +23,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from paceline._errors import Error, StallError
 
@@ -32,15 +32,22 @@ _RANKS_PER_POD = 256
 
 # A rank that is ahead may reach rank 0's old store as it makes the group anew. While that store
 # exists, the next one on its port is the same server.
-_last_store: list[dist.Store] = []
+_last_store: list[Store] = []
 _lifelines: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-# A forked worker must not keep its parent's place after the parent has gone.
-os.register_at_fork(after_in_child=lambda: [lifeline.close() for lifeline in _lifelines])
 
 
-def start(store: dist.Store, rank: int, size: int, timeout: timedelta) -> tuple[str, socket.socket]:
+def _forget_lifelines() -> None:
+    """A forked worker must not keep its parent's place after the parent has gone."""
+    for lifeline in _lifelines:
+        lifeline.close()
+
+
+os.register_at_fork(after_in_child=_forget_lifelines)
+
+
+def start(store: Store, rank: int, size: int, timeout: timedelta) -> tuple[str, socket.socket]:
     """The path of this rank's socket, and a connection whose end is the rank's."""
-    meeting = _Meeting(dist.PrefixStore(f"paceline/{_PROTOCOL}", store), size, timeout)
+    meeting = _Meeting(PrefixStore(f"paceline/{_PROTOCOL}", store), size, timeout)
     _last_store[:] = [store] * (size > 1)
     own = {"word": secrets.token_hex(8), "place": _place(), "address": _own_address(store)}
     own["node"] = socket.gethostname()
@@ -57,7 +64,7 @@ def start(store: dist.Store, rank: int, size: int, timeout: timedelta) -> tuple[
 
 
 class _Meeting:
-    def __init__(self, store: dist.Store, size: int, timeout: timedelta) -> None:
+    def __init__(self, store: Store, size: int, timeout: timedelta) -> None:
         self._store, self._size, self._timeout = store, size, timeout
 
     def _wait(self, is_ready: Callable[[], bool], missing: Callable[[], list[int]]) -> None:
@@ -103,7 +110,7 @@ class _Meeting:
             if word not in ("none", answered[0]):
                 answered[0] = word
                 self._store.set(f"{word}/{rank}", json.dumps(own))
-            return self._store.check([own["word"]])
+            return bool(self._store.check([own["word"]]))
 
         def missing() -> list[int]:
             return (self._absent(answered[0]) if answered[0] else []) or [0]
@@ -143,8 +150,8 @@ def address_towards(host: str) -> str:
         return str(probe.getsockname()[0])
 
 
-def _own_address(store: dist.Store) -> str | None:
-    while isinstance(store, dist.PrefixStore):
+def _own_address(store: Store) -> str | None:
+    while isinstance(store, PrefixStore):
         store = store.underlying_store
     try:
         own = address_towards(getattr(store, "host", None) or socket.gethostname())

@@ -2,73 +2,57 @@
 
 from __future__ import annotations
 
-import atexit
-import queue
 import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from paceline._errors import StallError
-from paceline._handle import EXIT_SECONDS, Handle
+from paceline._handle import Handle
+from paceline._torch.completer import Completer
 
 Finish = Callable[..., list[torch.Tensor]]
 """Takes the result of each of a work's calls, and gives its tensors."""
 
 
-class Completer:
-    """Completes futures in the order in which they were asked for, and runs their callbacks."""
-
-    _all: ClassVar[weakref.WeakSet[Completer]] = weakref.WeakSet()
-    _here: ClassVar[threading.local] = threading.local()
+class Backlog:
+    """A group's collectives whose results have not reached their tensors yet."""
 
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="paceline futures", daemon=True)
-        self._thread.start()
-        self._all.add(self)
+        self.completer = Completer()
+        self.works: dict[int, Work] = {}
+        weakref.finalize(self, self.completer.close)
 
-    @classmethod
-    def is_calling(cls) -> bool:
-        return hasattr(cls._here, "completes")
+    def add(self, work: Work) -> Work:
+        """Nobody may ever wait for the earlier ones, so this collects those that are done."""
+        for earlier in list(self.works.values()):
+            if not earlier.is_completed():
+                break
+        self.works[id(work)] = work
+        return work
 
-    def add(self, job: Callable[[], None]) -> None:
-        self._jobs.put(job)
-
-    def close(self) -> None:
-        self._jobs.put(None)
-
-    def _run(self) -> None:
-        self._here.completes = True
-        while job := self._jobs.get():
-            job()
-            del job
-
-    @classmethod
-    def join_all(cls) -> None:
-        """Python ends a thread that wakes during its exit, which aborts if that is inside torch."""
-        deadline = time.monotonic() + EXIT_SECONDS
-        for completer in list(cls._all):
-            completer.close()
-            completer._thread.join(deadline - time.monotonic())
-
-
-atexit.register(Completer.join_all)
+    def finish(self) -> None:
+        for work in list(self.works.values()):
+            work.collect()
 
 
 class Work(dist.Work):
     def __init__(
-        self, calls: Sequence[Any], finish: Finish, completer: Callable[[], Completer] | None
+        self,
+        calls: Sequence[Any],
+        finish: Finish,
+        backlog: Backlog | None = None,
+        after: Sequence[Work] = (),
     ) -> None:
-        """`calls` are handles, or results. Without `completer`, a future gets a thread."""
+        """`calls` are handles, or results. With no backlog, a future completes by itself."""
         super().__init__()
-        self._calls, self._completer = calls, completer
+        self._calls, self._backlog, self._after = calls, backlog, after
         self._finish: Finish | None = finish
         self._lock = threading.Lock()
         self._tensors: list[torch.Tensor] = []
@@ -77,21 +61,26 @@ class Work(dist.Work):
         self.sender: list[int] = []
 
     def _is_done(self) -> bool:
-        return all(call.done() for call in self._calls if isinstance(call, Handle))
+        handles = (call for call in self._calls if isinstance(call, Handle))
+        return all(call.done() for call in handles) and all(w._is_done() for w in self._after)
 
-    def _collect(self) -> None:
+    def collect(self) -> None:
         with self._lock:
             if self._finish:
+                for earlier in self._after:
+                    earlier.collect()
                 try:
                     results = [c.wait() if isinstance(c, Handle) else c for c in self._calls]
                     self._tensors = self._finish(*results)
                 except Exception as error:  # noqa: BLE001 - `result` raises it.
                     self._error = error
-                self._finish, self._calls = None, ()
+                self._finish, self._calls, self._after = None, (), ()
+                if self._backlog:
+                    self._backlog.works.pop(id(self), None)
 
     def is_completed(self) -> bool:
         if done := self._is_done():
-            self._collect()
+            self.collect()
         return done
 
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -108,7 +97,7 @@ class Work(dist.Work):
         return True
 
     def result(self) -> list[torch.Tensor]:
-        self._collect()
+        self.collect()
         if self._error:
             raise self._error
         return self._tensors
@@ -126,17 +115,17 @@ class Work(dist.Work):
             self._future = ended.then(lambda ended: ended.value()())
 
             def complete() -> None:
-                self._collect()
+                self.collect()
                 outcome = self._tensors, self._error
                 ended.set_result(lambda: _unwrap(*outcome))
 
             if self._finish is None or _waits_in_callbacks():
                 complete()
-            elif self._completer:
-                self._completer().add(complete)
+            elif self._backlog:
+                self._backlog.completer.add(self.collect, complete)
             else:
                 own = Completer()
-                own.add(complete)
+                own.add(self.collect, complete)
                 own.close()
         return self._future
 
@@ -150,8 +139,8 @@ def _unwrap(tensors: list[torch.Tensor], error: Exception | None) -> list[torch.
 def _waits_in_callbacks() -> bool:
     """Whether a future must be complete at once, so that its callbacks run where it was asked for.
 
-    A callback that waits for a later future would wait for its own thread. PowerSGD's callbacks
-    also start collectives, which would race with the next bucket's for their place in the order.
+    One that a callback asks for should not queue behind that callback. PowerSGD's callbacks start
+    collectives, which would race with the next bucket's for their place in the order.
     """
     caller = sys._getframe(1).f_back
     module = caller.f_globals.get("__name__", "") if caller else ""

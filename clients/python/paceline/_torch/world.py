@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store, TCPStore
 
 from paceline._communicator import Communicator, connect, connect_to, form
-from paceline._errors import UsageError
+from paceline._errors import StallError, UsageError
 from paceline._handle import finish_owed
 from paceline._torch import sidecars
 
@@ -35,7 +36,11 @@ class Group:
 
     def __init__(self, world: _World, ranks: Sequence[int], timeout: timedelta) -> None:
         self.ranks, self.timeout = list(ranks), _seconds(timeout)
-        self.comm = _form(world.comm, self.ranks, self.timeout)
+        try:
+            self.comm = _form(world.comm, self.ranks, self.timeout)
+        except StallError as error:
+            who = f"rank{'s' * (len(error.ranks) > 1)} {', '.join(map(str, error.ranks))}"
+            raise StallError(f"{who} did not make the group {self.ranks}", error.ranks) from error
         self._world: _World | None = world
         world.groups += 1
 
@@ -85,8 +90,13 @@ def _job(rank: int, size: int, timeout: timedelta | None) -> Communicator | None
     """The job's world, unless this process belongs to one that a rank has started inside it."""
     if not os.environ.get("PACELINE_SOCKET") or "TORCHELASTIC_RUN_ID" in os.environ:
         return None
-    comm = connect(timeout=_seconds(timeout))
-    if size not in (-1, comm.size) and comm.epoch == 1:
+    comm, variables = connect(timeout=_seconds(timeout)), os.environ
+    place = f"{variables.get('RANK', rank)}/{variables.get('WORLD_SIZE', size)}"
+    # A program that starts processes of its own tells them their places in these variables.
+    if is_changed := place != variables.get("PACELINE_LAUNCHED_AS", place):
+        given = zip((rank, size), place.split("/"), strict=True)
+        rank, size = (int(variable) if number == -1 else number for number, variable in given)
+    if size not in (-1, comm.size) and (comm.epoch == 1 or is_changed):
         return None
     if size not in (-1, comm.size) or rank not in (-1, comm.rank):
         raise UsageError(
@@ -104,15 +114,15 @@ def rendezvous(rank: int, size: int, timeout: timedelta | None) -> dict[str, Any
     with comm:
         if comm.rank == 0:
             host = sidecars.address_towards(os.environ.get("MASTER_ADDR", "127.0.0.1"))
-            store = dist.TCPStore(host, 0, is_master=True, timeout=patience, wait_for_workers=False)
+            store = TCPStore(host, 0, is_master=True, timeout=patience, wait_for_workers=False)
             where = np.array([host, str(store.port)])
         where = comm.broadcast(where, label="init_process_group", timeout=_seconds(timeout))
         if comm.rank != 0:
-            store = dist.TCPStore(str(where[0]), int(where[1]), timeout=patience)
+            store = TCPStore(str(where[0]), int(where[1]), timeout=patience)
     return {"store": store, "rank": comm.rank, "world_size": comm.size, "init_method": None}
 
 
-def default(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Group:
+def default(store: Store, rank: int, size: int, timeout: timedelta) -> Group:
     global _current
     if comm := _job(rank, size, timeout):
         _current = _World(comm, None)
@@ -124,5 +134,8 @@ def default(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Grou
 
 def subgroup(ranks: Sequence[int], timeout: timedelta) -> Group:
     if _current is None or _current.groups == 0:
-        raise UsageError('a "paceline" group needs a default group that uses "paceline" too')
+        raise UsageError(
+            'a "paceline" group, or a "gloo" group that Paceline replaces, '
+            "needs a default group that is one too"
+        )
     return Group(_current, ranks, timeout)

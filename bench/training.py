@@ -6,6 +6,7 @@ The method is that of `compare.py`: both run in the same processes and take turn
 import argparse
 import os
 from collections.abc import Callable
+from typing import Any
 
 # Otherwise it warns that the pods' addresses have no names.
 os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
@@ -31,7 +32,7 @@ def resnet() -> tuple[nn.Module, torch.Tensor]:
 MODELS = {"small": small, "ResNet-18": resnet}
 
 
-def trainer(name: str, group: dist.ProcessGroup) -> tuple[nn.Module, Callable[[], None]]:
+def trainer(name: str, group: Any) -> tuple[nn.Module, Callable[[], None]]:
     torch.manual_seed(dist.get_rank())
     model, inputs = MODELS[name]()
     model = nn.parallel.DistributedDataParallel(model, process_group=group)

@@ -76,6 +76,8 @@ class Parts:
         return torch.empty(sum(self.counts), dtype=self._dtype, device=self._tensors[0].device)
 
     def fill(self, joined: Tensor) -> list[Tensor]:
-        for tensor, part in zip(self._tensors, joined.view(-1).split(self.counts), strict=True):
+        for tensor, part in zip(
+            self._tensors, torch.split(joined.view(-1), self.counts), strict=True
+        ):
             fill(tensor, part)
         return self._tensors

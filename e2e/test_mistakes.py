@@ -168,6 +168,7 @@ def test_a_long_wait_sets_stalled_well_before_the_timeout(ns):
     ns.apply(job("stuck", "dawdle", 1, pods=3, timeoutSeconds=100))
     status = ns.wait("stuck", "Stalled")
     stalled, pod = condition({"status": status}, "Stalled"), status["pods"][1]
+    assert condition({"status": status}, "Ready")["message"] == stalled["message"]
     assert "after the data" in stalled["message"]
     assert f"waiting for rank 1 (pod {pod['name']} on {pod['node']})" in stalled["message"]
     until(lambda: ns.events("stuck", "Stalled") == [stalled["message"]])

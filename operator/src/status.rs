@@ -73,9 +73,10 @@ pub fn status(job: &CollectiveJob, facts: Result<Facts, Absence>, now: Time) -> 
         }
         State::Pending(reason, message) => ("Pending", reason.as_str(), message.as_str()),
         State::Regrouping(reason, message) => ("Regrouping", reason.as_str(), message.as_str()),
-        State::Running(message) => {
-            (if stall.is_some() { "Stalled" } else { "Running" }, "Running", message.as_str())
-        }
+        State::Running(message) => match &stall {
+            Some(stall) => ("Stalled", "Running", stall.as_str()),
+            None => ("Running", "Running", message.as_str()),
+        },
         State::Ending(message) => ("Ending", "Ending", message.as_str()),
         State::Complete => ("Complete", "Succeeded", "all ranks have exited with status 0"),
         State::Failed(reason, message) => ("Failed", *reason, message.as_str()),
@@ -226,12 +227,9 @@ fn readiness(Facts { pods, summary, refusal, .. }: &Facts) -> State {
         starting.find_map(|pod| observe::obstacle(pod)).or_else(refused)
     };
     match (&summary.roster, &summary.hold_up) {
-        (Some(roster), None) => State::Running(format!(
-            "{} ranks in {} pods, in epoch {}",
-            roster.size(),
-            roster.members.len(),
-            roster.epoch
-        )),
+        (Some(roster), None) => {
+            State::Running(format!("{}, in epoch {}", roster.extent(), roster.epoch))
+        }
         (Some(_), Some(hold_up)) => {
             let (reason, message) = obstacle().unwrap_or(("Regrouping".into(), hold_up.clone()));
             State::Regrouping(reason, message)
@@ -306,10 +304,8 @@ mod tests {
         let (job, failed) =
             (job("a"), json!({"conditions": [{"type": "Failed", "status": "True"}]}));
         let child = Job { status: serde_json::from_value(failed).unwrap(), ..child(&job) };
-        let follows = format!(
-            "rank 0 failed first: it exited{}a loss\nPeerLostError",
-            paceline_protocol::launch::FOLLOW_ON
-        );
+        let follows =
+            format!("rank 0 exited{}a loss\nPeerLostError", paceline_protocol::launch::FOLLOW_ON);
         let pods =
             [exited(0, 1, &follows), exited(1, 2, "rank 2 failed first: it exited\nKeyError\n")];
         let status = find(&job, &child, &pods, &Summary::default(), 3);

@@ -49,8 +49,7 @@ pub async fn supervise(job: Arc<Job>, cx: Arc<Context>) -> anyhow::Result<Action
     }
     if let Some(roster) = summary.roster.as_ref().filter(|_| summary.roster != told.roster) {
         cx.metrics.epochs.inc();
-        let note =
-            format!("epoch {epoch} has {} ranks in {} pods", roster.size(), roster.members.len());
+        let note = format!("epoch {epoch} has {}", roster.extent());
         cx.tell(&about, Normal, "EpochStarted", format!("Epoch{epoch}"), &note).await;
     }
     if let Some(stall) = summary.stall.as_ref().filter(|_| told.stall.is_none()) {

@@ -31,6 +31,14 @@ impl Failure {
         })
     }
 
+    /// For one pod's log, which cannot tell whether a rank whose call had failed was the first.
+    pub fn seen_alone(&self) -> String {
+        match &self.last_fault {
+            Some(fault) => format!("rank {} {}{FOLLOW_ON}{fault}", self.rank, self.ending),
+            None => self.to_string(),
+        }
+    }
+
     /// The failure that the others follow from. A rank that was told of another's loss can be
     /// quicker to exit than that rank itself.
     pub fn first(failures: &[Self]) -> Option<&Self> {

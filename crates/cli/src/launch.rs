@@ -94,7 +94,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             (cause, String::new(), failure.exit_code())
         }
         (_, None, Some(failure)) => {
-            (failure.to_string(), failure.errors.text(), failure.exit_code())
+            (failure.seen_alone(), failure.errors.text(), failure.exit_code())
         }
         (Some(Closing::Failed(cause)), None, None) => (cause, String::new(), ExitCode::FAILURE),
         (Some(Closing::Drained), None, None) => {

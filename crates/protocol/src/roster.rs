@@ -63,6 +63,12 @@ impl Roster {
         self.members.len() as u32 * self.ranks_per_pod
     }
 
+    /// Such as "2 ranks in 1 pod".
+    pub fn extent(&self) -> String {
+        let count = |n: usize, noun| format!("{n} {noun}{}", if n == 1 { "" } else { "s" });
+        format!("{} in {}", count(self.size() as usize, "rank"), count(self.members.len(), "pod"))
+    }
+
     pub fn position(&self, pod: PodIndex) -> Option<usize> {
         self.members.binary_search_by_key(&pod, |member| member.index).ok()
     }

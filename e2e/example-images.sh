@@ -26,9 +26,10 @@ PACKAGES=/usr/local/lib/python3.13/dist-packages
 add_libraries() {
   "$ROOT/.venv/bin/pip" install --quiet --root-user-action=ignore --no-compile --only-binary=:all: \
     --python-version 3.13 --platform "manylinux_2_28_$(uname -m)" --target "$1$PACKAGES" scikit-learn
-  # This leaves the compiled form of what the examples import, which halves their start.
+  # This leaves the compiled form of what the examples import, without which a start takes seconds.
+  # -E keeps PYTHONDONTWRITEBYTECODE out of it.
   head -c 4096 /dev/urandom >"$1/dev/urandom"
-  chroot "$1" python3 -c 'import sklearn.datasets, sklearn.model_selection'
+  chroot "$1" python3 -E -c 'import sklearn.datasets, sklearn.model_selection'
   rm "$1/dev/urandom"
 }
 
@@ -46,6 +47,7 @@ docker build --quiet --tag "paceline-examples:$VERSION" --file - "$work/context"
 FROM paceline-python:3.13
 COPY python $PACKAGES
 COPY examples /examples
+RUN python3 -c 'import paceline'
 WORKDIR /examples
 USER 1000
 END

@@ -194,7 +194,7 @@ def from_operators(path):
 def leader():
     def leaders():
         metrics = from_operators("/metrics")
-        return [name for name, text in metrics.items() if "paceline_operator_leader 1" in text]
+        return [name for name, text in metrics.items() if "\npaceline_operator_leader 1\n" in text]
 
     [name] = until(leaders)
     return name

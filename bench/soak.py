@@ -91,7 +91,7 @@ class Job:
 
     def require(self, holds: bool, problem: str) -> None:
         if not holds:
-            sys.exit("\n".join([*self.log[-60:], f"FAILED: {problem}"]))
+            sys.exit("\n".join([*self.log, f"FAILED: {problem}"]))
 
     def watch(self, until: Callable[[], bool]) -> None:
         while not until():

@@ -97,16 +97,18 @@ def others_regroup(comm, what):
         comm.save("pid", os.getpid())
         gather_outside(comm)
         if comm.rank == 1:
+            if what == "trainer, beside a frozen sidecar":
+                os.kill(faults.sidecar_pid(), signal.SIGSTOP)
             os.kill(faults.sidecar_pid() if what == "sidecar" else os.getpid(), signal.SIGKILL)
             wait_until(marker("never").exists)
         expect(paceline.PeerLostError, [1], comm.barrier)
         comm = comm.regroup()
     saved = comm.load("pid")
-    assert (saved is None) == (what == "sidecar" and comm.rank == 1)
+    assert (saved is None) == (what != "trainer" and comm.rank == 1)
     assert comm.allgather(bool(saved == os.getpid())).tolist() == [True, False, True]
 
 
-@pytest.mark.parametrize("what", ["trainer", "sidecar"])
+@pytest.mark.parametrize("what", ["trainer", "sidecar", "trainer, beside a frozen sidecar"])
 def test_the_others_may_regroup_and_keep_their_processes(what):
     flags = ["--max-restarts", "1", "--grace", "0"]
     check(run(others_regroup, 3, flags=flags, arguments=(what,)), range(3))

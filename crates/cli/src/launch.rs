@@ -83,7 +83,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     drop(children);
     sweeper.sweep().await;
 
-    let (message, errors, code) = match (result?, stopped, Failure::first(&failures)) {
+    let (message, errors, code) = match (result?.closing, stopped, Failure::first(&failures)) {
         (Some(Closing::Finished), ..) | (None, None, None) => return Ok(ExitCode::SUCCESS),
         // Status 0 would tell Kubernetes that this pod's part of the job is done.
         (_, Some(signal), _) => {

@@ -95,18 +95,26 @@ pub async fn greet(
 
 const NOT_STARTED: &str = "its sidecar stopped before the job started";
 
+#[derive(Default)]
+pub struct Conclusion {
+    /// The job's last word to this pod.
+    pub closing: Option<Closing>,
+    /// A rank has failed, and the sidecar was not there to start it again or to say that it may not.
+    pub lacked_sidecar: bool,
+}
+
 impl Launcher {
-    /// Returns when all ranks have ended and none is to start again, with the job's last word to
-    /// this pod if there was one. `failed` is told of ranks that fail and do not start again.
+    /// Returns when all ranks have ended and none is to start again. `failed` is told of ranks that
+    /// fail and do not start again.
     pub async fn run(
         &self,
         children: &Children,
         orders: &mut mpsc::UnboundedReceiver<Order>,
         mut failed: impl FnMut(Failure),
-    ) -> anyhow::Result<Option<Closing>> {
+    ) -> anyhow::Result<Conclusion> {
         let sidecar = tokio::select! {
             sidecar = greet(&self.sockets, false, SIDECAR_START) => sidecar?,
-            _ = orders.recv() => return Ok(None),
+            _ = orders.recv() => return Ok(Conclusion::default()),
         };
         let (mut sidecar, mut ranks) = (Some(sidecar), Ranks::new(self, children, &mut failed));
         while !ranks.are_done() {
@@ -138,7 +146,7 @@ impl Launcher {
             }
         }
         ensure!(sidecar.is_some() || ranks.assignment.is_some(), NOT_STARTED);
-        Ok(ranks.closing)
+        Ok(ranks.conclusion)
     }
 
     fn variables(
@@ -198,7 +206,7 @@ struct Ranks<'a> {
     ending: bool,
     draining: bool,
     held: Option<(Signal, Instant)>,
-    closing: Option<Closing>,
+    conclusion: Conclusion,
 }
 
 impl<'a> Ranks<'a> {
@@ -208,7 +216,7 @@ impl<'a> Ranks<'a> {
         failed: &'a mut dyn FnMut(Failure),
     ) -> Self {
         let (assignment, running, endings, unwitnessed, due) = Default::default();
-        let (ending, draining, held, closing) = Default::default();
+        let (ending, draining, held, conclusion) = Default::default();
         Self {
             launcher,
             children,
@@ -221,7 +229,7 @@ impl<'a> Ranks<'a> {
             ending,
             draining,
             held,
-            closing,
+            conclusion,
         }
     }
 
@@ -258,7 +266,7 @@ impl<'a> Ranks<'a> {
             }
             Direction::Release => self.release(),
             Direction::Close(closing) => {
-                self.closing = Some(closing);
+                self.conclusion.closing = Some(closing);
                 self.wind_down();
             }
         }
@@ -338,11 +346,17 @@ impl<'a> Ranks<'a> {
     }
 
     fn lose_sidecar(&mut self) {
+        self.conclusion.lacked_sidecar |= !self.due.is_empty();
         self.release();
         self.wind_down();
         for (local, (failure, _)) in std::mem::take(&mut self.unwitnessed) {
-            self.settle(local, failure, false);
+            self.settle_alone(local, failure);
         }
+    }
+
+    fn settle_alone(&mut self, local: LocalRank, failure: Failure) {
+        self.conclusion.lacked_sidecar |= !failure.ending.is_clean();
+        self.settle(local, failure, false);
     }
 
     fn release(&mut self) {
@@ -377,6 +391,6 @@ impl<'a> Ranks<'a> {
             (process.deadline, process.terminated) = (Some(now + KILL_DELAY), true);
         }
         let overdue: Vec<_> = self.unwitnessed.extract_if(.., |_, (_, at)| *at <= now).collect();
-        overdue.into_iter().for_each(|(local, (failure, _))| self.settle(local, failure, false));
+        overdue.into_iter().for_each(|(local, (failure, _))| self.settle_alone(local, failure));
     }
 }

@@ -11,7 +11,7 @@ use tokio::sync::mpsc;
 use crate::{
     children::{Children, Group},
     failure::Failure,
-    launcher::{Launcher, Order},
+    launcher::{Conclusion, Launcher, Order},
 };
 
 pub enum Report {
@@ -82,7 +82,10 @@ impl Pod {
                     () = self.given_up(&site.job, &mut given_up) => ("it has stopped answering".into(), true),
                     result = &mut ranks => match result {
                         Err(error) => (format!("{error:#}"), false),
-                        Ok(Some(Closing::Failed(_))) => {
+                        Ok(Conclusion { closing: None, lacked_sidecar: true }) if !site.stopping.get() => {
+                            ("it has stopped answering".into(), false)
+                        }
+                        Ok(Conclusion { closing: Some(Closing::Failed(_)), .. }) => {
                             self.report(site, Report::Abandoned);
                             return Some(sidecar);
                         }

@@ -7,7 +7,7 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 IMAGE ?= paceline:$(VERSION)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 # Cargo would take --jobs for its own limit.
-unexport MAKEFLAGS
+unexport MAKEFLAGS MFLAGS
 
 SOURCES := Cargo.toml Cargo.lock pyproject.toml setup.cfg \
 	$(shell find crates sidecar clients -type f \( -name '*.rs' -o -name '*.py' -o -name '*.pyi' -o -name Cargo.toml \) -not -path '*/tests/*')

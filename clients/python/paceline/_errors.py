@@ -3,6 +3,10 @@
 from collections.abc import Iterable
 
 
+def name_ranks(ranks: list[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+
+
 class Error(RuntimeError):
     """A call failed. `ranks` lists the ranks at fault, as the call's epoch numbers its world."""
 

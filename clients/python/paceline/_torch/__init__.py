@@ -94,21 +94,14 @@ def _replace_gloo(dist: Any) -> None:
         if os.environ.get("RANK", "0") == "0":
             print('paceline: this program\'s "gloo" groups run on Paceline', file=sys.stderr)
 
-    def create(request: Any, options: Any) -> Any:
-        announce()
-        return _create(request, options)
-
     def rename(arguments: dict[str, Any]) -> None:
         if _cpu_backend(choice := arguments["backend"]) == "gloo":
             announce()
             renamed = NAME if choice == "undefined" else choice.replace("gloo", NAME)
             arguments["backend"] = dist.Backend(renamed)
 
-    if "GLOO" in dist.Backend._plugins:
-        dist.Backend.register_backend("gloo", create, extended_api=True, devices=["cpu"])
-    else:
-        # Here torch makes Gloo's groups by name, whatever is registered.
-        _adapt(dist, "_new_process_group_helper", rename)
+    # torch makes Gloo's groups by name, whatever was registered while it was imported.
+    _adapt(dist, "_new_process_group_helper", rename)
 
 
 def _take_world_from_sidecar(dist: Any, names: tuple[str, ...]) -> None:

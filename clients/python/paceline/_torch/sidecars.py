@@ -25,7 +25,7 @@ from typing import Any
 
 from torch._C._distributed_c10d import PrefixStore, Store
 
-from paceline._errors import Error, StallError
+from paceline._errors import Error, StallError, name_ranks
 
 _PROTOCOL = 1
 _RANKS_PER_POD = 256
@@ -72,7 +72,7 @@ class _Meeting:
         while not is_ready():
             if time.monotonic() > deadline:
                 ranks = missing()
-                who = f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+                who = name_ranks(ranks)
                 raise StallError(f"{who} did not call init_process_group in {self._timeout}", ranks)
             time.sleep(pause := min(pause * 1.3, 0.25))
 

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store, TCPStore
 
 from paceline._communicator import Communicator, connect, connect_to, form
-from paceline._errors import StallError, UsageError
+from paceline._errors import StallError, UsageError, name_ranks
 from paceline._handle import finish_owed
 from paceline._torch import sidecars
 
@@ -39,7 +39,7 @@ class Group:
         try:
             self.comm = _form(world.comm, self.ranks, self.timeout)
         except StallError as error:
-            who = f"rank{'s' * (len(error.ranks) > 1)} {', '.join(map(str, error.ranks))}"
+            who = name_ranks(error.ranks)
             raise StallError(f"{who} did not make the group {self.ranks}", error.ranks) from error
         self._world: _World | None = world
         world.groups += 1

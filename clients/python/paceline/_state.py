@@ -41,6 +41,8 @@ class Arrays:
 
     def __init__(self, state: Iterable[Any] | Mapping[Any, Any]) -> None:
         self._state = state if isinstance(state, Mapping) else _arguments.arrays("state", state)
+
+    def check_writable(self) -> None:
         self._targets()
 
     def _items(self) -> list[tuple[str, Any]]:

@@ -71,7 +71,9 @@ class Training:
         attempts: int = 20,
         check: bool = True,
     ) -> None:
-        self._begin(Arrays(state), comm, save_every, attempts, check)
+        arrays = Arrays(state)
+        arrays.check_writable()
+        self._begin(arrays, comm, save_every, attempts, check)
 
     def _begin(
         self,
@@ -183,7 +185,8 @@ class Training:
             if group := comm.split(0 if takes_part else None, key=comm.rank != root):
                 with group:
                     # Into a copy: a rank that lost its own state halfway could not pass it on.
-                    packed = group.broadcast(self._pack() if comm.rank == root else None)
+                    own = self._pack() if comm.rank == root else None
+                    packed = group.broadcast(own, label="state")
                 if comm.rank != root:
                     self._unpack(packed)
         self._has_state, self._is_level, self._levelled_at = True, True, self.step

@@ -10,7 +10,7 @@ if docker image inspect "$IMAGE" &>/dev/null; then
 elif [[ $IMAGES == registry ]]; then
   docker build --quiet --tag "$IMAGE" - <<END
 FROM python:3.13-slim
-RUN pip install --no-cache-dir --index-url https://download.pytorch.org/whl/cpu torch numpy
+RUN pip install --no-cache-dir torch numpy
 END
 else
   log "building $IMAGE"

@@ -1,104 +1,103 @@
-"""Paceline against Gloo: an in-place float32 sum from Python, between network namespaces.
-
-Both run in the same processes and take turns, since a machine's speed drifts from minute to
-minute. Gloo is measured with its threads in SCHED_BATCH and without, and its better time counts:
-where cores are short, its threads otherwise spin on each other.
-"""
+"""One job in which Paceline, Gloo and Open MPI take turns at float32 collectives from Python."""
 
 import argparse
+import contextlib
+import json
 import os
-import statistics
-import time
-from collections.abc import Callable
-from typing import Any
+import shutil
+import warnings
+from pathlib import Path
 
+import collectives
+import faults
+import mpi_twins
 import network
-import numpy as np
 import paceline
-from numpy.typing import NDArray
+import turns
 
-SIZES = {"8 B": 8, "4 KiB": 4 << 10, "256 KiB": 256 << 10, "4 MiB": 4 << 20, "64 MiB": 64 << 20}
-TURN_SECONDS = 0.2
-
-
-def schedule_threads(policy: int) -> None:
-    for thread in os.listdir("/proc/self/task"):
-        os.sched_setscheduler(int(thread), policy, os.sched_param(0))
+OURS, COMPRESSED, GLOO, MPI = "Paceline", "with compress", "Gloo", "Open MPI"
+_UNITS = {"M": 20, "K": 10, "": 0}
 
 
-def turn(comm: paceline.Communicator, call: Callable[[], Any], calls: int) -> float:
-    """Seconds for one call, on the slowest rank."""
-    call()
-    start = time.perf_counter()
-    for _ in range(calls):
-        call()
-    return float(comm.allreduce((time.perf_counter() - start) / calls, "max"))
+def parse_size(text: str) -> int:
+    digits = text.rstrip("MK")
+    return int(digits) << _UNITS[text[len(digits) :]]
 
 
-def check(comm: paceline.Communicator, call: Callable[[], Any], x: NDArray[np.float32]) -> None:
-    pattern = np.arange(len(x), dtype=np.int32) % 251
-    x[:] = pattern + comm.rank
-    call()
-    np.testing.assert_array_equal(x, pattern * comm.size + sum(range(comm.size)))
-    x[:] = 0
+def name_size(size: int) -> str:
+    unit = next(unit for unit, shift in _UNITS.items() if size >> shift)
+    return f"{size >> _UNITS[unit]} {unit}{'i' * bool(unit)}B"
 
 
-def race(
-    comm: paceline.Communicator, ours: Callable[[], Any], gloo: Callable[[], Any], rounds: int
-) -> tuple[float, float]:
-    """The median time of Paceline, and of Gloo at its best."""
-    contestants = [(ours, os.SCHED_OTHER), (gloo, os.SCHED_BATCH), (gloo, os.SCHED_OTHER)]
-    times: list[list[float]] = [[] for _ in contestants]
-    for _ in range(1 + rounds):
-        for (call, policy), seconds in zip(contestants, times, strict=True):
-            schedule_threads(policy)
-            calls = int(TURN_SECONDS / seconds[-1]) if seconds else 0
-            seconds.append(turn(comm, call, max(3, calls)))
-    our_time, *gloo_times = (statistics.median(seconds[1:]) for seconds in times)
-    return our_time, min(gloo_times)
+def rank_main(args: argparse.Namespace, stack: contextlib.ExitStack) -> None:
+    comm = stack.enter_context(paceline.connect())
+    if comm.local_rank == 0:
+        pod = comm.rank // args.ranks_per_pod
+        if args.delay_ms:
+            faults.impair(pod, delay_seconds=args.delay_ms / 1000, loss=args.loss)
+        elif args.loss:
+            faults.lose_packets(args.loss)
+        if args.gbit:
+            faults.limit_rate(args.gbit * 1e9)
+    if "gloo" in args.peers:
+        # Otherwise it warns that the pods' addresses have no names.
+        os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
+        os.environ["GLOO_SOCKET_IFNAME"] = network.INTERFACE
+        warnings.simplefilter("ignore", FutureWarning)
+        import torch
 
+        torch.distributed.init_process_group("gloo")
+        stack.callback(torch.distributed.destroy_process_group)
+    twin = stack.enter_context(mpi_twins.twin(comm, args.pods)) if "mpi" in args.peers else None
 
-def measure(comm: paceline.Communicator, size: int, rounds: int) -> tuple[float, float]:
-    import torch
-
-    x = np.zeros(size // 4, np.float32)
-    tensor = torch.from_numpy(x)
-    ours, gloo = lambda: comm.allreduce(x, out=x), lambda: torch.distributed.all_reduce(tensor)
-    check(comm, ours, x)
-    check(comm, gloo, x)
-    return race(comm, ours, gloo, rounds)
-
-
-def rank_main(args: argparse.Namespace) -> None:
-    # Otherwise it warns that the pods' addresses have no names.
-    os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
-    import torch
-
-    os.environ["GLOO_SOCKET_IFNAME"] = network.INTERFACE
-    torch.distributed.init_process_group("gloo")
-    with paceline.connect() as comm:
-        lines = print if comm.rank == 0 else lambda _: None
-        lines(
-            f"{args.pods} pods of {args.ranks_per_pod}, MTU {args.mtu}, torch {torch.__version__}"
-        )
-        lines(f"{'size':>8} {'Paceline (us)':>14} {'Gloo (us)':>12} {'speed over Gloo':>16}")
-        for name, size in SIZES.items():
-            ours, gloo = measure(comm, size, args.rounds)
-            lines(f"{name:>8} {ours * 1e6:14.1f} {gloo * 1e6:12.1f} {gloo / ours:15.2f}x")
-    torch.distributed.destroy_process_group()
+    rows = []
+    for name in args.collectives:
+        for size in args.sizes:
+            collective = collectives.Collective(name, size, comm.rank, comm.size)
+            contestants = {OURS: [turns.timed(collective.with_paceline(comm))]}
+            if args.compress:
+                compressed = collective.with_paceline(comm, compress="bfloat16")
+                contestants[COMPRESSED] = [turns.timed(compressed)]
+            if "gloo" in args.peers:
+                contestants[GLOO] = turns.gloo_turns(collective.with_gloo())
+            if twin:
+                contestants[MPI] = [twin.timed(name, size)]
+            seconds = turns.race(comm, contestants, args.rounds)
+            rows.append({"collective": name, "bytes": size, "seconds": seconds})
+            if comm.rank == 0:
+                cells = [f"{OURS} {seconds[OURS] * 1e6:9.1f} us"] + [
+                    f"{other} {time * 1e6:9.1f} us ({time / seconds[OURS]:.2f}x)"
+                    for other, time in list(seconds.items())[1:]
+                ]
+                print(f"{name:>14} {name_size(size):>8}", *cells, sep="   ", flush=True)
+    if args.json and comm.rank == 0:
+        args.json.write_text(json.dumps(rows))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Compare Paceline's allreduce with Gloo's.")
-    parser.add_argument("--pods", type=int, default=2)
-    parser.add_argument("--ranks-per-pod", type=int, default=1)
-    parser.add_argument("--mtu", type=int, default=1500)
+    parser = argparse.ArgumentParser(description=__doc__)
+    network.add_job_arguments(parser)
+    names, sizes = collectives.NAMES, [parse_size(s) for s in ("8", "4K", "256K", "4M", "64M")]
+    parser.add_argument("--collectives", nargs="+", choices=names, default=names[:1])
+    parser.add_argument("--sizes", nargs="+", type=parse_size, default=sizes, metavar="8|4K|64M")
+    parser.add_argument("--peers", nargs="*", choices=["gloo", "mpi"], default=["gloo", "mpi"])
+    parser.add_argument("--compress", action="store_true", help="also with bfloat16 on the wire")
+    parser.add_argument("--gbit", type=float, help="limit each pod's link, in Gbit/s")
+    parser.add_argument("--delay-ms", type=float, help="delay each packet, one way")
+    parser.add_argument("--loss", type=float, default=0, help="drop this share of the packets")
     parser.add_argument("--rounds", type=int, default=7, help="turns that each side gets")
+    parser.add_argument("--json", type=Path, help="write the results to this file")
     args = parser.parse_args()
-    if "PACELINE_SOCKET" in os.environ:
-        rank_main(args)
+    is_rank = "PACELINE_SOCKET" in os.environ
+    if "mpi" in args.peers and not shutil.which("mpirun"):
+        args.peers.remove("mpi")
+        if not is_rank:
+            print("Open MPI: skipped, since mpirun is not installed")
+    if is_rank:
+        with contextlib.ExitStack() as stack:
+            rank_main(args, stack)
     else:
-        network.rerun_as_job(args.pods, args.ranks_per_pod, args.mtu)
+        network.rerun_as_job(args.pods, args.ranks_per_pod, args.mtu, args.run_flags)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import fcntl
 import functools
+import json
 import os
 import queue
 import random
@@ -10,6 +11,7 @@ import struct
 import subprocess
 import threading
 import time
+from pathlib import Path
 
 import network
 
@@ -35,6 +37,29 @@ def cut_off() -> None:
 def mute_towards(pod: int) -> str:
     """The `ip` command after which packets to that pod vanish, with no error for the sender."""
     return f"neighbour replace {network.address(pod)} dev {network.INTERFACE} lladdr 02:0:0:0:0:1"
+
+
+def limit_rate(bits_per_second: float) -> None:
+    """Slows the switch port that leads to this pod. It queues 5 ms of packets, and drops more."""
+    port = Path(f"/sys/class/net/{network.INTERFACE}/iflink").read_text().strip()
+    # The ports are in the namespace of `paceline run`, which is this process's parent.
+    outside = ["nsenter", f"--net=/proc/{os.getppid()}/ns/net"]
+    links = json.loads(subprocess.check_output([*outside, "ip", "-json", "link"]))
+    name = next(link["ifname"] for link in links if link["ifindex"] == int(port))
+    shape = f"qdisc add dev {name} root tbf rate {bits_per_second:.0f} burst 128k latency 5ms"
+    subprocess.run([*outside, "tc", *shape.split()], check=True)
+
+
+def lose_packets(share: float) -> None:
+    """Drops packets from other pods at random. Every pod must call this.
+
+    A batch would cross veth as one packet and be dropped whole, so senders cut theirs up first.
+    """
+    offloads = ["tso", "off", "tx-udp-segmentation", "off"]
+    subprocess.run(["ethtool", "-K", network.INTERFACE, *offloads], check=True, capture_output=True)
+    rule = f"ip saddr {network.PODS} numgen random mod 10000 < {round(share * 10000)} drop"
+    chain = f"chain input {{ type filter hook input priority 0; {rule}; }}"
+    subprocess.run(["nft", f"table ip loss {{ {chain}; }}"], check=True)
 
 
 def impair(pod: int, *, delay_seconds: float = 0, loss: float = 0) -> None:
@@ -64,4 +89,4 @@ def impair(pod: int, *, delay_seconds: float = 0, loss: float = 0) -> None:
     for work in take, deliver:
         threading.Thread(target=work, daemon=True).start()
     ip("link set detour up txqueuelen 10000")
-    ip(f"route add {network.PODS} dev detour src {network.address(pod)}")
+    ip(f"route add {network.PODS} dev detour src {network.address(pod)} congctl cubic")

@@ -1,14 +1,16 @@
-"""What a sidecar takes when idle, and what a 2 GiB in-place allreduce adds to a pod."""
+"""What a sidecar takes when idle, and how time and memory grow with an in-place allreduce."""
 
 import os
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import faults
 import numpy as np
 import paceline
+import turns
 
 IDLE_SECONDS = 10
 ARRAY_BYTES = 2 << 30
@@ -43,10 +45,17 @@ def rank_main() -> None:
         report(f"idle sidecar {when}: memory", mebibytes(pod[1], "VmRSS"), "MiB")
 
     idle("before")
+    for size in 64, 640:
+        comm.allreduce(x[: size << 18], "max", out=x[: size << 18])
+        report(f"the sidecar's peak after {size} MiB", mebibytes(pod[1], "VmHWM"), "MiB")
     comm.allreduce(x, out=x)
-    peak = sum(mebibytes(process, "VmHWM") for process in pod)
     assert x.min() == x.max() == comm.size
+    peak = sum(mebibytes(process, "VmHWM") for process in pod)
     report("a 2 GiB allreduce adds, at its peak", peak - before, "MiB")
+    parts = {f"{size} MiB": x[: size << 18] for size in (64, 640)}
+    calls = {n: [turns.timed(partial(comm.allreduce, p, "max", out=p))] for n, p in parts.items()}
+    small, large = turns.race(comm, calls, rounds=3).values()
+    report("640 MiB over 64 MiB: time", large / small, "times")
     idle("after")
 
 

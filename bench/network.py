@@ -5,10 +5,13 @@ own. Nothing there has a route out, and all of it vanishes with the command. Lin
 without root unless user namespaces are turned off.
 """
 
+import argparse
 import os
+import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 
 BRIDGE_ADDRESS = "10.77.0.254"
 PODS = "10.77.0.0/25"
@@ -40,11 +43,19 @@ def inside(pods: int, mtu: int) -> list[str]:
     return [*_UNSHARE, sys.executable, __file__, str(pods), str(mtu)]
 
 
-def rerun_as_job(pods: int, ranks_per_pod: int, mtu: int) -> None:
+def add_job_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--pods", type=int, default=2)
+    parser.add_argument("--ranks-per-pod", type=int, default=1)
+    parser.add_argument("--mtu", type=int, default=1500)
+    usage = "for `paceline run`, as in --run-flags='--transport tcp'"
+    parser.add_argument("--run-flags", type=shlex.split, default=[], help=usage)
+
+
+def rerun_as_job(pods: int, ranks_per_pod: int, mtu: int, flags: Sequence[str] = ()) -> None:
     """Runs this program again as every rank of a job in a new network. Exits if that fails."""
     require()
     shape = ["-n", str(pods), "--ranks-per-pod", str(ranks_per_pod)]
-    job = ["paceline", "run", *shape, *RUN_FLAGS, "--", sys.executable, *sys.argv]
+    job = ["paceline", "run", *shape, *flags, *RUN_FLAGS, "--", sys.executable, *sys.argv]
     if status := subprocess.call([*inside(pods, mtu), *job]):
         sys.exit(status)
 

@@ -11,11 +11,11 @@ from typing import Any
 # Otherwise it warns that the pods' addresses have no names.
 os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
 
-import compare
 import network
 import paceline
 import torch
 import torch.distributed as dist
+import turns
 from torch import nn
 
 
@@ -57,7 +57,8 @@ def rank_main(args: argparse.Namespace) -> None:
     for name in args.models:
         (model, ours), (reference, theirs) = (trainer(name, group) for group in groups)
         torch.testing.assert_close(model.state_dict(), reference.state_dict())
-        our_time, gloo_time = compare.race(comm, ours, theirs, args.rounds)
+        contestants = {"ours": [turns.timed(ours)], "gloo": turns.gloo_turns(theirs)}
+        our_time, gloo_time = turns.race(comm, contestants, args.rounds).values()
         count = sum(parameter.numel() for parameter in model.parameters())
         rates = f"{1 / our_time:9.2f} {1 / gloo_time:9.2f}"
         lines(f"{name:>10} {count:11,} {rates} {gloo_time / our_time:15.2f}x")
@@ -66,15 +67,14 @@ def rank_main(args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Compare DDP on Paceline with DDP on Gloo.")
-    parser.add_argument("--pods", type=int, default=2)
-    parser.add_argument("--mtu", type=int, default=1500)
+    network.add_job_arguments(parser)
     parser.add_argument("--rounds", type=int, default=7, help="turns that each side gets")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     args = parser.parse_args()
     if "PACELINE_SOCKET" in os.environ:
         rank_main(args)
     else:
-        network.rerun_as_job(args.pods, 1, args.mtu)
+        network.rerun_as_job(args.pods, args.ranks_per_pod, args.mtu, args.run_flags)
 
 
 if __name__ == "__main__":

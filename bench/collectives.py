@@ -1,0 +1,76 @@
+"""The collectives that are compared: their arrays, their right results, and each library's call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import paceline
+from numpy.typing import NDArray
+
+NAMES = ["allreduce", "allgather", "reduce_scatter", "broadcast", "alltoall"]
+Call = Callable[[], Any]
+
+
+class Collective:
+    """`size` is that of the larger of input and result, which for two of them are one array."""
+
+    def __init__(self, name: str, size: int, rank: int, ranks: int) -> None:
+        self.name, self.rank, self.ranks = name, rank, ranks
+        self.block = max(1, size // 4 // ranks)
+        whole = self.block * ranks
+        self.x = np.zeros(self.block if name == "allgather" else whole, np.float32)
+        self.out = np.zeros(self.block if name == "reduce_scatter" else whole, np.float32)
+        if name in ("allreduce", "broadcast"):
+            self.out = self.x
+
+    def _input(self, rank: int) -> NDArray[np.float32]:
+        """Small integers, whose sums are exact, with a period that divides no tile."""
+        return np.tile(np.arange(31, dtype=np.float32) + rank, len(self.x) // 31 + 1)[: len(self.x)]
+
+    def check(self, call: Call) -> Call:
+        self.x[:] = self._input(self.rank)
+        call()
+        inputs = (self._input(rank) for rank in range(self.ranks))
+        own = slice(self.rank * self.block, (self.rank + 1) * self.block)
+        expected = {
+            "allreduce": lambda: sum(inputs),
+            "allgather": lambda: np.concatenate(list(inputs)),
+            "reduce_scatter": lambda: sum(x[own] for x in inputs),
+            "broadcast": lambda: next(inputs),
+            "alltoall": lambda: np.concatenate([x[own] for x in inputs]),
+        }[self.name]()
+        if not np.array_equal(self.out, expected):
+            raise AssertionError(f"{self.name} gave wrong values")
+        self.x[:] = 0
+        return call
+
+    def with_paceline(self, comm: paceline.Communicator, **options: Any) -> Call:
+        call, x, out = getattr(comm, self.name), self.x, self.out
+        return self.check(lambda: call(x, out=out, **options))
+
+    def with_gloo(self) -> Call:
+        import torch
+        import torch.distributed as dist
+
+        x, out = torch.from_numpy(self.x), torch.from_numpy(self.out)
+        calls: dict[str, Call] = {
+            "allreduce": lambda: dist.all_reduce(x),
+            "allgather": lambda: dist.all_gather_into_tensor(out, x),
+            "reduce_scatter": lambda: dist.reduce_scatter_tensor(out, x),
+            "broadcast": lambda: dist.broadcast(x, 0),
+            "alltoall": lambda: dist.all_to_all_single(out, x),
+        }
+        return self.check(calls[self.name])
+
+    def with_mpi(self) -> Call:
+        from mpi4py import MPI
+
+        world, x, out = MPI.COMM_WORLD, self.x, self.out
+        calls: dict[str, Call] = {
+            "allreduce": lambda: world.Allreduce(MPI.IN_PLACE, x),
+            "allgather": lambda: world.Allgather(x, out),
+            "reduce_scatter": lambda: world.Reduce_scatter_block(x, out),
+            "broadcast": lambda: world.Bcast(x),
+            "alltoall": lambda: world.Alltoall(x, out),
+        }
+        return self.check(calls[self.name])

@@ -1,0 +1,47 @@
+"""Timing by turns. A machine's speed drifts from minute to minute, so contestants alternate."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import paceline
+
+Turn = Callable[[int], float]
+"""Makes so many calls, and gives the seconds that one took on this rank."""
+
+TURN_SECONDS = 0.2
+
+
+def timed(call: Callable[[], Any], policy: int = os.SCHED_OTHER) -> Turn:
+    def turn(calls: int) -> float:
+        for thread in os.listdir("/proc/self/task"):
+            os.sched_setscheduler(int(thread), policy, os.sched_param(0))
+        call()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        return (time.perf_counter() - start) / calls
+
+    return turn
+
+
+def gloo_turns(call: Callable[[], Any]) -> list[Turn]:
+    """Where cores are short, Gloo's threads spin on each other unless they are in SCHED_BATCH."""
+    return [timed(call, os.SCHED_BATCH), timed(call)]
+
+
+def race(
+    comm: paceline.Communicator, contestants: Mapping[str, list[Turn]], rounds: int
+) -> dict[str, float]:
+    """Each contestant's median seconds for a call, on the slowest rank and in its best way."""
+    times: dict[Turn, list[float]] = {way: [] for ways in contestants.values() for way in ways}
+    for _ in range(1 + rounds):
+        for way, seconds in times.items():
+            calls = max(1, int(TURN_SECONDS / seconds[-1])) if seconds else 2
+            seconds.append(float(comm.allreduce(way(calls), "max")))
+    return {
+        name: min(statistics.median(times[way][1:]) for way in ways)
+        for name, ways in contestants.items()
+    }

@@ -13,7 +13,7 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml setup.cfg \
 	$(shell find crates sidecar clients -type f \( -name '*.rs' -o -name '*.py' -o -name '*.pyi' -o -name Cargo.toml \) -not -path '*/tests/*')
 STATIC := -- -C target-feature=+crt-static -C strip=symbols
 
-.PHONY: demo test test-local test-rust test-programs test-python test-torch-suite test-kind lint \
+.PHONY: demo test test-local test-rust test-programs test-python test-transports test-torch-suite test-kind lint \
 	lint-rust lint-python format openapi manifests static-command binaries image example-images \
 	cluster cluster-down bench bench-kind soak clean
 
@@ -37,6 +37,11 @@ test-programs: $(VENV)/group-test
 test-python: $(VENV)/installed $(VENV)/group-test
 	$(VENV)/bin/pytest --numprocesses 3 --durations 20 -m 'not alone'
 	$(VENV)/bin/pytest -m alone
+
+test-transports: $(VENV)/installed $(VENV)/group-test
+	for transport in tcp tcp-plain; do \
+		PACELINE_TRANSPORT=$$transport $(VENV)/bin/pytest --numprocesses 3 -m 'not alone' $(ARGS) || exit; \
+	done
 
 test-torch-suite: $(VENV)/installed $(VENV)/group-test
 	$(VENV)/bin/python tests/torch_suite.py $(ARGS)
@@ -93,7 +98,7 @@ cluster-down:
 	@e2e/cluster.sh down
 
 bench: $(VENV)/installed $(VENV)/group-bench
-	$(VENV)/bin/python bench/compare.py $(ARGS)
+	$(VENV)/bin/python bench/speed.py $(ARGS)
 	$(VENV)/bin/python bench/training.py
 	$(VENV)/bin/python bench/costs.py
 	$(VENV)/bin/python bench/footprint.py

@@ -58,6 +58,7 @@ pub const PODS: u32 = 4096;
     validation = fixed("maxRestarts"),
     validation = fixed("timeoutSeconds"),
     validation = fixed("maxSavedBytes"),
+    validation = fixed("transport"),
     validation = fixed("replaceGloo"),
     validation = fixed("providePythonPackage"),
     validation = fixed("sidecarResources"),
@@ -94,6 +95,11 @@ pub struct Spec {
     /// How much the ranks of one pod may keep with save. 4 GiB by default.
     #[schemars(range(max = 1_u64 << 50))]
     pub max_saved_bytes: Option<u64>,
+    /// What carries data between pods: quic (the default), tcp, or tcp-plain, which does not encrypt.
+    #[schemars(length(max = 16))]
+    #[x_kube(validation = Rule::new("self.lowerAscii() in ['quic', 'tcp', 'tcp-plain']")
+        .message("transport is quic, tcp or tcp-plain"))]
+    pub transport: Option<String>,
     /// Sends the "gloo" groups of PyTorch programs to Paceline.
     #[serde(default)]
     pub replace_gloo: bool,

@@ -6,12 +6,12 @@ use std::{collections::BTreeMap, ops::RangeInclusive};
 use anyhow::{Context, ensure};
 use paceline_coordinator::{Shape, Spares};
 use paceline_core::{NamedGrouping, check_groups, list, unit_pods};
-use paceline_protocol::limits;
+use paceline_protocol::{limits, peer::Transport};
 
 use crate::crd::{self, Spec};
 
 const PREFIX: &str = "paceline.dev/";
-const NAMES: [&str; 9] = [
+const NAMES: [&str; 10] = [
     "ranks-per-pod",
     "groups",
     "container",
@@ -21,6 +21,7 @@ const NAMES: [&str; 9] = [
     "max-saved-bytes",
     "replace-gloo",
     "provide-python-package",
+    "transport",
 ];
 
 #[derive(Debug, Clone, PartialEq)]
@@ -34,6 +35,7 @@ pub struct Settings {
     pub max_saved_bytes: Option<u64>,
     pub replace_gloo: bool,
     pub provide_python_package: bool,
+    pub transport: Option<Transport>,
 }
 
 impl From<&Spec> for Settings {
@@ -57,6 +59,7 @@ impl From<&Spec> for Settings {
             max_saved_bytes,
             replace_gloo: spec.replace_gloo,
             provide_python_package: spec.provide_python_package,
+            transport: spec.transport.as_ref().and_then(|name| name.parse().ok()),
         }
     }
 }
@@ -99,6 +102,8 @@ impl Settings {
             max_saved_bytes: number("max-saved-bytes", 0..=u64::MAX)?,
             replace_gloo: flag("replace-gloo")?,
             provide_python_package: flag("provide-python-package")?,
+            transport: (text("transport").map(str::parse).transpose())
+                .map_err(|cause| anyhow::anyhow!("{PREFIX}transport: {cause}"))?,
         })
     }
 
@@ -126,6 +131,7 @@ impl Settings {
             self.max_saved_bytes.map(|bytes| bytes.to_string()),
             self.replace_gloo.then(|| "true".into()),
             self.provide_python_package.then(|| "true".into()),
+            self.transport.map(|transport| transport.to_string()),
         ];
         NAMES
             .iter()
@@ -181,8 +187,10 @@ mod tests {
             ("groups", "tensor=2, data=:2,\n"),
             ("min-pods", "2"),
             ("replace-gloo", "True"),
+            ("transport", "TCP-plain\n"),
         ])
         .unwrap();
+        assert_eq!(typed.transport, Some(Transport::TcpPlain));
         assert!(typed.replace_gloo && !typed.provide_python_package);
         assert_eq!(
             (typed.ranks_per_pod, typed.min_pods, list(&typed.groups)),
@@ -198,6 +206,7 @@ mod tests {
             ("ranks-per-pod", "two", "not \"two\""),
             ("groups", "tensor", "NAME=[SIZE][:STRIDE]"),
             ("replace-gloo", "1", "replace-gloo must be true or false, not \"1\""),
+            ("transport", "udp", "the choices are quic, tcp, tcp-plain"),
             ("ranksPerPod", "2", "unknown annotation paceline.dev/ranksPerPod"),
         ] {
             let error = format!("{:#}", read(&[(name, value)]).unwrap_err());

@@ -156,6 +156,7 @@ impl Sidecar {
         ];
         args.extend(settings.groups.iter().map(|group| format!("--group={group}")));
         args.extend(settings.timeout_seconds.map(|seconds| format!("--timeout={seconds}")));
+        args.extend(settings.transport.map(|transport| format!("--transport={transport}")));
         args.extend(settings.max_saved_bytes.map(|bytes| format!("--max-saved-bytes={bytes}")));
         let probe = |period_seconds: u32, failures: u32| {
             json!({

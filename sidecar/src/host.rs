@@ -18,7 +18,7 @@ use paceline_protocol::{
     Fault, GroupId, LocalRank, Reply,
     launch::{Direction, Ending, Exit, News},
     roster::{Closing, Progress, Report, Roster},
-    session::{Notice, SPIN},
+    session::{Notice, Side, spin_time},
 };
 use rustc_hash::FxHashMap;
 use rustix::event::{PollFd, PollFlags};
@@ -96,6 +96,7 @@ impl Host {
 
     fn run(mut self) {
         let (mut last_busy, mut last_check) = (Instant::now(), Instant::now());
+        let spin = spin_time(Side::Sidecar);
         while !self.stopping {
             let now = Instant::now();
             if self.turn(now) {
@@ -104,7 +105,7 @@ impl Host {
                     last_check = now;
                     self.poll(now);
                 }
-            } else if now < last_busy + SPIN {
+            } else if now < last_busy + spin {
                 thread::yield_now();
             } else {
                 self.sleep();

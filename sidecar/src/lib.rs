@@ -35,6 +35,7 @@ use tokio::{
 };
 
 use crate::host::{Command, Host};
+pub use crate::link::LinkConfig;
 
 #[derive(Debug, Clone)]
 pub struct Config {
@@ -47,7 +48,7 @@ pub struct Config {
     pub coordinator_key: PublicKey,
     pub token_file: PathBuf,
     pub groups: Vec<NamedGrouping>,
-    pub lanes: usize,
+    pub links: LinkConfig,
     /// For calls that set none.
     pub timeout: Duration,
     pub peer_timeout: Duration,
@@ -76,7 +77,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
     let address = config
         .address
         .map_or_else(|| link::route(config.coordinator).map(|route| route.source), Ok)?;
-    let links = link::Links::bind(address, config.lanes, &identity)?;
+    let links = link::Links::bind(address, config.links, &identity)?;
     let ports = links.ports();
     let (report_sender, report) = watch::channel(Default::default());
     let (host, mut host_ended) = Host::spawn(&config, links, report_sender)?;

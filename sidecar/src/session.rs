@@ -42,8 +42,8 @@ impl Memory for Region {
         self.memory.read(self.start + offset, len)
     }
 
-    fn write(&mut self, offset: usize, data: &[u8]) {
-        self.memory.write(self.start + offset, data);
+    fn modify(&self, offset: usize, len: usize, change: &mut dyn FnMut(&mut [u8])) {
+        self.memory.modify(self.start + offset, len, change);
     }
 }
 

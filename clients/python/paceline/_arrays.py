@@ -52,6 +52,12 @@ def writable(out: Any, argument: str) -> tuple[Operand, Callable[[], Any]]:
     return (native, name), copy_back
 
 
+def in_place(x: Any) -> Operand | None:
+    """The memory of `x`, if one look at it serves for both reading and writing."""
+    own = (x, _types.name_of(x.dtype)) if type(x) is np.ndarray else _borrow(x, "x", writing=True)
+    return own if own and own[0].flags.writeable and own[0].dtype.isnative else None
+
+
 def like(model: Any, values: NDArray[Any]) -> Any:
     """`values`, which have the type that `readable` gave for `model`, as its kind of array."""
     if isinstance(model, np.ndarray | np.generic):
@@ -100,7 +106,7 @@ def _borrow(x: Any, argument: str, *, writing: bool) -> Operand | None:
 
 
 def _borrow_tensor(torch: Any, tensor: Any, argument: str, *, writing: bool) -> Operand:
-    if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.is_quantized:
+    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_quantized:
         raise UsageError(
             f"{argument} must be a dense tensor in host memory, "
             f"not {tensor.layout} {tensor.dtype} on {tensor.device}"
@@ -110,13 +116,12 @@ def _borrow_tensor(torch: Any, tensor: Any, argument: str, *, writing: bool) -> 
     if writing and not tensor.is_inference():
         # As after any change in place, a backward pass that needs the old values now raises.
         torch.autograd.graph.increment_version(tensor)
-    tensor = tensor.detach().resolve_conj().resolve_neg()
     try:
-        values = tensor.numpy()
+        values = tensor.numpy(force=True)
     except TypeError:
         stand_in = getattr(torch, f"int{8 * tensor.element_size()}")
         name = _types.name_of_foreign(str(tensor.dtype).removeprefix("torch."))
-        return tensor.view(stand_in).numpy(), name
+        return tensor.detach().resolve_conj().resolve_neg().view(stand_in).numpy(), name
     return values, _types.name_of(values.dtype)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline import _arguments, _native, _types
-from paceline._arrays import PLAIN, Operand, like, readable, writable
+from paceline._arrays import PLAIN, Operand, in_place, like, readable, writable
 from paceline._native import Request
 
 Method = tuple[str, bool, str | None]
@@ -53,6 +53,8 @@ def producing(x: Any, out: Any, make: Callable[..., Request], *arguments: Any) -
 
 
 def allreduce(x: Any, out: Any, method: Method) -> Prepared:
+    if out is x and (own := in_place(x)):
+        return Request.allreduce(own, own, method), lambda _: x
     source = readable(x)
     if out is None:
         result = np.empty(source[0].shape, source[0].dtype)

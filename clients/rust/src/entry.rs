@@ -21,7 +21,7 @@ impl Entry {
         match (&self.output, &mut self.made) {
             (Destination::View(view), _) => view.write(start, data),
             (Destination::New, Some(Ok(made))) => {
-                made.bytes_mut()[start..][..data.len()].copy_from_slice(data)
+                paceline_core::copy(&mut made.bytes_mut()[start..][..data.len()], data)
             }
             _ => {}
         }

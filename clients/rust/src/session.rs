@@ -13,7 +13,10 @@ use std::{
         unix::net::UnixStream,
     },
     path::Path,
-    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
+    sync::{
+        Arc, Condvar, Mutex, MutexGuard, Once, PoisonError,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
     thread,
     time::{Duration, Instant},
 };
@@ -22,7 +25,7 @@ use paceline_core::{NamedGrouping, RankSet, schedule::TILE_BYTES};
 use paceline_protocol::{
     GroupInfo, Reply, limits,
     session::{
-        self, CallRequest, Channel, Direction, Heard, Notice, Place, Request, SPIN, Shared, Side,
+        self, CallRequest, Channel, Direction, Heard, Notice, Place, Request, Shared, Side,
         TileCopy, WINDOW_OFFSET,
     },
 };
@@ -30,6 +33,8 @@ use rustc_hash::FxHashMap;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use crate::{Error, ErrorKind, Result, entry::Entry, handshake, request::Destination, view::View};
+
+const UNATTENDED_CALLS: usize = 2;
 
 pub struct State {
     channel: Channel,
@@ -50,6 +55,7 @@ pub struct State {
 pub struct Pump {
     socket: UnixStream,
     memory: Arc<Shared>,
+    spin: Duration,
     state: Mutex<State>,
     /// A call has finished, or the pump is free.
     progress: Condvar,
@@ -62,7 +68,21 @@ pub struct Session {
     pub pump: Arc<Pump>,
     pub timeout: Duration,
     pub groups: Vec<NamedGrouping>,
-    process: u32,
+    forks: u32,
+}
+
+/// How many forks lie between this process and the first that had a session.
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+/// Asking for the process id instead would cost each call three system calls.
+fn count_forks() -> u32 {
+    extern "C" fn in_child() {
+        FORKS.fetch_add(1, Relaxed);
+    }
+    static HOOK: Once = Once::new();
+    // SAFETY: the handler only changes an atomic, which a forked child may do.
+    HOOK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+    FORKS.load(Relaxed)
 }
 
 impl Session {
@@ -92,16 +112,17 @@ impl Session {
         let pump = Arc::new(Pump {
             socket,
             memory,
+            spin: session::spin_time(Side::Client),
             state,
             progress: Condvar::new(),
             demand: Condvar::new(),
         });
-        Ok(Arc::new(Self { pump, timeout, groups, process: std::process::id() }))
+        Ok(Arc::new(Self { pump, timeout, groups, forks: count_forks() }))
     }
 
     /// A forked child shares the socket and the memory with its parent, so it must not touch them.
     pub fn lock(&self) -> Result<MutexGuard<'_, State>> {
-        if self.process != std::process::id() {
+        if self.forks != FORKS.load(Relaxed) {
             return Err(Error::usage(
                 "a communicator cannot be used after fork; call connect() in the child",
             ));
@@ -116,7 +137,7 @@ impl Session {
     }
 
     /// Fills in the request's number and places, and sends it.
-    pub fn submit(&self, mut request: CallRequest, entry: Entry) -> Result<u64> {
+    pub fn submit(&self, mut request: CallRequest, mut entry: Entry) -> Result<u64> {
         let mut state = self.lock()?;
         state.broken.clone().map_or(Ok(()), Err)?;
         request.input = match &entry.input {
@@ -131,6 +152,9 @@ impl Session {
             Destination::New => Place::Private,
             Destination::View(view) => state.place(view),
         };
+        // A few calls that need no copies fit into the rings, and move with nobody's help.
+        let streams = [&request.input, &request.output].contains(&&Place::Private);
+        entry.background &= streams || state.calls.len() >= UNATTENDED_CALLS;
         if entry.background {
             if !state.has_thread {
                 let pump = self.pump.clone();
@@ -283,7 +307,7 @@ impl Pump {
             if now >= until {
                 break;
             }
-            let sleep = now > last_busy + SPIN && state.channel.prepare_to_sleep();
+            let sleep = now > last_busy + self.spin && state.channel.prepare_to_sleep();
             drop(state);
             let closed = sleep && self.sleep(until - now);
             if !busy && !sleep {

@@ -1,7 +1,7 @@
 //! A caller's array, with any strides, and the copies in and out of it.
 #![allow(unsafe_code)]
 
-use std::{ops::Range, ptr::copy_nonoverlapping};
+use std::{ops::Range, ptr::copy_nonoverlapping, slice};
 
 use paceline_core::Layout;
 use smallvec::{SmallVec, smallvec};
@@ -145,44 +145,22 @@ impl View {
     }
 }
 
-/// `copy_nonoverlapping`, around its two slow cases.
+/// # Safety
+/// As for `copy_nonoverlapping`.
 #[inline(always)]
 unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    const BLOCK: usize = 256;
     // SAFETY: the caller's, since every arm copies the same `len` bytes.
     unsafe {
         match len {
+            0 => {}
             // A strided array would otherwise call `memcpy` for each element.
             2 => copy_nonoverlapping(from, to, 2),
             4 => copy_nonoverlapping(from, to, 4),
             8 => copy_nonoverlapping(from, to, 8),
-            // `memcpy` uses `rep movsb`, which on AMD's Zen 3 and 4 is six times slower when the
-            // target lies just past the source in its page. malloc puts large arrays exactly there.
-            BLOCK.. if (1..64).contains(&(to.addr().wrapping_sub(from.addr()) % 4096)) => {
-                for at in (0..len - BLOCK).step_by(BLOCK).chain([len - BLOCK]) {
-                    // Opaque, or the compiler would turn the loop back into one `memcpy`.
-                    copy_nonoverlapping(from.add(at), std::hint::black_box(to.add(at)), BLOCK);
-                }
-            }
-            _ => copy_nonoverlapping(from, to, len),
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_copy_is_exact_at_every_distance_and_length() {
-        for (distance, len) in
-            (4090..4170).flat_map(|d| [0, 2, 4, 8, 255, 256, 257, 512, 1001].map(|len| (d, len)))
-        {
-            let mut memory: Vec<u8> = (0..6000u32).map(|at| (at % 251) as u8).collect();
-            let mut expected = memory.clone();
-            expected.copy_within(..len, distance);
-            let start = memory.as_mut_ptr();
-            // SAFETY: both ranges are in `memory`, and apart.
-            unsafe { super::copy(start, start.add(distance), len) };
-            assert_eq!(memory, expected);
+            _ => paceline_core::copy(
+                slice::from_raw_parts_mut(to, len),
+                slice::from_raw_parts(from, len),
+            ),
         }
     }
 }

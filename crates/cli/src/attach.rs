@@ -69,9 +69,10 @@ pub async fn run(Args { protocol, job }: Args) -> anyhow::Result<ExitCode> {
     let seat = |rank| (rank_socket(sockets, rank), sockets.join(format!("life-{rank}.sock")));
     let answer = Answer { seats: ranks.map(seat).collect(), invitations };
     let (done, stop) = oneshot::channel::<()>();
-    let mut serving = std::pin::pin!(sidecar::serve(own.accept(sockets, job)?, async {
-        _ = stop.await;
-    }));
+    let mut serving =
+        std::pin::pin!(sidecar::serve(own.accept(sockets, job.sharing_cores(1))?, async {
+            _ = stop.await;
+        }));
     let watching = async {
         let lifelines = answer.seats.iter().map(|(_, path)| UnixListener::bind(path));
         let mut endings: FuturesUnordered<_> = (0..)

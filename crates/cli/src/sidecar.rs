@@ -13,8 +13,8 @@ use std::{
 use anyhow::Context;
 use clap::value_parser;
 use paceline_core::{NamedGrouping, check_group_names};
-use paceline_protocol::{limits, roster::PublicKey};
-use paceline_sidecar::Config;
+use paceline_protocol::{limits, peer::Transport, roster::PublicKey, session::CpuQuota};
+use paceline_sidecar::{Config, LinkConfig};
 use tokio::signal::unix::{SignalKind, signal};
 
 /// The settings that all sidecars of a job share.
@@ -37,13 +37,48 @@ pub struct JobArgs {
     #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = peer_timeout)]
     pub peer_timeout: Duration,
 
-    /// QUIC connections between two pods, each with its own thread
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u8).range(1..=limits::LANES as i64))]
-    pub lanes: u8,
+    /// What carries data between pods: quic, tcp, or tcp-plain, which does not encrypt
+    #[arg(long, value_name = "NAME", env = "PACELINE_TRANSPORT", default_value_t)]
+    pub transport: Transport,
+
+    /// Connections between two pods, each with its own thread; by default, as the cores allow
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=limits::LANES as i64))]
+    pub lanes: Option<u8>,
+
+    /// The buffers to ask for on each UDP socket
+    #[arg(long, value_name = "BYTES", default_value = "4M", value_parser = socket_buffer)]
+    pub socket_buffer: usize,
 
     /// How much the ranks of one pod may keep with `save`, as in 512M or 8G
     #[arg(long, value_name = "BYTES", default_value_t = limits::SAVED_BYTES, value_parser = crate::bytes)]
     pub max_saved_bytes: u64,
+}
+
+impl JobArgs {
+    /// For sidecars that share their cores with their ranks, and with other pods.
+    pub fn sharing_cores(mut self, pods: u32) -> Self {
+        let spare = (cores() / pods).saturating_sub(self.ranks_per_pod);
+        self.lanes.get_or_insert(spare.clamp(1, LANES_UNASKED) as u8);
+        self
+    }
+
+    fn lanes(&self) -> usize {
+        let own = || CpuQuota::read().map_or(cores().min(LANES_UNASKED), |_| cores()) as usize;
+        self.lanes.map_or_else(own, usize::from).min(limits::LANES)
+    }
+}
+
+/// The most lanes on cores that no quota gives to the sidecar.
+const LANES_UNASKED: u32 = 4;
+
+/// Those that both the affinity mask and the CPU quota allow.
+fn cores() -> u32 {
+    std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32)
+}
+
+fn socket_buffer(text: &str) -> Result<usize, String> {
+    let bytes = Some(crate::bytes(text)?).filter(|bytes| (64 << 10..=1 << 29).contains(bytes));
+    bytes.map(|bytes| bytes as usize).ok_or_else(|| "expected 64K to 512M".into())
 }
 
 fn peer_timeout(text: &str) -> Result<Duration, String> {
@@ -93,10 +128,12 @@ impl Args {
             format!("--ranks-per-pod={}", self.job.ranks_per_pod),
             format!("--timeout={}", self.job.timeout.as_secs_f64()),
             format!("--peer-timeout={}", self.job.peer_timeout.as_secs_f64()),
-            format!("--lanes={}", self.job.lanes),
+            format!("--transport={}", self.job.transport),
+            format!("--socket-buffer={}", self.job.socket_buffer),
             format!("--max-saved-bytes={}", self.job.max_saved_bytes),
         ]
         .into_iter()
+        .chain(self.job.lanes.map(|lanes| format!("--lanes={lanes}")))
         .chain(self.address.map(|address| format!("--address={address}")))
         .chain(self.install.then(|| "--install".into()));
         let groups = self.job.groups.iter().map(|group| format!("--group={group}"));
@@ -149,7 +186,9 @@ pub async fn serve(args: Args, done: impl Future<Output = ()>) -> anyhow::Result
         install_in(&sockets)
             .with_context(|| format!("cannot copy the launcher to {}", sockets.display()))?;
     }
-    let JobArgs { ranks_per_pod, groups, timeout, peer_timeout, lanes, max_saved_bytes } = job;
+    let (transport, socket_buffer_bytes) = (job.transport, job.socket_buffer);
+    let links = LinkConfig { transport, lanes: job.lanes(), socket_buffer_bytes };
+    let JobArgs { ranks_per_pod, groups, timeout, peer_timeout, max_saved_bytes, .. } = job;
     let config = Config {
         sockets,
         ranks_per_pod,
@@ -157,7 +196,7 @@ pub async fn serve(args: Args, done: impl Future<Output = ()>) -> anyhow::Result
         coordinator_key,
         token_file,
         groups,
-        lanes: lanes.into(),
+        links,
         timeout,
         peer_timeout,
         address,

@@ -2,6 +2,7 @@
 //! groupings, array layouts and schedules. Nothing here does I/O.
 
 mod array;
+mod copy;
 mod dtype;
 mod grouping;
 mod ids;
@@ -12,6 +13,7 @@ pub mod schedule;
 mod stripes;
 
 pub use array::{ArraySpec, Element, MAX_AXES, Shape};
+pub use copy::copy;
 pub use dtype::{DType, Scalar};
 pub use grouping::{
     Grouping, NamedGrouping, Progression, check_group_names, check_groups, unit_pods,

@@ -10,10 +10,14 @@ use paceline_protocol::{
 };
 
 /// Bytes that the engine reads and writes where they lie.
-pub trait Memory: Send {
+pub trait Memory: Send + Sync {
     fn bytes(&self) -> usize;
     fn read(&self, offset: usize, len: usize) -> &[u8];
-    fn write(&mut self, offset: usize, data: &[u8]);
+    fn modify(&self, offset: usize, len: usize, change: &mut dyn FnMut(&mut [u8]));
+
+    fn write(&self, offset: usize, data: &[u8]) {
+        self.modify(offset, data.len(), &mut |target| paceline_core::copy(target, data));
+    }
 }
 
 pub enum Input {

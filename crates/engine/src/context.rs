@@ -172,13 +172,13 @@ impl Context {
     /// Ends a call whose small output arrived whole.
     pub fn finish_whole(
         &mut self,
-        mut open: Open,
+        open: Open,
         array: &ArraySpec,
         sender: Option<Rank>,
         data: &Bytes,
     ) {
         let reply = |data| Reply::Array { array: array.clone(), sender, data };
-        let reply = match &mut open.call.output {
+        let reply = match &open.call.output {
             Output::Nothing => Reply::Nothing,
             Output::Shared(memory) => {
                 memory.write(0, data);

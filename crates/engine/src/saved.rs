@@ -148,10 +148,10 @@ impl Saved {
     /// Gives up these calls. What was saved before stays.
     pub fn abandon(&mut self, cx: &mut Context, chosen: impl Fn(CallId) -> bool) {
         for queue in self.queues.values_mut() {
-            let moving = queue.moving.take_if(|moving| chosen(moving.open.call.id)).map(|moving| {
-                moving.transfer.abandon(cx);
-                moving.open
-            });
+            let moving = queue
+                .moving
+                .take_if(|moving| chosen(moving.open.call.id))
+                .map(|moving| moving.open);
             let (given_up, kept): (VecDeque<_>, _) =
                 queue.waiting.drain(..).partition(|open| chosen(open.call.id));
             queue.waiting = kept;

@@ -14,7 +14,7 @@ use std::{
 
 use bytes::Bytes;
 use paceline_core::{
-    PodIndex, Reduction, Stripes,
+    PodIndex, Reduction, Stripes, copy,
     schedule::{CREDIT_TILES, LINK_TILES, Part, Step, Steps},
 };
 use paceline_protocol::{
@@ -28,13 +28,14 @@ use crate::{
     ClientId, Event, Input, Output,
     call::Open,
     context::{Breach, Context},
+    window::Slot,
 };
 
 /// Steps between start and delivery. Few, so that they stay in the cache, and so that one call
 /// cannot take a whole window.
 const DEPTH: usize = 4;
 /// Steps computed in one turn, so that a long reduction delays no heartbeat and no other call.
-const STEPS_A_TURN: usize = 2;
+const STEPS_A_TURN: usize = 4;
 
 /// The tiles of one call from each pod. They may come before the call's plan is known, and lanes
 /// may bring them out of order.
@@ -75,14 +76,23 @@ struct Credit {
 /// A slot that a client has been asked to fill.
 struct Loan {
     client: ClientId,
-    slot: usize,
-    ticket: u64,
+    slot: Slot,
 }
 
 struct Started {
     step: Step,
     received: Option<Bytes>,
     loans: SmallVec<[Loan; 2]>,
+}
+
+struct Computed {
+    step: Step,
+    /// For the next pod.
+    wire: Bytes,
+    /// For this pod's outputs.
+    output: Bytes,
+    /// Where both lie, if that is in a window.
+    slot: Option<Slot>,
 }
 
 /// A step's part of an array, in bytes.
@@ -117,8 +127,7 @@ pub struct Transfer {
     reduction: Reduction,
     steps: Peekable<Steps>,
     started: VecDeque<Started>,
-    /// With the tile for the next pod, and the tile for this pod's outputs.
-    computed: VecDeque<(Step, Bytes, Bytes)>,
+    computed: VecDeque<Computed>,
     /// The last result, in its form on the wire.
     last: Bytes,
     pub inbox: Inbox,
@@ -155,7 +164,7 @@ impl Transfer {
 
     /// The pod whose credit or tile comes next.
     pub fn waits_for(&mut self) -> Option<PodIndex> {
-        let delivery = self.computed.front().and_then(|(step, ..)| step.send);
+        let delivery = self.computed.front().and_then(|computed| computed.step.send);
         delivery.or_else(|| self.steps.peek()?.receive)
     }
 
@@ -178,11 +187,6 @@ impl Transfer {
             (false, true) => Advance::Moved,
             (false, false) => Advance::Blocked,
         })
-    }
-
-    /// Frees the slots of a transfer that will not finish.
-    pub fn abandon(self, cx: &mut Context) {
-        self.started.into_iter().for_each(|started| release(cx, &started.loans));
     }
 
     fn extent(&self, step: &Step, part: Part) -> Extent {
@@ -216,7 +220,10 @@ impl Transfer {
         }
         let extent = step.read.map(|part| self.extent(&step, part));
         let loans = streamed()
-            .filter_map(|open| Some(ask(cx, open, Direction::FromInput, extent?)))
+            .filter_map(|open| {
+                let slot = ask(cx, open, Direction::FromInput, extent?, None)?;
+                Some(Loan { client: open.call.id.client, slot })
+            })
             .collect();
         self.started.push_back(Started { step, received, loans });
         self.steps.next();
@@ -224,17 +231,23 @@ impl Transfer {
     }
 
     fn compute(&mut self, cx: &mut Context, calls: &[Open]) -> bool {
-        let filled =
-            |loan: &Loan| cx.windows.get(&loan.client).is_some_and(|w| w.is_done(loan.ticket));
-        let ready = |started: &mut Started| started.loans.iter().all(filled);
-        let Some(Started { step, received, loans }) = self.started.pop_front_if(ready) else {
-            return false;
+        let filled = |loan: &Loan| {
+            cx.windows.get(&loan.client).is_some_and(|window| window.is_copied(&loan.slot))
         };
-        let mut plain = None;
-        self.last = match received {
-            Some(tile) if !step.combines() => tile,
-            received => {
-                let result = self.combine(cx, calls, &step, received, &loans);
+        let ready = |started: &mut Started| started.loans.iter().all(filled);
+        let Some(started) = self.started.pop_front_if(ready) else { return false };
+        let (step, slot, mut plain) = (started.step, self.keep(cx, calls, &started), None);
+        self.last = match (&slot, started.received) {
+            (Some(slot), received) => {
+                let others = self.inputs(calls, &step, &started.loans).skip(1);
+                for other in received.as_deref().map(Cow::from).into_iter().chain(others) {
+                    slot.modify(|partial| self.reduction.merge(partial, &other));
+                }
+                slot.to_bytes()
+            }
+            (None, Some(tile)) if !step.combines() => tile,
+            (None, received) => {
+                let result = self.combine(calls, &step, received, &started.loans);
                 // A result that other pods hold too must be rounded here as it was for them.
                 if step.send.is_some() || step.carry {
                     self.reduction.pack(result).into()
@@ -243,17 +256,46 @@ impl Transfer {
                 }
             }
         };
-        release(cx, &loans);
         let unpacked =
             || self.reduction.unpack(&self.last).map_or_else(|| self.last.clone(), Bytes::from);
         let output = step.write.map(|_| plain.unwrap_or_else(unpacked)).unwrap_or_default();
-        self.computed.push_back((step, self.last.clone(), output));
+        self.computed.push_back(Computed { step, wire: self.last.clone(), output, slot });
         true
+    }
+
+    /// The slot of the step's first input, if the result can be made there. It is then sent from
+    /// there, and handed back to that rank, without a copy.
+    fn keep(&self, cx: &mut Context, calls: &[Open], started: &Started) -> Option<Slot> {
+        let (part, Loan { client, slot }) = (started.step.read?, started.loans.first()?);
+        let first = calls.iter().find(|open| part.includes(open.rank))?;
+        let fits = self.reduction.is_plain()
+            && !started.step.carry
+            && matches!(first.call.input, Input::Streamed);
+        (fits && cx.windows.get_mut(client)?.keep(slot)).then(|| slot.clone())
+    }
+
+    /// What the step reads, in rank order.
+    fn inputs<'a>(
+        &self,
+        calls: &'a [Open],
+        step: &Step,
+        loans: &'a [Loan],
+    ) -> impl Iterator<Item = Cow<'a, [u8]>> + use<'a> {
+        let read = step.read.map(|part| (part, self.extent(step, part)));
+        let mut slots = loans.iter().map(|loan| loan.slot.as_ref());
+        calls.iter().filter_map(move |open| {
+            let (_, extent) = read.filter(|(part, _)| part.includes(open.rank))?;
+            Some(match &open.call.input {
+                Input::Owned(data) => extent.read(|at, len| &data[at..][..len]),
+                Input::Shared(memory) => extent.read(|at, len| memory.read(at, len)),
+                Input::Streamed => slots.next().expect("one loan for each streamed input").into(),
+                Input::Nothing => return None,
+            })
+        })
     }
 
     fn combine(
         &self,
-        cx: &Context,
         calls: &[Open],
         step: &Step,
         received: Option<Bytes>,
@@ -270,23 +312,10 @@ impl Transfer {
                 None => result = Some(last.into_owned()),
             }
         }
-        if let Some(part) = step.read {
-            let extent = self.extent(step, part);
-            let mut slots =
-                loans.iter().map(|loan| cx.windows[&loan.client].read(loan.slot, extent.len));
-            for open in calls.iter().filter(|open| part.includes(open.rank)) {
-                let input = &match &open.call.input {
-                    Input::Owned(data) => extent.read(|at, len| &data[at..][..len]),
-                    Input::Shared(memory) => extent.read(|at, len| memory.read(at, len)),
-                    Input::Streamed => {
-                        slots.next().expect("one loan for each streamed input").into()
-                    }
-                    Input::Nothing => continue,
-                };
-                match &mut result {
-                    Some(partial) => self.reduction.fold(partial, input),
-                    None => result = Some(self.reduction.lift(input)),
-                }
+        for input in self.inputs(calls, step, loans) {
+            match &mut result {
+                Some(partial) => self.reduction.fold(partial, &input),
+                None => result = Some(self.reduction.lift(&input)),
             }
         }
         let result = result.expect("every step has a source");
@@ -294,7 +323,7 @@ impl Transfer {
     }
 
     fn deliver(&mut self, cx: &mut Context, calls: &mut [Open]) -> bool {
-        let Some((step, tile, output)) = self.computed.front_mut() else { return false };
+        let Some(Computed { step, wire, .. }) = self.computed.front_mut() else { return false };
         let mut moved = false;
         if let Some(to) = step.send {
             let credit = self.credit.entry(to).or_default();
@@ -303,12 +332,12 @@ impl Transfer {
             }
             let body =
                 Body::Group(self.group, GroupBody::Tile { flow: self.flow, index: credit.sent });
-            cx.send_with(to, body, tile.clone());
+            cx.send_with(to, body, wire.clone());
             credit.sent += 1;
             (step.send, moved) = (None, true);
         }
-        let (step, tile) = (*step, output.clone());
-        if let Some(part) = step.write {
+        let computed = &self.computed[0];
+        if let Some(part) = computed.step.write {
             let streamed = |open: &&Open| {
                 open.gathered.is_none() && matches!(open.call.output, Output::Streamed)
             };
@@ -316,9 +345,9 @@ impl Transfer {
             {
                 return moved;
             }
-            let extent = self.extent(&step, part);
+            let extent = self.extent(&computed.step, part);
             for open in calls.iter_mut().filter(|open| part.includes(open.rank)) {
-                write(cx, open, extent, &tile);
+                write(cx, open, extent, computed);
             }
         }
         self.computed.pop_front();
@@ -330,46 +359,46 @@ fn have_room<'a>(cx: &Context, mut calls: impl Iterator<Item = &'a Open>) -> boo
     calls.all(|open| cx.windows.get(&open.call.id.client).is_some_and(|window| window.has_room()))
 }
 
-fn ask(cx: &mut Context, open: &Open, direction: Direction, extent: Extent) -> Loan {
-    let client = open.call.id.client;
-    let taken = cx.windows.get_mut(&client).and_then(|window| window.ask(cx.now));
-    let (slot, ticket) = taken.expect("the window has room");
+/// Asks for a copy with `slot`, or else a free one. The client hears of it only when the host next
+/// takes the events.
+fn ask(
+    cx: &mut Context,
+    open: &Open,
+    direction: Direction,
+    extent: Extent,
+    slot: Option<Slot>,
+) -> Option<Slot> {
+    let window = cx.windows.get_mut(&open.call.id.client)?;
+    let slot = slot.unwrap_or_else(|| window.take(extent.len).expect("the window has room"));
+    window.ask(&slot, cx.now);
     let copy = TileCopy {
         direction,
         stripes: extent.stripes,
         offset_bytes: extent.offset,
         len_bytes: extent.len,
-        slot,
+        slot: slot.index(),
     };
     cx.events.push_back(Event::Copy(open.call.id, copy));
-    Loan { client, slot, ticket }
+    Some(slot)
 }
 
-fn release(cx: &mut Context, loans: &[Loan]) {
-    for loan in loans {
-        if let Some(window) = cx.windows.get_mut(&loan.client) {
-            window.release(loan.slot, loan.ticket);
-        }
-    }
-}
-
-fn write(cx: &mut Context, open: &mut Open, extent: Extent, tile: &[u8]) {
-    match (&mut open.gathered, &mut open.call.output) {
+fn write(cx: &mut Context, open: &mut Open, extent: Extent, computed: &Computed) {
+    let tile = &computed.output;
+    match (&mut open.gathered, &open.call.output) {
         (Some(gathered), _) => {
             extent.stripes.scatter(extent.offset, tile, |at, run| {
-                gathered[at..][..run.len()].copy_from_slice(run)
+                copy(&mut gathered[at..][..run.len()], run)
             });
         }
         (None, Output::Shared(memory)) => {
             extent.stripes.scatter(extent.offset, tile, |at, run| memory.write(at, run))
         }
         (None, Output::Streamed) => {
-            // The client hears of the copy only when the host next takes the events.
-            let loan = ask(cx, open, Direction::ToOutput, extent);
-            if let Some(window) = cx.windows.get_mut(&loan.client) {
-                window.write(loan.slot, tile);
-                window.release(loan.slot, loan.ticket);
-            }
+            let window = cx.windows.get(&open.call.id.client);
+            let own = computed.slot.clone().filter(|slot| window.is_some_and(|w| w.owns(slot)));
+            let is_there = own.is_some();
+            let slot = ask(cx, open, Direction::ToOutput, extent, own).filter(|_| !is_there);
+            slot.into_iter().for_each(|slot| slot.modify(|target| copy(target, tile)));
         }
         (None, Output::Nothing | Output::Returned { .. }) => {}
     }

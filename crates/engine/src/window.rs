@@ -1,13 +1,19 @@
 //! The slots of one client's window.
 //!
 //! All of a client's calls share its window. They cannot deadlock over it, because a slot is
-//! taken only when nothing but the client's own copying stands between it and its release.
+//! taken only when nothing but the client's own copying stands between it and its release. The
+//! exception is a slot that is *kept*, to hold a result until the network has taken it, and only
+//! some slots may be.
 
 use std::{
-    collections::VecDeque,
+    sync::{
+        Arc,
+        atomic::{Ordering::Acquire, fence},
+    },
     time::{Duration, Instant},
 };
 
+use bytes::Bytes;
 use paceline_core::schedule::TILE_BYTES;
 use paceline_protocol::session::WINDOW_SLOTS;
 
@@ -15,13 +21,55 @@ use crate::Memory;
 
 /// A copy takes well under a millisecond, so a client that owes one for this long has stopped.
 const STOPPED_AFTER: Duration = Duration::from_millis(200);
+const KEPT_SLOTS: usize = WINDOW_SLOTS - 6;
+
+struct Place {
+    memory: Arc<dyn Memory>,
+    index: usize,
+}
+
+/// Part of a slot. The slot is free once its last clone is gone and its last copy is done.
+#[derive(Clone)]
+pub struct Slot {
+    place: Arc<Place>,
+    len: usize,
+}
+
+impl Slot {
+    pub fn index(&self) -> usize {
+        self.place.index
+    }
+
+    pub fn modify(&self, mut change: impl FnMut(&mut [u8])) {
+        self.place.memory.modify(self.index() * TILE_BYTES, self.len, &mut change);
+    }
+
+    pub fn to_bytes(&self) -> Bytes {
+        Bytes::from_owner(self.clone())
+    }
+}
+
+impl AsRef<[u8]> for Slot {
+    fn as_ref(&self) -> &[u8] {
+        self.place.memory.read(self.index() * TILE_BYTES, self.len)
+    }
+}
+
+struct Entry {
+    place: Arc<Place>,
+    /// Its last copy is done at this count.
+    ticket: u64,
+    kept: bool,
+}
+
+impl Entry {
+    fn is_held(&self) -> bool {
+        Arc::strong_count(&self.place) > 1
+    }
+}
 
 pub struct Window {
-    memory: Box<dyn Memory>,
-    /// A stack, so that the slots in use stay in cache.
-    free: Vec<usize>,
-    /// Slots that are free once this many copies are done.
-    retiring: VecDeque<(u64, usize)>,
+    slots: [Entry; WINDOW_SLOTS],
     asked: u64,
     done: u64,
     last_progress: Instant,
@@ -29,54 +77,62 @@ pub struct Window {
 
 impl Window {
     pub fn new(memory: Box<dyn Memory>, now: Instant) -> Self {
-        let (free, retiring) = ((0..WINDOW_SLOTS).rev().collect(), VecDeque::new());
-        Self { memory, free, retiring, asked: 0, done: 0, last_progress: now }
+        let memory: Arc<dyn Memory> = memory.into();
+        let slots = std::array::from_fn(|index| Entry {
+            place: Arc::new(Place { memory: memory.clone(), index }),
+            ticket: 0,
+            kept: false,
+        });
+        Self { slots, asked: 0, done: 0, last_progress: now }
+    }
+
+    /// The first, so that the slots in use stay in cache.
+    fn free_slot(&self) -> Option<usize> {
+        self.slots.iter().position(|entry| !entry.is_held() && entry.ticket <= self.done)
     }
 
     pub fn has_room(&self) -> bool {
-        !self.free.is_empty()
+        self.free_slot().is_some()
     }
 
-    /// Takes a slot for the next copy. Returns it, and the count at which that copy is done.
-    pub fn ask(&mut self, now: Instant) -> Option<(usize, u64)> {
-        let slot = self.free.pop()?;
+    pub fn take(&mut self, len: usize) -> Option<Slot> {
+        let entry = &mut self.slots[self.free_slot()?];
+        // A lane's thread may have been its last reader.
+        fence(Acquire);
+        entry.kept = false;
+        Some(Slot { place: entry.place.clone(), len })
+    }
+
+    /// Returns false if the slot must be let go as soon as it has been read.
+    pub fn keep(&mut self, slot: &Slot) -> bool {
+        let kept = self.slots.iter().filter(|entry| entry.kept && entry.is_held()).count();
+        self.slots[slot.index()].kept = kept < KEPT_SLOTS;
+        kept < KEPT_SLOTS
+    }
+
+    pub fn owns(&self, slot: &Slot) -> bool {
+        Arc::ptr_eq(&self.slots[slot.index()].place, &slot.place)
+    }
+
+    /// Counts a copy that the client is asked for.
+    pub fn ask(&mut self, slot: &Slot, now: Instant) {
         if self.asked == self.done {
             self.last_progress = now;
         }
         self.asked += 1;
-        Some((slot, self.asked))
+        self.slots[slot.index()].ticket = self.asked;
     }
 
-    pub fn is_done(&self, ticket: u64) -> bool {
-        ticket <= self.done
-    }
-
-    /// Frees a slot as soon as the client is done with it.
-    pub fn release(&mut self, slot: usize, ticket: u64) {
-        if self.is_done(ticket) {
-            self.free.push(slot);
-        } else {
-            self.retiring.push_back((self.asked, slot));
-        }
+    pub fn is_copied(&self, slot: &Slot) -> bool {
+        self.slots[slot.index()].ticket <= self.done
     }
 
     pub fn copied(&mut self, count: u64, now: Instant) {
         self.done = self.done.saturating_add(count).min(self.asked);
         self.last_progress = now;
-        while let Some((_, slot)) = self.retiring.pop_front_if(|(ticket, _)| *ticket <= self.done) {
-            self.free.push(slot);
-        }
     }
 
     pub fn has_stopped(&self, now: Instant) -> bool {
         self.done < self.asked && now >= self.last_progress + STOPPED_AFTER
-    }
-
-    pub fn read(&self, slot: usize, len: usize) -> &[u8] {
-        self.memory.read(slot * TILE_BYTES, len)
-    }
-
-    pub fn write(&mut self, slot: usize, data: &[u8]) {
-        self.memory.write(slot * TILE_BYTES, data);
     }
 }

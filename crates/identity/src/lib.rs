@@ -12,7 +12,7 @@ use ring::{
 };
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig,
-    SignatureScheme,
+    SignatureScheme, SupportedCipherSuite,
     client::{
         AlwaysResolvesClientRawPublicKeys, Resumption,
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
@@ -58,7 +58,7 @@ impl Identity {
         let signer = backend::sign::any_eddsa_type(&PrivatePkcs8KeyDer::from(document))?;
         let info = CertificateDer::from([&KEY_PREFIX, pair.public_key().as_ref()].concat());
         let public = key_in(&info)?;
-        // The fastest suite, and the one that QUIC's first packets need anyway.
+        // The fastest standard suite, and the one that QUIC's first packets need anyway.
         let cipher_suites = vec![backend::cipher_suite::TLS13_AES_128_GCM_SHA256];
         #[allow(
             deprecated,
@@ -66,6 +66,13 @@ impl Identity {
         )]
         let provider = Arc::new(CryptoProvider { cipher_suites, ..backend::default_provider() });
         Ok(Self { provider, key: Arc::new(CertifiedKey::new(vec![info], signer)), public })
+    }
+
+    /// The same identity, with another cipher suite as its first choice.
+    pub fn preferring(&self, suite: SupportedCipherSuite) -> Self {
+        let mut provider = CryptoProvider::clone(&self.provider);
+        provider.cipher_suites.insert(0, suite);
+        Self { provider: provider.into(), ..self.clone() }
     }
 
     pub fn public_key(&self) -> PublicKey {

@@ -43,7 +43,7 @@ pub struct Member {
     pub name: String,
     pub node: String,
     pub address: IpAddr,
-    /// One UDP port for each lane.
+    /// One for each lane, of the job's transport.
     pub ports: Vec<u16>,
     pub key: PublicKey,
 }

@@ -1,13 +1,13 @@
 //! Links to the other pods: frames in, frames out, and word of a link that broke.
 //!
-//! A *lane* is a UDP socket with one QUIC connection for each peer. One connection cannot use
-//! more than a core, so tiles are dealt out over the lanes that both pods have. The first lane is
-//! driven by the host's thread and carries everything else; the others have a thread each.
+//! A *lane* is a socket with a connection to each peer. One connection cannot use more than a core,
+//! so tiles are dealt out over the lanes that both pods have. The first lane is driven by the host's
+//! thread and carries everything else; the others have a thread each.
 
-mod connection;
-mod lane;
+mod outbox;
+mod peers;
 mod quic;
-mod socket;
+mod tcp;
 #[cfg(test)]
 mod tests;
 
@@ -22,13 +22,12 @@ use std::{
 use paceline_core::PodIndex;
 use paceline_identity::Identity;
 use paceline_protocol::{
-    peer::Frame,
+    peer::{Frame, Transport},
     roster::{PublicKey, Roster},
 };
 use rustix::event::{PollFd, PollFlags};
 
-use self::lane::Lane;
-pub use self::socket::route;
+pub use self::quic::route;
 use crate::queue::{self, Receiver, Sender};
 
 /// Frames that a lane's thread may be ahead of the host before it stops reading its socket.
@@ -45,6 +44,46 @@ pub enum LinkEvent {
     },
 }
 
+/// The seam that each transport fills. No method blocks.
+trait Lane: Send {
+    fn port(&self) -> u16;
+    /// A key that has left the roster loses its connection, and cannot make another.
+    fn set_roster(&mut self, roster: &Roster);
+    fn send(&mut self, to: PodIndex, frame: Frame);
+    /// Reads what has arrived. Returns true if anything had.
+    fn receive(&mut self, now: Instant) -> bool;
+    fn next_event(&mut self) -> Option<LinkEvent>;
+    /// Sends what is due. Returns true if anything was.
+    fn transmit(&mut self, now: Instant) -> bool;
+    fn next_timer(&self) -> Option<Instant>;
+    fn descriptor(&self) -> PollFd<'_>;
+    /// Ends what it sends. Returns true once every peer has all of it.
+    fn finish(&mut self) -> bool;
+    fn hang_up_all(&mut self);
+    #[cfg(test)]
+    fn failed_attempts(&mut self, pod: PodIndex) -> Option<u32>;
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct LinkConfig {
+    pub transport: Transport,
+    pub lanes: usize,
+    /// For each UDP socket. The kernel grants no more than `net.core.rmem_max`.
+    pub socket_buffer_bytes: usize,
+}
+
+impl LinkConfig {
+    fn bind(self, address: IpAddr, lane: usize, identity: &Identity) -> io::Result<Box<dyn Lane>> {
+        Ok(match self.transport {
+            Transport::Quic => {
+                Box::new(quic::QuicLane::bind(address, lane, identity, self.socket_buffer_bytes)?)
+            }
+            Transport::Tcp => Box::new(tcp::TcpLane::bind(address, lane, identity, false)?),
+            Transport::TcpPlain => Box::new(tcp::TcpLane::bind(address, lane, identity, true)?),
+        })
+    }
+}
+
 enum Order {
     Roster(Arc<Roster>),
     Send(PodIndex, Frame),
@@ -52,7 +91,7 @@ enum Order {
 }
 
 pub struct Links {
-    first: Lane,
+    first: Box<dyn Lane>,
     others: Vec<(Sender<Order>, JoinHandle<()>)>,
     arrivals: Receiver<LinkEvent>,
     ports: Vec<u16>,
@@ -60,13 +99,13 @@ pub struct Links {
 }
 
 impl Links {
-    pub fn bind(address: IpAddr, lanes: usize, identity: &Identity) -> io::Result<Self> {
-        let first = Lane::bind(address, 0, identity.clone())?;
+    pub fn bind(address: IpAddr, config: LinkConfig, identity: &Identity) -> io::Result<Self> {
+        let first = config.bind(address, 0, identity)?;
         let (arrival_sender, arrivals) = queue::queue()?;
         let (mut ports, mut others) = (vec![first.port()], Vec::new());
-        for index in 1..lanes {
+        for index in 1..config.lanes {
             let (lane, (sender, orders)) =
-                (Lane::bind(address, index, identity.clone())?, queue::queue()?);
+                (config.bind(address, index, identity)?, queue::queue()?);
             ports.push(lane.port());
             let arrivals = arrival_sender.clone();
             let thread = thread::Builder::new().name(format!("lane-{index}"));
@@ -133,7 +172,7 @@ impl Links {
     /// Returns once the peers have all that was sent, or at the deadline.
     pub fn close(self, deadline: Instant) {
         self.others.iter().for_each(|(orders, _)| orders.send(Order::Close(deadline)));
-        self.first.close(deadline);
+        close(self.first, deadline);
         for (_, thread) in self.others {
             // A lane that panicked has said so already.
             let _ = thread.join();
@@ -141,13 +180,26 @@ impl Links {
     }
 }
 
-fn drive(mut lane: Lane, orders: &Receiver<Order>, arrivals: &Sender<LinkEvent>) {
+/// Waits until every peer has what was sent to it, or until the deadline, and hangs up.
+fn close(mut lane: Box<dyn Lane>, deadline: Instant) {
+    while Instant::now() < deadline && !lane.finish() {
+        let busy = lane.receive(Instant::now()) | lane.transmit(Instant::now());
+        while lane.next_event().is_some() {}
+        if !busy {
+            let timer = lane.next_timer().map_or(deadline, |at| at.min(deadline));
+            queue::wait(&mut [lane.descriptor()], Some(timer));
+        }
+    }
+    lane.hang_up_all();
+}
+
+fn drive(mut lane: Box<dyn Lane>, orders: &Receiver<Order>, arrivals: &Sender<LinkEvent>) {
     loop {
         while let Some(order) = orders.take() {
             match order {
                 Order::Roster(roster) => lane.set_roster(&roster),
                 Order::Send(to, frame) => lane.send(to, frame),
-                Order::Close(deadline) => return lane.close(deadline),
+                Order::Close(deadline) => return close(lane, deadline),
             }
         }
         let received = arrivals.queued() < LANE_BACKLOG && lane.receive(Instant::now());

@@ -1,7 +1,8 @@
 //! Real links on loopback.
 
 use std::{
-    net::{Ipv4Addr, UdpSocket},
+    io::{Read, Write},
+    net::{Ipv4Addr, TcpListener, TcpStream, UdpSocket},
     time::Duration,
 };
 
@@ -35,9 +36,10 @@ impl Pod {
     }
 }
 
-fn pod(index: u32, lanes: usize) -> Pod {
+fn pod(index: u32, lanes: usize, transport: Transport) -> Pod {
     let identity = Identity::generate().unwrap();
-    let links = Links::bind(Ipv4Addr::LOCALHOST.into(), lanes, &identity).unwrap();
+    let config = LinkConfig { transport, lanes, socket_buffer_bytes: 208 << 10 };
+    let links = Links::bind(Ipv4Addr::LOCALHOST.into(), config, &identity).unwrap();
     let (name, node, address) = (index.to_string(), "here".into(), Ipv4Addr::LOCALHOST.into());
     let member = Member {
         index: PodIndex(index),
@@ -65,7 +67,7 @@ fn tile(index: u64) -> Frame {
     Frame { epoch: Epoch(1), body, payload: vec![index as u8; 200_001].into() }
 }
 
-fn drive_until(pods: &mut [&mut Pod], done: impl Fn(&[&mut Pod]) -> bool) {
+fn drive_until(pods: &mut [&mut Pod], done: impl Fn(&mut [&mut Pod]) -> bool) {
     let deadline = Instant::now() + Duration::from_secs(60);
     while !done(pods) {
         assert!(Instant::now() < deadline, "the links made no progress");
@@ -74,9 +76,8 @@ fn drive_until(pods: &mut [&mut Pod], done: impl Fn(&[&mut Pod]) -> bool) {
     }
 }
 
-#[test]
-fn tiles_cross_all_shared_lanes_whichever_side_dials() {
-    let (mut a, mut b) = (pod(0, 3), pod(1, 2));
+fn tiles_cross_all_shared_lanes_whichever_side_dials(transport: Transport) {
+    let (mut a, mut b) = (pod(0, 3, transport), pod(1, 2, transport));
     let roster = roster(&[&a, &b]);
     for (pod, other) in [(&mut a, PodIndex(1)), (&mut b, PodIndex(0))] {
         pod.links.set_roster(&roster);
@@ -89,11 +90,10 @@ fn tiles_cross_all_shared_lanes_whichever_side_dials() {
     }
 }
 
-#[test]
-fn a_key_cannot_connect_until_the_roster_names_it_and_then_loses_no_frame() {
+fn a_key_cannot_connect_until_the_roster_names_it_and_then_loses_no_frame(transport: Transport) {
     // Whether the stranger dials or knocks depends on the keys, so both orders are tried.
     for stranger_is_lower in [true, false] {
-        let mut pair = [pod(0, 1), pod(1, 1)];
+        let mut pair = [pod(0, 1, transport), pod(1, 1, transport)];
         pair.sort_by_key(|pod| pod.member.key);
         pair.rotate_left(usize::from(!stranger_is_lower));
         let both = roster(&if pair[0].member.index.0 == 0 {
@@ -108,7 +108,7 @@ fn a_key_cannot_connect_until_the_roster_names_it_and_then_loses_no_frame() {
 
         let target = member.member.index;
         drive_until(&mut [&mut stranger, &mut member], |pods| {
-            pods[0].links.first.failed_attempts(target) >= 3
+            pods[0].links.first.failed_attempts(target) >= Some(3)
         });
         assert_eq!(member.frames, []);
 
@@ -118,11 +118,10 @@ fn a_key_cannot_connect_until_the_roster_names_it_and_then_loses_no_frame() {
     }
 }
 
-#[test]
-fn a_pause_at_any_point_of_a_handshake_breaks_no_link() {
+fn a_pause_at_any_point_of_a_handshake_breaks_no_link(transport: Transport) {
     for (turns, case) in (0..16).flat_map(|turns| (0..4).map(move |case| (turns, case))) {
         let (sender, sleeper) = (case % 2, case / 2);
-        let [mut a, mut b] = [pod(0, 1), pod(1, 1)];
+        let [mut a, mut b] = [pod(0, 1, transport), pod(1, 1, transport)];
         let (roster, mut pods) = (roster(&[&a, &b]), [&mut a, &mut b]);
         pods.sort_by_key(|pod| pod.member.key);
         pods.iter_mut().for_each(|pod| pod.links.set_roster(&roster));
@@ -136,30 +135,33 @@ fn a_pause_at_any_point_of_a_handshake_breaks_no_link() {
     }
 }
 
-#[test]
-fn nothing_is_sent_to_an_address_that_answers_with_another_key() {
-    let (mut a, b, mut impostor) = (pod(0, 1), pod(1, 1), pod(1, 1));
+fn nothing_is_sent_to_an_address_that_answers_with_another_key(transport: Transport) {
+    let (mut a, b, mut impostor) =
+        (pod(0, 1, transport), pod(1, 1, transport), pod(1, 1, transport));
     let mut misled = (*roster(&[&a, &b])).clone();
     misled.members[1].ports = impostor.member.ports.clone();
     a.links.set_roster(&Arc::new(misled));
     impostor.links.set_roster(&roster(&[&a, &impostor]));
     a.links.send(PodIndex(1), heartbeat());
     drive_until(&mut [&mut a, &mut impostor], |pods| {
-        pods[0].links.first.failed_attempts(PodIndex(1)) >= 3
+        pods[0].links.first.failed_attempts(PodIndex(1)) >= Some(3)
     });
     assert_eq!(impostor.frames, []);
 }
 
-#[test]
-fn garbage_disturbs_no_link_and_a_close_delivers_everything_first() {
-    let (mut a, mut b) = (pod(0, 1), pod(1, 1));
+fn garbage_disturbs_no_link_and_a_close_delivers_everything_first(transport: Transport) {
+    let (mut a, mut b) = (pod(0, 1, transport), pod(1, 1, transport));
     let roster = roster(&[&a, &b]);
     [&mut a, &mut b].into_iter().for_each(|pod| pod.links.set_roster(&roster));
     let noise = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
     for first in 0..=255u8 {
         let datagram: Vec<u8> =
             [first, 0, 0, 0, 1, 8].into_iter().cycle().take(usize::from(first) * 6).collect();
-        noise.send_to(&datagram, (Ipv4Addr::LOCALHOST, b.member.ports[0])).unwrap();
+        let target = (Ipv4Addr::LOCALHOST, b.member.ports[0]);
+        match transport {
+            Transport::Quic => drop(noise.send_to(&datagram, target).unwrap()),
+            _ => TcpStream::connect(target).unwrap().write_all(&datagram).unwrap(),
+        }
     }
     (0..20).for_each(|index| a.links.send(PodIndex(1), tile(index)));
     let closing = thread::spawn(move || a.links.close(Instant::now() + Duration::from_secs(60)));
@@ -167,4 +169,74 @@ fn garbage_disturbs_no_link_and_a_close_delivers_everything_first() {
     closing.join().unwrap();
     assert_eq!(b.frames, (0..20).map(|index| (PodIndex(0), tile(index))).collect::<Vec<_>>());
     assert!(b.broken[0].1.contains("its sidecar stopped"), "{:?}", b.broken);
+}
+
+macro_rules! on_every_transport {
+    ($($test:ident),+) => {$(
+        mod $test {
+            use super::Transport;
+
+            #[test]
+            fn quic() { super::$test(Transport::Quic) }
+            #[test]
+            fn tcp() { super::$test(Transport::Tcp) }
+            #[test]
+            fn tcp_plain() { super::$test(Transport::TcpPlain) }
+        }
+    )+};
+}
+
+on_every_transport!(
+    tiles_cross_all_shared_lanes_whichever_side_dials,
+    a_key_cannot_connect_until_the_roster_names_it_and_then_loses_no_frame,
+    a_pause_at_any_point_of_a_handshake_breaks_no_link,
+    nothing_is_sent_to_an_address_that_answers_with_another_key,
+    garbage_disturbs_no_link_and_a_close_delivers_everything_first
+);
+
+#[test]
+fn only_plain_tcp_shows_its_tiles_on_the_wire() {
+    for transport in [Transport::Tcp, Transport::TcpPlain] {
+        let (mut a, mut b) = (pod(0, 1, transport), pod(1, 1, transport));
+        let (tap, target) =
+            (TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap(), b.member.ports[0]);
+        b.member.ports = vec![tap.local_addr().unwrap().port()];
+        let roster = roster(&[&a, &b]);
+        [&mut a, &mut b].into_iter().for_each(|pod| pod.links.set_roster(&roster));
+        let (seen, chunks) = std::sync::mpsc::channel();
+        let relay = move |mut from: TcpStream, mut to: TcpStream| {
+            let mut chunk = [0; 4096];
+            while let Ok(len @ 1..) = from.read(&mut chunk) {
+                let _ = (seen.send(chunk[..len].to_vec()), to.write_all(&chunk[..len]));
+            }
+        };
+        // A slow machine may make the dialler try again.
+        thread::spawn(move || {
+            for near in tap.incoming().flatten() {
+                let far = TcpStream::connect((Ipv4Addr::LOCALHOST, target)).unwrap();
+                for (from, to) in
+                    [(near.try_clone().unwrap(), far.try_clone().unwrap()), (far, near)]
+                {
+                    let relay = relay.clone();
+                    thread::spawn(move || relay(from, to));
+                }
+            }
+        });
+        a.links.send(PodIndex(1), tile(7));
+        drive_until(&mut [&mut a, &mut b], |pods| !pods[1].frames.is_empty());
+        let shown = chunks.try_iter().any(|chunk| chunk.windows(32).any(|run| run == [7; 32]));
+        assert_eq!(shown, transport == Transport::TcpPlain);
+    }
+}
+
+#[test]
+fn a_sidecar_that_encrypts_takes_no_plain_connection() {
+    let (mut a, mut b) = (pod(0, 1, Transport::TcpPlain), pod(1, 1, Transport::Tcp));
+    let roster = roster(&[&a, &b]);
+    [&mut a, &mut b].into_iter().for_each(|pod| pod.links.set_roster(&roster));
+    a.links.send(PodIndex(1), heartbeat());
+    drive_until(&mut [&mut a, &mut b], |pods| {
+        pods[0].links.first.failed_attempts(PodIndex(1)) >= Some(3)
+    });
+    assert_eq!(b.frames, []);
 }

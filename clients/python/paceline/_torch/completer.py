@@ -18,8 +18,12 @@ _PATIENCE_SECONDS = 0.1
 
 
 class _Turn:
+    """Each lock is released once, for one waiter. Events would take several times as long."""
+
     def __init__(self) -> None:
-        self.began, self.ended = threading.Event(), threading.Event()
+        self.began, self.ended = threading.Lock(), threading.Lock()
+        self.began.acquire()
+        self.ended.acquire()
 
 
 class Completer:
@@ -43,11 +47,11 @@ class Completer:
         def job() -> None:
             wait()
             if before:
-                before.began.wait()
-                before.ended.wait(_PATIENCE_SECONDS)
-            turn.began.set()
+                before.began.acquire()
+                before.ended.acquire(timeout=_PATIENCE_SECONDS)
+            turn.began.release()
             complete()
-            turn.ended.set()
+            turn.ended.release()
 
         with self._lock:
             before = self._last

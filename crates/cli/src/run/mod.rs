@@ -1,5 +1,5 @@
 //! `paceline run`: a whole job on one machine. This process is the coordinator and every pod's
-//! launcher; the sidecars are real processes that speak real QUIC.
+//! launcher; the sidecars are real processes with real links.
 
 mod pod;
 mod supervisor;
@@ -121,7 +121,7 @@ async fn prepare(
     let mut pods = Vec::new();
     for (index, invitation) in (0..).map(PodIndex).zip(invitations) {
         let sockets = folder.join(index.to_string());
-        let sidecar = invitation.accept(&sockets, args.job.clone())?;
+        let sidecar = invitation.accept(&sockets, args.job.clone().sharing_cores(args.pods))?;
         let sidecar =
             args.wrapped(index, program.iter().cloned().chain(sidecar.to_command_line()))?;
         let launcher = Launcher {

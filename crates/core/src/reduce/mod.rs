@@ -173,6 +173,11 @@ impl Reduction {
         self.lift != Lift::Nothing || self.partial != self.input
     }
 
+    /// Whether an input, a partial result, the output and their forms on the wire are all alike.
+    pub fn is_plain(&self) -> bool {
+        !self.lifts() && !self.packed && self.divisor.is_none()
+    }
+
     /// The size of one element of an input or an output.
     pub fn element_bytes(&self) -> usize {
         self.input.bytes()

@@ -26,6 +26,8 @@ use crate::{PodIndex, Rank, Reduction, Stripes};
 
 /// The most that one step moves.
 pub const TILE_BYTES: usize = 256 << 10;
+/// The tile of a long call. With its headers it fills four of the kernel's batches, and no fifth.
+pub const PIPELINE_TILE_BYTES: u64 = 240 << 10;
 /// Tiles that one pod may send to another in one call before that one has read the first.
 pub const LINK_TILES: u64 = 16;
 /// Tiles read before their sender is told.
@@ -107,11 +109,14 @@ pub fn reduce(
     reduction: &Reduction,
 ) -> Steps {
     let partial_bytes = reduction.partial_bytes() as u64;
-    let tile = TILE_BYTES as u64 / partial_bytes;
+    let tile = PIPELINE_TILE_BYTES / partial_bytes;
+    // Between two pods, doubling moves no more bytes than the ring.
+    let doubling_bytes =
+        if placement.pods().len() == 2 { TILE_BYTES as u64 } else { DOUBLING_BYTES };
     match blocks {
         _ if reduction.is_ordered() => ordered(placement, pod, elements, blocks, tile),
         Some(blocks) => reduce_scatter(placement, pod, blocks, tile),
-        None if elements * partial_bytes <= DOUBLING_BYTES => {
+        None if elements * partial_bytes <= doubling_bytes => {
             Box::new(doubling(placement, pod, elements).into_iter())
         }
         None => ring(placement, pod, elements, tile),
@@ -120,7 +125,7 @@ pub fn reduce(
 
 /// The tile of an [`exchange`], which shrinks as more pods can send to one.
 pub fn exchange_tile_bytes(placement: &Placement) -> u64 {
-    (FAN_IN_BYTES / LINK_TILES / placement.pods().len() as u64).clamp(1 << 10, TILE_BYTES as u64)
+    (FAN_IN_BYTES / LINK_TILES / placement.pods().len() as u64).clamp(1 << 10, PIPELINE_TILE_BYTES)
 }
 
 /// The next few items of each source in turn.

@@ -190,10 +190,8 @@ impl Collective {
     }
 
     pub fn fail(self, cx: &mut Context, fault: &Fault) {
-        match self.phase {
-            Phase::Gathering => {}
-            Phase::Checking(check, _) => drop(check.end(cx)),
-            Phase::Moving(_, transfer) => transfer.abandon(cx),
+        if let Phase::Checking(check, _) = self.phase {
+            check.end(cx);
         }
         self.calls.into_iter().for_each(|open| cx.finish(open, Err(fault.clone())));
     }

@@ -12,7 +12,7 @@ use std::{
 use bytes::Bytes;
 use paceline_core::{
     ArraySpec, PodIndex, Rank, Reduction,
-    schedule::{self, TILE_BYTES},
+    schedule::{self, PIPELINE_TILE_BYTES},
 };
 use paceline_protocol::{
     Fault, FaultKind, Operation, Reply, limits,
@@ -228,14 +228,13 @@ impl Mailbox {
         let from = members.placement.pod_of(ends.0);
         let flow = Flow::Message(from, id);
         let steps =
-            schedule::message(&members.placement, cx.pod, ends, array.bytes(), TILE_BYTES as u64);
+            schedule::message(&members.placement, cx.pod, ends, array.bytes(), PIPELINE_TILE_BYTES);
         let transfer = Transfer::new(members.id, flow, Reduction::BYTES, steps, Inbox::default());
         let Some(twin) = self.moving.insert(flow, Moving { transfer, calls, array, ends }) else {
             return Ok(());
         };
         // Keeps the displaced calls where the verdict will find them.
         self.moving.entry(flow).and_modify(|moving| moving.calls.extend(twin.calls));
-        twin.transfer.abandon(cx);
         Err(Breach(from, "two messages with one number").into())
     }
 
@@ -359,7 +358,6 @@ impl Mailbox {
             }
         }
         for moving in std::mem::take(&mut self.moving).into_values() {
-            moving.transfer.abandon(cx);
             calls.extend(moving.calls);
         }
         calls.into_iter().for_each(|open| cx.finish(open, Err(fault.clone())));

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use paceline_core::{
     ArraySpec, Method, PodIndex, Rank, Reduction,
-    schedule::{self, Steps, TILE_BYTES},
+    schedule::{self, PIPELINE_TILE_BYTES as TILE, Steps},
 };
 use paceline_protocol::{
     Agreement, Fault, FaultKind, Misfit, Movement, Resolved, Seq, Target,
@@ -15,8 +15,6 @@ use smallvec::SmallVec;
 
 use super::{Members, check, mismatch};
 use crate::context::{Breach, Trouble};
-
-const TILE: u64 = TILE_BYTES as u64;
 
 /// One for each of this pod's ranks. `None` is for a rank that gets no array.
 pub type Results<T> = SmallVec<[Option<T>; 1]>;

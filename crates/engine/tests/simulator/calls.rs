@@ -34,8 +34,8 @@ impl Memory for Block {
         self.0.read(offset, len)
     }
 
-    fn write(&mut self, offset: usize, data: &[u8]) {
-        self.0.write(offset, data);
+    fn modify(&self, offset: usize, len: usize, change: &mut dyn FnMut(&mut [u8])) {
+        self.0.modify(offset, len, change);
     }
 }
 
@@ -102,7 +102,7 @@ impl Cluster {
                 None => Input::Nothing,
                 Some(data) if shared => {
                     let in_place = shared_output.clone().filter(|_| operation.works_in_place());
-                    let mut block = in_place.unwrap_or_else(|| Block::new(data.len()));
+                    let block = in_place.unwrap_or_else(|| Block::new(data.len()));
                     block.write(0, data);
                     Input::Shared(Box::new(block))
                 }

@@ -10,7 +10,7 @@ use paceline_core::schedule::TILE_BYTES;
 use super::Frame;
 use crate::Malformed;
 
-pub const VERSION: u16 = 2;
+pub const VERSION: u16 = 3;
 pub const PREAMBLE: [u8; 8] = {
     let [low, high] = VERSION.to_le_bytes();
     [b'P', b'A', b'C', b'E', b'L', b'N', low, high]
@@ -53,6 +53,25 @@ impl Decoder {
     /// Whether the preamble has arrived, which shows that the other side accepted us.
     pub fn greeted(&self) -> bool {
         self.greeted
+    }
+
+    /// Hands on each frame that `chunk` makes whole.
+    pub fn feed(
+        &mut self,
+        mut chunk: &[u8],
+        deliver: &mut impl FnMut(Frame),
+    ) -> Result<(), Malformed> {
+        while let Some(frame) = self.next(&mut chunk)? {
+            deliver(frame);
+        }
+        Ok(())
+    }
+
+    /// The payload, if the next bytes are for it and would exactly fill its capacity. A reader may
+    /// put them there itself, and then feed an empty chunk.
+    pub fn unfinished_payload(&mut self) -> Option<&mut Vec<u8>> {
+        let lengths = (self.head.len(), self.payload.capacity());
+        (self.lengths == Some(lengths)).then_some(&mut self.payload)
     }
 
     /// Takes bytes from `chunk` until a frame is whole or the chunk is used up.
@@ -126,10 +145,8 @@ mod tests {
 
     fn decode_all(bytes: &[u8], chunk_bytes: usize) -> Result<Vec<Frame>, Malformed> {
         let (mut decoder, mut frames) = (Decoder::default(), Vec::new());
-        for mut chunk in bytes.chunks(chunk_bytes) {
-            while let Some(frame) = decoder.next(&mut chunk)? {
-                frames.push(frame);
-            }
+        for chunk in bytes.chunks(chunk_bytes) {
+            decoder.feed(chunk, &mut |frame| frames.push(frame))?;
         }
         Ok(frames)
     }

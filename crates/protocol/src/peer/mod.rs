@@ -1,11 +1,13 @@
 //! What sidecars tell each other.
 
 mod codec;
+mod transport;
 
 use bytes::Bytes;
 pub use codec::{Decoder, PREAMBLE, VERSION, wire_bytes};
 use paceline_core::{ArraySpec, Method, PodIndex, Rank, RankSet, number};
 use serde::{Deserialize, Serialize};
+pub use transport::Transport;
 
 use crate::{Agreement, Epoch, Fault, GroupId, Movement, Remarks, Seq, Shard, Target};
 

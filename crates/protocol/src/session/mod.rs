@@ -10,6 +10,7 @@
 mod ring;
 mod shared;
 mod socket;
+mod spin;
 
 use std::time::Duration;
 
@@ -19,6 +20,7 @@ pub use ring::{Channel, Side};
 use serde::{Deserialize, Serialize};
 pub use shared::Shared;
 pub use socket::{Heard, listen, pass, wake};
+pub use spin::{CpuQuota, spin_time};
 
 use crate::{Epoch, Fault, GroupId, Operation, Remarks, Reply};
 
@@ -33,10 +35,6 @@ pub const GROUPS_HEADER: &str = "paceline-groups";
 pub fn upgrade_token(version: u32) -> String {
     format!("paceline-session/{version}")
 }
-
-/// How long either side keeps looking for work, yielding between looks, before it sleeps. A
-/// wake-up across cores costs about half of this; a longer spin would eat a pod's CPU limit.
-pub const SPIN: Duration = Duration::from_micros(100);
 
 pub const WINDOW_SLOTS: usize = 16;
 pub const WINDOW_OFFSET: usize = ring::CHANNEL_BYTES;

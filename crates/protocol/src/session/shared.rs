@@ -58,10 +58,14 @@ impl Shared {
         unsafe { std::slice::from_raw_parts(self.pointer(offset, len), len) }
     }
 
-    /// Copies in bytes that the protocol gives this side to write.
+    /// Lends bytes that the protocol gives this side to write, on the same terms.
+    pub fn modify(&self, offset: usize, len: usize, change: impl FnOnce(&mut [u8])) {
+        // SAFETY: as in `read`, and the mapping is writable.
+        change(unsafe { std::slice::from_raw_parts_mut(self.pointer(offset, len), len) })
+    }
+
     pub fn write(&self, offset: usize, data: &[u8]) {
-        // SAFETY: the range is inside a live, writable mapping; `copy` allows overlap.
-        unsafe { std::ptr::copy(data.as_ptr(), self.pointer(offset, data.len()), data.len()) }
+        self.modify(offset, data.len(), |target| paceline_core::copy(target, data));
     }
 
     pub(super) fn word(&self, offset: usize) -> &AtomicU64 {

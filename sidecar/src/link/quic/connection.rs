@@ -1,6 +1,6 @@
 //! One QUIC connection, as two channels of frames each way: control, which goes first, and tiles.
 
-use std::{collections::VecDeque, time::Instant};
+use std::time::Instant;
 
 use bytes::Bytes;
 use paceline_core::PodIndex;
@@ -12,38 +12,7 @@ use paceline_protocol::{
 use quinn_proto::{Dir, ReadError, StreamId};
 use rustls::pki_types::CertificateDer;
 
-const CONTROL: usize = 0;
-const TILES: usize = 1;
-/// Counted for each chunk in an outbox, besides its bytes.
-const CHUNK_OVERHEAD_BYTES: usize = 64;
-
-/// Frames for one peer that QUIC has not taken yet. They outlast failed attempts to connect.
-#[derive(Default)]
-pub struct Outbox {
-    channels: [VecDeque<Bytes>; 2],
-    bytes: [usize; 2],
-}
-
-impl Outbox {
-    pub fn push(&mut self, frame: Frame) {
-        let mut head = Vec::with_capacity(128);
-        frame.encode_head(&mut head);
-        let channel = if frame.lane(1).is_some() { TILES } else { CONTROL };
-        for chunk in [head.into(), frame.payload].into_iter().filter(|chunk| !chunk.is_empty()) {
-            self.bytes[channel] += chunk.len() + CHUNK_OVERHEAD_BYTES;
-            self.channels[channel].push_back(chunk);
-        }
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.bytes == [0, 0]
-    }
-
-    /// Tiles are left out, since credit bounds them.
-    pub fn control_bytes(&self) -> usize {
-        self.bytes[CONTROL]
-    }
-}
+use crate::link::outbox::{CHANNELS, Channel, Outbox};
 
 pub struct Connection {
     pub quic: quinn_proto::Connection,
@@ -79,7 +48,7 @@ impl Connection {
         paceline_identity::peer_key(presented.downcast_ref::<Vec<CertificateDer<'static>>>()?)
     }
 
-    fn outgoing(&self, channel: usize) -> StreamId {
+    fn outgoing(&self, channel: Channel) -> StreamId {
         StreamId::new(self.quic.side(), Dir::Uni, channel as u64)
     }
 
@@ -108,7 +77,7 @@ impl Connection {
             let result = loop {
                 match chunks.next(usize::MAX) {
                     Ok(Some(chunk)) => {
-                        if let Err(malformed) = decode(decoder, &chunk.bytes, &mut deliver) {
+                        if let Err(malformed) = decoder.feed(&chunk.bytes, &mut deliver) {
                             break Err(malformed);
                         }
                     }
@@ -122,7 +91,7 @@ impl Connection {
         }
         // In TLS 1.3 a client is done before the server has checked its key. The server's
         // preamble is what shows that frames will not be thrown away.
-        if !self.open && self.decoders[CONTROL].greeted() {
+        if !self.open && self.decoders[Channel::Control as usize].greeted() {
             self.open = true;
             if self.quic.side().is_client() && !self.quic.is_closed() {
                 self.greet()?;
@@ -133,24 +102,20 @@ impl Connection {
 
     /// Gives QUIC as much as its flow control allows, without copying.
     pub fn write(&mut self, outbox: &mut Outbox) {
-        for (channel, chunks) in outbox.channels.iter_mut().enumerate() {
+        for channel in CHANNELS {
             let id = self.outgoing(channel);
-            while let Some(chunk) = chunks.front_mut()
-                && let Ok(written) =
-                    self.quic.send_stream(id).write_chunks(std::slice::from_mut(chunk))
+            while let Some(chunks) = outbox.front(channel)
+                && self.quic.send_stream(id).write_chunks(chunks).is_ok()
+                && chunks.iter().all(Bytes::is_empty)
             {
-                outbox.bytes[channel] -= written.bytes + written.chunks * CHUNK_OVERHEAD_BYTES;
-                if written.chunks == 0 {
-                    break;
-                }
-                chunks.pop_front();
+                outbox.pop(channel);
             }
         }
     }
 
     /// Ends both channels. Returns true once the peer has acknowledged all of them.
     pub fn finish(&mut self) -> bool {
-        for channel in [CONTROL, TILES] {
+        for channel in CHANNELS {
             let id = self.outgoing(channel);
             self.dirty |= self.quic.send_stream(id).finish().is_ok();
         }
@@ -161,15 +126,4 @@ impl Connection {
         self.quic.close(now, 0u8.into(), Bytes::copy_from_slice(reason.as_bytes()));
         (self.pod, self.open, self.dirty) = (None, false, true);
     }
-}
-
-fn decode(
-    decoder: &mut Decoder,
-    mut chunk: &[u8],
-    deliver: &mut impl FnMut(Frame),
-) -> Result<(), Malformed> {
-    while let Some(frame) = decoder.next(&mut chunk)? {
-        deliver(frame);
-    }
-    Ok(())
 }

@@ -17,8 +17,6 @@ use rustix::{
 /// The most that the kernel takes in one send. It drops a larger batch.
 const SEND_BYTES: usize = 65_507;
 const RECEIVE_BYTES: usize = 1 << 16;
-/// Asked for; the kernel grants no more than `net.core.rmem_max`.
-const SOCKET_BUFFER_BYTES: usize = 4 << 20;
 
 pub struct Route {
     pub source: IpAddr,
@@ -49,14 +47,14 @@ pub struct Socket {
 }
 
 impl Socket {
-    pub fn bind(address: IpAddr) -> io::Result<Self> {
+    pub fn bind(address: IpAddr, buffer_bytes: usize) -> io::Result<Self> {
         let socket = UdpSocket::bind((address, 0))?;
         let state = UdpSocketState::new((&socket).into())?;
-        sockopt::set_socket_recv_buffer_size(&socket, SOCKET_BUFFER_BYTES)?;
-        sockopt::set_socket_send_buffer_size(&socket, SOCKET_BUFFER_BYTES)?;
+        sockopt::set_socket_recv_buffer_size(&socket, buffer_bytes)?;
+        sockopt::set_socket_send_buffer_size(&socket, buffer_bytes)?;
         // The kernel reports twice what it granted.
         let granted_bytes = sockopt::socket_recv_buffer_size(&socket)? / 2;
-        if granted_bytes < SOCKET_BUFFER_BYTES {
+        if granted_bytes < buffer_bytes {
             tracing::info!(
                 granted_bytes,
                 "a larger net.core.rmem_max on the node would speed up large calls"

@@ -1,59 +1,46 @@
 //! QUIC's settings, for links inside a data centre.
 
-use std::{
-    net::SocketAddr,
-    sync::{Arc, PoisonError, RwLock},
-    time::Duration,
-};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use paceline_identity::Identity;
 use paceline_protocol::roster::PublicKey;
 use quinn_proto::{
-    ClientConfig, Endpoint, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TransportConfig,
-    congestion::CubicConfig,
+    AckFrequencyConfig, ClientConfig, Endpoint, EndpointConfig, MtuDiscoveryConfig, ServerConfig,
+    TransportConfig,
     crypto::rustls::{QuicClientConfig, QuicServerConfig},
 };
-use rustc_hash::FxHashSet;
 
-use super::socket;
+use super::{cipher, congestion, socket};
 
 const ALPN: &[u8] = b"paceline";
 /// Four of these fill a batch. Only loopback offers more, and gains nothing from it.
 const MAX_PAYLOAD_BYTES: u16 = 16_376;
-const MIN_PAYLOAD_BYTES: u16 = 1200;
-/// Flags, connection id, a packet number of two bytes, and the cipher's tag.
-const PACKET_OVERHEAD_BYTES: u16 = 1 + 8 + 2 + 16;
+pub const MIN_PAYLOAD_BYTES: u16 = 1200;
 /// quinn closes a connection whose stream has over 1,024 gaps, which a window of this size cannot
 /// have even if every second packet is lost.
-const STREAM_WINDOW_BYTES: u32 = 2 << 20;
-/// A small call of any size goes out at once, also in jumbo frames.
-const INITIAL_WINDOW_BYTES: u64 = 128 << 10;
+pub const STREAM_WINDOW_BYTES: u32 = 2 << 20;
+/// A loss at the end of a call is noticed only after this, and QUIC's default is 25 ms.
+const ACK_DELAY: Duration = Duration::from_millis(1);
+/// The acknowledgement of a small call rides on the next one, which saves a packet each way.
+const UNACKNOWLEDGED_PACKETS: u8 = 9;
 
 pub struct Settings {
     identity: Identity,
-    trusted: Arc<RwLock<FxHashSet<PublicKey>>>,
     server: ServerConfig,
 }
 
 impl Settings {
-    pub fn new(identity: Identity) -> Self {
-        let trusted = Arc::<RwLock<FxHashSet<PublicKey>>>::default();
-        let roster = trusted.clone();
-        let mut tls =
-            identity.server(move |key| roster.read().is_ok_and(|keys| keys.contains(key)));
+    pub fn new(
+        identity: &Identity,
+        trusts: impl Fn(&PublicKey) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        let identity = identity.preferring(cipher::suite());
+        let mut tls = identity.server(trusts);
         tls.alpn_protocols = vec![ALPN.into()];
         let tls = QuicServerConfig::try_from(tls).expect("the identity has QUIC's initial suite");
         let mut server = ServerConfig::with_crypto(Arc::new(tls));
         server.migration(false);
-        Self { identity, trusted, server }
-    }
-
-    pub fn own_key(&self) -> PublicKey {
-        self.identity.public_key()
-    }
-
-    pub fn trust(&self, keys: impl Iterator<Item = PublicKey>) {
-        *self.trusted.write().unwrap_or_else(PoisonError::into_inner) = keys.collect();
+        Self { identity, server }
     }
 
     pub fn endpoint(&self) -> Endpoint {
@@ -84,17 +71,17 @@ fn transport(peer: SocketAddr) -> Arc<TransportConfig> {
     // the search, which starts from the size that always works.
     let interface_bytes = socket::route(peer).map_or(1452, |route| route.payload_bytes);
     let mut discovery = MtuDiscoveryConfig::default();
-    let largest = interface_bytes.min(MAX_PAYLOAD_BYTES.into()) as u16;
-    // A packet that holds whole AES blocks saves the cipher a slow pass over a partial one.
-    let partial_block = largest.saturating_sub(PACKET_OVERHEAD_BYTES) % 16;
-    discovery.upper_bound((largest - partial_block).max(MIN_PAYLOAD_BYTES));
-    let mut congestion = CubicConfig::default();
-    congestion.initial_window(INITIAL_WINDOW_BYTES);
+    discovery.upper_bound(
+        interface_bytes.clamp(MIN_PAYLOAD_BYTES.into(), MAX_PAYLOAD_BYTES.into()) as u16,
+    );
+    let mut acks = AckFrequencyConfig::default();
+    acks.max_ack_delay(Some(ACK_DELAY)).ack_eliciting_threshold(UNACKNOWLEDGED_PACKETS.into());
 
     let mut config = TransportConfig::default();
     config
         .mtu_discovery_config(Some(discovery))
-        .congestion_controller_factory(Arc::new(congestion))
+        .congestion_controller_factory(Arc::new(congestion::Factory))
+        .ack_frequency_config(Some(acks))
         .initial_rtt(Duration::from_millis(10))
         // The engine judges silence. Unlike this timer, it discounts its own pauses.
         .max_idle_timeout(None)

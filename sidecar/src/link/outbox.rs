@@ -1,0 +1,53 @@
+//! Frames for one peer that its connection has not taken yet. They outlast failed attempts to connect.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+use paceline_protocol::peer::Frame;
+
+/// Counted for each frame, besides its bytes.
+const FRAME_OVERHEAD_BYTES: usize = 128;
+
+/// Control goes first.
+#[derive(Clone, Copy)]
+pub enum Channel {
+    Control,
+    Tiles,
+}
+
+pub const CHANNELS: [Channel; 2] = [Channel::Control, Channel::Tiles];
+
+#[derive(Default)]
+pub struct Outbox {
+    /// Each frame's head and payload, and what it counts for.
+    channels: [VecDeque<([Bytes; 2], usize)>; 2],
+    /// Tiles are left out, since credit bounds them.
+    pub control_bytes: usize,
+}
+
+impl Outbox {
+    pub fn push(&mut self, frame: Frame) {
+        let mut head = Vec::with_capacity(128);
+        frame.encode_head(&mut head);
+        let (channel, cost) = match frame.lane(1) {
+            Some(_) => (Channel::Tiles, 0),
+            None => (Channel::Control, head.len() + FRAME_OVERHEAD_BYTES),
+        };
+        self.control_bytes += cost;
+        self.channels[channel as usize].push_back(([head.into(), frame.payload], cost));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.channels.iter().all(VecDeque::is_empty)
+    }
+
+    pub fn front(&mut self, channel: Channel) -> Option<&mut [Bytes; 2]> {
+        self.channels[channel as usize].front_mut().map(|(chunks, _)| chunks)
+    }
+
+    pub fn pop(&mut self, channel: Channel) -> Option<[Bytes; 2]> {
+        let (chunks, cost) = self.channels[channel as usize].pop_front()?;
+        self.control_bytes -= cost;
+        Some(chunks)
+    }
+}

@@ -1,0 +1,150 @@
+//! What a lane knows of the other pods, whatever its transport: their keys, the frames that wait for
+//! them, and when to dial. `C` is the transport's name for a connection.
+
+use std::{
+    collections::VecDeque,
+    net::SocketAddr,
+    sync::{Arc, PoisonError, RwLock},
+    time::{Duration, Instant},
+};
+
+use paceline_core::PodIndex;
+use paceline_identity::Identity;
+use paceline_protocol::{
+    peer::Frame,
+    roster::{PublicKey, Roster},
+};
+use rustc_hash::FxHashMap;
+
+use super::{LinkEvent, outbox::Outbox};
+
+/// An attempt to connect is given up after this, and made again if there is something to send.
+pub const HANDSHAKE_TIME: Duration = Duration::from_secs(2);
+/// Connections whose peer is not known yet.
+pub const STRANGERS: usize = 1024;
+/// Between attempts. A peer refuses us until it has the roster that names our key.
+const REDIAL: (Duration, Duration) = (Duration::from_millis(5), Duration::from_millis(500));
+/// Control frames stay far below this, unless the peer has stopped reading.
+const OUTBOX_BYTES: usize = 1 << 30;
+pub const NOT_READING: &str = "its sidecar has stopped reading";
+
+pub struct Peer<C> {
+    pub address: SocketAddr,
+    pub key: PublicKey,
+    pub outbox: Outbox,
+    /// The connection that takes the outbox, or our attempt at one.
+    pub connection: Option<C>,
+    pub failed_attempts: u32,
+}
+
+/// What to do with a peer's connection after a frame has been queued.
+pub enum Queued<C> {
+    Flush(C),
+    /// Close it, for the reason [`NOT_READING`].
+    Close(C),
+}
+
+pub struct Peers<C> {
+    lane: usize,
+    pub own_key: PublicKey,
+    by_pod: FxHashMap<PodIndex, Peer<C>>,
+    by_key: Arc<RwLock<FxHashMap<PublicKey, PodIndex>>>,
+    dials: FxHashMap<PodIndex, Instant>,
+    pub events: VecDeque<LinkEvent>,
+}
+
+impl<C: Copy> Peers<C> {
+    pub fn new(lane: usize, identity: &Identity) -> Self {
+        let (by_pod, by_key, dials, events) = Default::default();
+        Self { lane, own_key: identity.public_key(), by_pod, by_key, dials, events }
+    }
+
+    /// Says whether a key is on the latest roster.
+    pub fn trust(&self) -> impl Fn(&PublicKey) -> bool + Send + Sync + use<C> {
+        let keys = self.by_key.clone();
+        move |key| keys.read().is_ok_and(|keys| keys.contains_key(key))
+    }
+
+    /// Returns the pods whose keys have left. They must lose their connections.
+    pub fn set_roster(&mut self, roster: &Roster) -> Vec<PodIndex> {
+        let members = || roster.members.iter().filter(|member| member.key != self.own_key);
+        *self.by_key.write().unwrap_or_else(PoisonError::into_inner) =
+            members().map(|member| (member.key, member.index)).collect();
+        let has_left = |pod: &PodIndex, peer: &mut Peer<C>| {
+            roster.member(*pod).is_none_or(|member| member.key != peer.key)
+        };
+        let left = self.by_pod.extract_if(has_left).map(|(pod, _)| pod).collect();
+        for member in members() {
+            let Some(&port) = member.ports.get(self.lane) else { continue };
+            self.by_pod.entry(member.index).or_insert_with(|| Peer {
+                address: (member.address, port).into(),
+                key: member.key,
+                outbox: Outbox::default(),
+                connection: None,
+                failed_attempts: 0,
+            });
+        }
+        left
+    }
+
+    pub fn get(&mut self, pod: PodIndex) -> Option<&mut Peer<C>> {
+        self.by_pod.get_mut(&pod)
+    }
+
+    pub fn with_key(&mut self, key: Option<PublicKey>) -> Option<(PodIndex, &mut Peer<C>)> {
+        let pod = *self.by_key.read().ok()?.get(&key?)?;
+        Some((pod, self.get(pod)?))
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Peer<C>> {
+        self.by_pod.values()
+    }
+
+    pub fn queue(&mut self, to: PodIndex, frame: Frame) -> Option<Queued<C>> {
+        let peer = self.by_pod.get_mut(&to)?;
+        peer.outbox.push(frame);
+        let connection = peer.connection;
+        if peer.outbox.control_bytes > OUTBOX_BYTES {
+            self.lose_connection(Instant::now(), to, true, NOT_READING);
+            return connection.map(Queued::Close);
+        }
+        if connection.is_none() {
+            self.dials.entry(to).or_insert_with(Instant::now);
+        }
+        connection.map(Queued::Flush)
+    }
+
+    /// If the connection was open, frames may be lost. If not, it is tried again.
+    pub fn lose_connection(&mut self, now: Instant, pod: PodIndex, was_open: bool, cause: &str) {
+        let Some(peer) = self.by_pod.get_mut(&pod) else { return };
+        tracing::debug!(%pod, lane = self.lane, cause, "a connection ended");
+        peer.connection = None;
+        if was_open {
+            // The outbox may start in the middle of a frame.
+            (peer.outbox, peer.failed_attempts) = (Outbox::default(), 0);
+            self.report_broken(pod, cause);
+        } else if !peer.outbox.is_empty() {
+            let pause = REDIAL.0 * (1 << peer.failed_attempts.min(16));
+            self.dials.insert(pod, now + pause.min(REDIAL.1));
+            peer.failed_attempts = peer.failed_attempts.saturating_add(1);
+        }
+    }
+
+    pub fn report_broken(&mut self, pod: PodIndex, cause: &str) {
+        if let Some(&Peer { key, .. }) = self.by_pod.get(&pod) {
+            self.events.push_back(LinkEvent::Broken { pod, key, cause: cause.into() });
+        }
+    }
+
+    pub fn next_dial(&self) -> Option<Instant> {
+        self.dials.values().copied().min()
+    }
+
+    pub fn take_due_dial(&mut self, now: Instant) -> Option<PodIndex> {
+        self.dials.extract_if(|_, at| *at <= now).next().map(|(pod, _)| pod)
+    }
+
+    pub fn stop_dialling(&mut self) {
+        self.dials.clear();
+    }
+}

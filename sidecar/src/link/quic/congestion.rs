@@ -1,0 +1,179 @@
+//! Congestion control: Cubic, told only of the losses that mean congestion.
+//!
+//! Cubic takes every loss for a full queue, so a link that drops one packet in a hundred keeps its
+//! window at a dozen packets. A full queue shows in other ways too: a deep one as delay, a shallow
+//! one as heavy loss, and either as an ECN mark. A loss with none of these signs is only repaired.
+
+use std::{
+    any::Any,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use quinn_proto::{
+    RttEstimator,
+    congestion::{Controller, ControllerFactory, Cubic, CubicConfig},
+};
+
+/// A small call of any size goes out at once, also in jumbo frames.
+const INITIAL_WINDOW_BYTES: u64 = 128 << 10;
+/// Less delay than this may come from the peer's scheduler.
+const QUEUE_DELAY: Duration = Duration::from_millis(2);
+/// The least round trip is that of the last one or two such periods, since routes change.
+const RTT_PERIOD: Duration = Duration::from_secs(2);
+/// One lost byte in so many is heavy loss.
+const HEAVY_LOSS: u64 = 32;
+/// Packets that may be lost together before the rate of loss counts.
+const BURST_PACKETS: u64 = 8;
+
+pub struct Factory;
+
+impl ControllerFactory for Factory {
+    fn build(self: Arc<Self>, now: Instant, mtu: u16) -> Box<dyn Controller> {
+        let mut config = CubicConfig::default();
+        config.initial_window(INITIAL_WINDOW_BYTES);
+        let cubic = Cubic::new(Arc::new(config), now, mtu);
+        Box::new(Tolerant { cubic, signs: Signs::new(mtu, now) })
+    }
+}
+
+#[derive(Clone)]
+struct Signs {
+    mtu: u16,
+    rtt: Duration,
+    /// In this period, and in the one before.
+    least_rtts: [Duration; 2],
+    period_began: Instant,
+    /// Lost bytes, less the share of later acknowledged ones that may be lost.
+    excess_bytes: u64,
+}
+
+impl Signs {
+    fn new(mtu: u16, now: Instant) -> Self {
+        let (rtt, least_rtts) = (Duration::ZERO, [Duration::MAX; 2]);
+        Self { mtu, rtt, least_rtts, period_began: now, excess_bytes: 0 }
+    }
+
+    fn acknowledged(&mut self, bytes: u64, rtt: Duration) {
+        self.excess_bytes = self.excess_bytes.saturating_sub(bytes / HEAVY_LOSS);
+        (self.rtt, self.least_rtts[0]) = (rtt, self.least_rtts[0].min(rtt));
+    }
+
+    fn tick(&mut self, now: Instant) {
+        if now > self.period_began + RTT_PERIOD {
+            (self.period_began, self.least_rtts) = (now, [self.rtt, self.least_rtts[0]]);
+        }
+    }
+
+    /// Returns true if this loss means congestion. One of no bytes is an ECN mark.
+    fn lost(&mut self, bytes: u64, window_bytes: u64) -> bool {
+        let least = self.least_rtts[0].min(self.least_rtts[1]).min(self.rtt);
+        // A small window builds no deep queue, so the delay is then not of our making.
+        let has_queue =
+            self.rtt > least + QUEUE_DELAY.max(least / 2) && window_bytes > INITIAL_WINDOW_BYTES;
+        let (excess_bytes, allowed) =
+            (self.excess_bytes + bytes, BURST_PACKETS * u64::from(self.mtu));
+        self.excess_bytes = excess_bytes.min(allowed);
+        bytes == 0 || has_queue || excess_bytes > allowed
+    }
+}
+
+#[derive(Clone)]
+struct Tolerant {
+    cubic: Cubic,
+    signs: Signs,
+}
+
+impl Controller for Tolerant {
+    fn on_ack(
+        &mut self,
+        now: Instant,
+        sent: Instant,
+        bytes: u64,
+        app_limited: bool,
+        rtt: &RttEstimator,
+    ) {
+        self.signs.acknowledged(bytes, rtt.get());
+        // Flow control allows no more than this, and a loss must still be able to slow us down.
+        let is_ample = self.cubic.window() > super::settings::STREAM_WINDOW_BYTES.into();
+        self.cubic.on_ack(now, sent, bytes, app_limited || is_ample, rtt);
+    }
+
+    fn on_end_acks(&mut self, now: Instant, _: u64, _: bool, _: Option<u64>) {
+        self.signs.tick(now);
+    }
+
+    fn on_congestion_event(&mut self, now: Instant, sent: Instant, persistent: bool, bytes: u64) {
+        if self.signs.lost(bytes, self.cubic.window()) || persistent {
+            self.cubic.on_congestion_event(now, sent, persistent, bytes);
+        }
+    }
+
+    fn on_mtu_update(&mut self, mtu: u16) {
+        self.signs.mtu = mtu;
+        self.cubic.on_mtu_update(mtu);
+    }
+
+    fn window(&self) -> u64 {
+        self.cubic.window()
+    }
+
+    fn clone_box(&self) -> Box<dyn Controller> {
+        Box::new(self.clone())
+    }
+
+    fn initial_window(&self) -> u64 {
+        self.cubic.initial_window()
+    }
+
+    fn into_any(self: Box<Self>) -> Box<dyn Any> {
+        self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LARGE_WINDOW: u64 = 1 << 20;
+
+    fn signs(least_rtt_ms: u64) -> Signs {
+        let mut signs = Signs::new(1500, Instant::now());
+        signs.acknowledged(0, Duration::from_millis(least_rtt_ms));
+        signs
+    }
+
+    /// How many of a thousand losses count, with one in every `period` packets.
+    fn counted(signs: &mut Signs, period: u64, rtt_ms: u64, window_bytes: u64) -> usize {
+        let counts = |_: &u32| {
+            (1..period).for_each(|_| signs.acknowledged(1500, Duration::from_millis(rtt_ms)));
+            signs.lost(1500, window_bytes)
+        };
+        (0..1000).filter(counts).count()
+    }
+
+    #[test]
+    fn light_loss_counts_only_with_a_queue_of_our_own() {
+        let light = |least, rtt, window| counted(&mut signs(least), 100, rtt, window);
+        assert_eq!([light(0, 1, LARGE_WINDOW), light(40, 55, LARGE_WINDOW)], [0, 0]);
+        assert_eq!([light(0, 5, LARGE_WINDOW), light(40, 65, LARGE_WINDOW)], [1000, 1000]);
+        assert_eq!(light(0, 5, 64_000), 0);
+    }
+
+    #[test]
+    fn a_longer_route_is_soon_no_queue() {
+        let mut signs = signs(0);
+        let counts = [(); 3].map(|()| {
+            let counted = counted(&mut signs, 100, 20, LARGE_WINDOW);
+            signs.tick(signs.period_began + 2 * RTT_PERIOD);
+            counted
+        });
+        assert_eq!(counts, [1000, 1000, 0]);
+    }
+
+    #[test]
+    fn heavy_loss_a_lost_batch_and_a_mark_count_without_a_queue() {
+        assert!(counted(&mut signs(0), 20, 0, 3000) > 950);
+        assert!(signs(0).lost(64_000, 3000) && signs(0).lost(0, 3000));
+    }
+}

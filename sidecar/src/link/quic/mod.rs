@@ -1,0 +1,330 @@
+//! A QUIC lane: quinn's state machines, driven directly over one socket by one thread.
+//!
+//! A connection opens on first use. Two pods share one, so that acknowledgements ride on data,
+//! and it is the one that the lower key dialled. When the higher key dials, that is only a knock:
+//! the other side hangs up and dials back.
+//!
+//! After TLS the side that accepted greets, and the dialler answers. Only the dialler may give up in
+//! between, so neither can drop an attempt that the other already takes for an open link.
+
+mod cipher;
+mod congestion;
+mod connection;
+mod settings;
+mod socket;
+
+use std::{io, net::IpAddr, time::Instant};
+
+use paceline_core::PodIndex;
+use paceline_identity::{Identity, SERVER_NAME};
+use paceline_protocol::{peer::Frame, roster::Roster};
+use quinn_proto::{ConnectionHandle, DatagramEvent, EcnCodepoint, Endpoint, Event, Incoming};
+use rustc_hash::FxHashMap;
+use rustix::event::PollFd;
+
+pub use self::socket::route;
+use self::{
+    connection::Connection,
+    settings::{MIN_PAYLOAD_BYTES, Settings},
+    socket::Socket,
+};
+use super::{
+    Lane, LinkEvent,
+    peers::{HANDSHAKE_TIME, NOT_READING, Peers, Queued, STRANGERS},
+};
+
+/// Batches sent on each connection before the caller gets a turn.
+const BURST: usize = 4;
+/// Small datagrams, or as many bytes, read before the caller gets a turn. Without GRO, a count of
+/// batches would have us acknowledge every few packets.
+const BURST_DATAGRAMS: usize = 200;
+
+pub struct QuicLane {
+    socket: Socket,
+    settings: Settings,
+    endpoint: Endpoint,
+    peers: Peers<ConnectionHandle>,
+    connections: FxHashMap<ConnectionHandle, Connection>,
+    /// Connections to look at, kept here so that a turn allocates nothing.
+    due: Vec<ConnectionHandle>,
+}
+
+impl Lane for QuicLane {
+    fn port(&self) -> u16 {
+        self.socket.port
+    }
+
+    fn set_roster(&mut self, roster: &Roster) {
+        let left = self.peers.set_roster(roster);
+        for connection in self.connections.values_mut() {
+            if connection.pod.is_some_and(|pod| left.contains(&pod)) {
+                connection.close(Instant::now(), "the job went on without you");
+            }
+        }
+    }
+
+    fn send(&mut self, to: PodIndex, frame: Frame) {
+        let _ = match self.peers.queue(to, frame) {
+            Some(Queued::Flush(handle)) => {
+                self.connections.get_mut(&handle).map(|c| c.dirty = true)
+            }
+            Some(Queued::Close(handle)) => {
+                self.connections.get_mut(&handle).map(|c| c.close(Instant::now(), NOT_READING))
+            }
+            None => None,
+        };
+    }
+
+    fn receive(&mut self, now: Instant) -> bool {
+        let mut datagrams = 0;
+        // A whole frame is worth more than one more look at the socket.
+        while datagrams < BURST_DATAGRAMS
+            && self.peers.events.is_empty()
+            && let Some((meta, mut batch)) = self.socket.receive()
+        {
+            datagrams += 1.max(batch.len() / MIN_PAYLOAD_BYTES as usize);
+            let ecn = meta.ecn.and_then(|ecn| EcnCodepoint::from_bits(ecn as u8));
+            let mut reply = Vec::new();
+            while !batch.is_empty() {
+                let datagram = batch.split_to(meta.stride.clamp(1, batch.len()));
+                reply.clear();
+                match self.endpoint.handle(now, meta.addr, meta.dst_ip, ecn, datagram, &mut reply) {
+                    Some(DatagramEvent::ConnectionEvent(handle, event)) => {
+                        if let Some(connection) = self.connections.get_mut(&handle) {
+                            connection.quic.handle_event(event);
+                            if !std::mem::replace(&mut connection.unread, true) {
+                                self.due.push(handle);
+                            }
+                        }
+                    }
+                    Some(DatagramEvent::NewConnection(incoming)) => self.accept(now, incoming),
+                    Some(DatagramEvent::Response(transmit)) => {
+                        drop(self.socket.try_send(&transmit, &reply))
+                    }
+                    None => {}
+                }
+            }
+            while let Some(handle) = self.due.pop() {
+                self.attend(now, handle);
+            }
+        }
+        datagrams > 0
+    }
+
+    fn next_event(&mut self) -> Option<LinkEvent> {
+        self.peers.events.pop_front()
+    }
+
+    fn transmit(&mut self, now: Instant) -> bool {
+        while let Some(pod) = self.peers.take_due_dial(now) {
+            self.dial(now, pod);
+        }
+        let is_due = |connection: &Connection| {
+            connection.dirty || connection.timer.is_some_and(|at| at <= now)
+        };
+        self.due
+            .extend(self.connections.iter().filter(|(_, c)| is_due(c)).map(|(handle, _)| *handle));
+        self.socket.is_ready();
+        let mut sent = false;
+        while let Some(handle) = self.due.pop() {
+            self.run_timers(now, handle);
+            sent |= self.flush(now, handle);
+        }
+        sent || !self.peers.events.is_empty()
+    }
+
+    fn next_timer(&self) -> Option<Instant> {
+        let timers = self.connections.values().filter_map(|connection| connection.timer);
+        timers.chain(self.peers.next_dial()).min()
+    }
+
+    fn descriptor(&self) -> PollFd<'_> {
+        self.socket.descriptor()
+    }
+
+    fn finish(&mut self) -> bool {
+        let mut delivered = true;
+        for peer in self.peers.all() {
+            let connection = peer.connection.and_then(|handle| self.connections.get_mut(&handle));
+            delivered &= peer.outbox.is_empty()
+                && connection.filter(|c| c.open).is_none_or(Connection::finish);
+        }
+        delivered
+    }
+
+    fn hang_up_all(&mut self) {
+        let now = Instant::now();
+        self.peers.stop_dialling();
+        self.connections
+            .values_mut()
+            .for_each(|connection| connection.close(now, "its sidecar stopped"));
+        self.transmit(now);
+    }
+
+    #[cfg(test)]
+    fn failed_attempts(&mut self, pod: PodIndex) -> Option<u32> {
+        self.peers.get(pod).map(|peer| peer.failed_attempts)
+    }
+}
+
+impl QuicLane {
+    pub fn bind(
+        address: IpAddr,
+        lane: usize,
+        identity: &Identity,
+        buffer_bytes: usize,
+    ) -> io::Result<Self> {
+        let (socket, peers) = (Socket::bind(address, buffer_bytes)?, Peers::new(lane, identity));
+        let settings = Settings::new(identity, peers.trust());
+        let (endpoint, (connections, due)) = (settings.endpoint(), Default::default());
+        Ok(Self { socket, settings, endpoint, peers, connections, due })
+    }
+
+    fn accept(&mut self, now: Instant, incoming: Incoming) {
+        let from = incoming.remote_address();
+        if self.connections.values().filter(|connection| connection.pod.is_none()).count()
+            >= STRANGERS
+        {
+            return self.endpoint.ignore(incoming);
+        }
+        let mut reply = Vec::new();
+        match self.endpoint.accept(incoming, now, &mut reply, Some(self.settings.server(from))) {
+            Ok((handle, quic)) => {
+                drop(self.connections.insert(handle, Connection::new(quic, None, now)))
+            }
+            Err(error) => {
+                tracing::debug!(%from, cause = %error.cause, "refused a connection");
+                error
+                    .response
+                    .iter()
+                    .for_each(|transmit| drop(self.socket.try_send(transmit, &reply)));
+            }
+        }
+    }
+
+    fn dial(&mut self, now: Instant, pod: PodIndex) {
+        let Some(peer) = self.peers.get(pod).filter(|peer| peer.connection.is_none()) else {
+            return;
+        };
+        let config = self.settings.client(peer.address, peer.key);
+        match self.endpoint.connect(now, config, peer.address, SERVER_NAME) {
+            Ok((handle, quic)) => {
+                peer.connection = Some(handle);
+                self.connections.insert(handle, Connection::new(quic, Some(pod), now));
+            }
+            Err(error) => {
+                let cause = format!("cannot dial {}: {error}", peer.address);
+                self.peers.lose_connection(now, pod, true, &cause);
+            }
+        }
+    }
+
+    /// Takes a connection's events and frames.
+    fn attend(&mut self, now: Instant, handle: ConnectionHandle) {
+        let mut lost = None;
+        while let Some(event) =
+            self.connections.get_mut(&handle).and_then(|connection| connection.quic.poll())
+        {
+            match event {
+                Event::Connected => self.connected(now, handle),
+                Event::ConnectionLost { reason } => {
+                    lost = Some(format!("its connection ended ({reason})"))
+                }
+                _ => {}
+            }
+        }
+        let Some(connection) = self.connections.get_mut(&handle) else { return };
+        connection.dirty = true;
+        // Frames that came before a close still count.
+        if std::mem::take(&mut connection.unread)
+            && let Some(pod) = connection.pod
+            && let Err(malformed) =
+                connection.read(|frame| self.peers.events.push_back(LinkEvent::Frame(pod, frame)))
+        {
+            // Even if the preamble was at fault, trying again would not help.
+            connection.open = true;
+            lost = Some(format!("its sidecar sent {malformed}"));
+        }
+        if let Some(cause) = lost {
+            self.hang_up(now, handle, &cause);
+        }
+    }
+
+    fn connected(&mut self, now: Instant, handle: ConnectionHandle) {
+        let Some(connection) = self.connections.get_mut(&handle) else { return };
+        let own = self.peers.own_key;
+        let Some((pod, peer)) = self.peers.with_key(connection.peer_key()) else {
+            return self.hang_up(now, handle, "unknown key");
+        };
+        if connection.quic.side().is_client() {
+            // The other side will greet, or hang up if this is a knock.
+            return;
+        }
+        if own < peer.key {
+            connection.close(now, "dialling back");
+            return self.dial(now, pod);
+        }
+        if let Err(malformed) = connection.greet() {
+            return self.hang_up(now, handle, &malformed.0);
+        }
+        connection.pod = Some(pod);
+        if let Some(old) = peer.connection {
+            self.hang_up(now, old, "it made a new connection");
+        }
+        self.peers.get(pod).into_iter().for_each(|peer| peer.connection = Some(handle));
+    }
+
+    fn hang_up(&mut self, now: Instant, handle: ConnectionHandle, cause: &str) {
+        let Some(connection) = self.connections.get_mut(&handle) else { return };
+        if let Some(pod) = connection.pod {
+            self.peers.lose_connection(now, pod, connection.open, cause);
+        }
+        connection.close(now, cause);
+    }
+
+    fn run_timers(&mut self, now: Instant, handle: ConnectionHandle) {
+        let Some(connection) = self.connections.get_mut(&handle) else { return };
+        if connection.timer.is_some_and(|at| at <= now) {
+            connection.quic.handle_timeout(now);
+            if handshake_deadline(connection).is_some_and(|at| at <= now) {
+                self.hang_up(now, handle, "the handshake took too long");
+            }
+            self.attend(now, handle);
+        }
+    }
+
+    fn flush(&mut self, now: Instant, handle: ConnectionHandle) -> bool {
+        let Some(connection) = self.connections.get_mut(&handle) else { return false };
+        while let Some(event) = connection.quic.poll_endpoint_events() {
+            if let Some(answer) = self.endpoint.handle_event(handle, event) {
+                connection.quic.handle_event(answer);
+            }
+        }
+        if connection.quic.is_drained() {
+            self.connections.remove(&handle);
+            return false;
+        }
+        if let Some(peer) =
+            connection.pod.filter(|_| connection.open).and_then(|pod| self.peers.get(pod))
+        {
+            connection.write(&mut peer.outbox);
+        }
+        let mut batches = 0;
+        connection.dirty = true;
+        while connection.dirty && batches < BURST && self.socket.is_ready() {
+            let datagrams = self.socket.batch(connection.quic.current_mtu());
+            connection.dirty =
+                self.socket.send(|buffer| connection.quic.poll_transmit(now, datagrams, buffer));
+            batches += usize::from(connection.dirty);
+        }
+        connection.timer =
+            connection.quic.poll_timeout().into_iter().chain(handshake_deadline(connection)).min();
+        batches > 0
+    }
+}
+
+fn handshake_deadline(connection: &Connection) -> Option<Instant> {
+    let has_greeted = connection.quic.side().is_server() && connection.pod.is_some();
+    let may_give_up = !connection.open && !has_greeted && !connection.quic.is_closed();
+    may_give_up.then(|| connection.started + HANDSHAKE_TIME)
+}

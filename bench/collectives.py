@@ -32,14 +32,14 @@ class Collective:
         call()
         inputs = (self._input(rank) for rank in range(self.ranks))
         own = slice(self.rank * self.block, (self.rank + 1) * self.block)
-        expected = {
+        results: dict[str, Call] = {
             "allreduce": lambda: sum(inputs),
             "allgather": lambda: np.concatenate(list(inputs)),
             "reduce_scatter": lambda: sum(x[own] for x in inputs),
             "broadcast": lambda: next(inputs),
             "alltoall": lambda: np.concatenate([x[own] for x in inputs]),
-        }[self.name]()
-        if not np.array_equal(self.out, expected):
+        }
+        if not np.array_equal(self.out, results[self.name]()):
             raise AssertionError(f"{self.name} gave wrong values")
         self.x[:] = 0
         return call

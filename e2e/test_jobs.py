@@ -22,10 +22,11 @@ def test_the_digits_sample_spans_nodes_and_leaves_no_pod_running(ns):
     assert ns.events("digits", "EpochStarted") == ["epoch 1 has 4 ranks in 4 pods"]
 
 
-def test_named_groups_reduce_as_any_user_in_a_restricted_namespace(ns):
+def test_named_groups_reduce_over_tcp_as_any_user_in_a_restricted_namespace(ns):
     ns.kubectl("label", "namespace", ns.name, "pod-security.kubernetes.io/enforce=restricted")
     mesh = sample("mesh")
     made = job("groups", "groups", pods=3, ranksPerPod=2, groups=mesh["spec"]["groups"])
+    made["spec"]["transport"] = "TCP"
     template = mesh["spec"]["template"]["spec"]
     made["spec"]["template"]["spec"]["securityContext"] = template["securityContext"]
     trainer(made)["securityContext"] = trainer(mesh)["securityContext"]
@@ -35,6 +36,7 @@ def test_named_groups_reduce_as_any_user_in_a_restricted_namespace(ns):
     assert sorted(ns.logs("groups").splitlines()) == [
         f"rank {rank} as user 1234: tensor {tensor[rank]}, data {data[rank]}" for rank in range(6)
     ]
+    assert "--transport=tcp" in ns.pods("groups")[0]["spec"]["initContainers"][0]["args"]
     assert status["pods"][2]["ranks"] == [4, 5]
     assert status["pods"][2]["groups"] == {"tensor": [2, 2], "data": [0, 1]}
     ns.wait("mesh", "Complete")

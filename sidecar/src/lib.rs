@@ -28,6 +28,7 @@ use paceline_protocol::{
     launch::{launcher_socket, rank_socket},
     roster::PublicKey,
 };
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
     net::{UnixListener, UnixStream},
     sync::watch,
@@ -73,6 +74,9 @@ pub enum Error {
 
 /// Serves the pod until `stop` completes, then finishes sending what its peers still need.
 pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), Error> {
+    // TCP takes two descriptors for each peer and lane.
+    let files = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
     let identity = Identity::generate()?;
     let address = config
         .address

@@ -185,6 +185,14 @@ spec:
                 minimum: 1.0
                 nullable: true
                 type: integer
+              transport:
+                description: "What carries data between pods: quic (the default), tcp, or tcp-plain, which does not encrypt."
+                maxLength: 16
+                nullable: true
+                type: string
+                x-kubernetes-validations:
+                - message: transport is quic, tcp or tcp-plain
+                  rule: self.lowerAscii() in ['quic', 'tcp', 'tcp-plain']
               ttlSecondsAfterFinished:
                 description: The job is deleted this long after it has finished.
                 format: uint32
@@ -223,6 +231,8 @@ spec:
               rule: "has(self.timeoutSeconds) ? has(oldSelf.timeoutSeconds) && self.timeoutSeconds == oldSelf.timeoutSeconds : !has(oldSelf.timeoutSeconds)"
             - message: maxSavedBytes cannot change; delete the job and apply it again
               rule: "has(self.maxSavedBytes) ? has(oldSelf.maxSavedBytes) && self.maxSavedBytes == oldSelf.maxSavedBytes : !has(oldSelf.maxSavedBytes)"
+            - message: transport cannot change; delete the job and apply it again
+              rule: "has(self.transport) ? has(oldSelf.transport) && self.transport == oldSelf.transport : !has(oldSelf.transport)"
             - message: replaceGloo cannot change; delete the job and apply it again
               rule: "has(self.replaceGloo) ? has(oldSelf.replaceGloo) && self.replaceGloo == oldSelf.replaceGloo : !has(oldSelf.replaceGloo)"
             - message: providePythonPackage cannot change; delete the job and apply it again

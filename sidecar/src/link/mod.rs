@@ -16,7 +16,7 @@ use std::{
     net::IpAddr,
     sync::Arc,
     thread::{self, JoinHandle},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use paceline_core::PodIndex;
@@ -32,6 +32,7 @@ use crate::queue::{self, Receiver, Sender};
 
 /// Frames that a lane's thread may be ahead of the host before it stops reading its socket.
 const LANE_BACKLOG: usize = 256;
+const BACKLOG_PAUSE: Duration = Duration::from_micros(500);
 
 #[derive(Debug)]
 pub enum LinkEvent {
@@ -171,8 +172,9 @@ impl Links {
 
     /// Returns once the peers have all that was sent, or at the deadline.
     pub fn close(self, deadline: Instant) {
-        self.others.iter().for_each(|(orders, _)| orders.send(Order::Close(deadline)));
+        // Peers must hear on the first lane that this pod has left, before another lane hangs up.
         close(self.first, deadline);
+        self.others.iter().for_each(|(orders, _)| orders.send(Order::Close(deadline)));
         for (_, thread) in self.others {
             // A lane that panicked has said so already.
             let _ = thread.join();
@@ -202,12 +204,15 @@ fn drive(mut lane: Box<dyn Lane>, orders: &Receiver<Order>, arrivals: &Sender<Li
                 Order::Close(deadline) => return close(lane, deadline),
             }
         }
-        let received = arrivals.queued() < LANE_BACKLOG && lane.receive(Instant::now());
+        let is_ahead = arrivals.queued() >= LANE_BACKLOG;
+        let received = !is_ahead && lane.receive(Instant::now());
         let sent = lane.transmit(Instant::now());
         while let Some(event) = lane.next_event() {
             arrivals.send(event);
         }
-        if !received && !sent {
+        if is_ahead {
+            thread::sleep(BACKLOG_PAUSE);
+        } else if !received && !sent {
             queue::wait(
                 &mut [lane.descriptor(), PollFd::new(orders, PollFlags::IN)],
                 lane.next_timer(),

@@ -24,6 +24,8 @@ pub const HANDSHAKE_TIME: Duration = Duration::from_secs(2);
 pub const STRANGERS: usize = 1024;
 /// Between attempts. A peer refuses us until it has the roster that names our key.
 const REDIAL: (Duration, Duration) = (Duration::from_millis(5), Duration::from_millis(500));
+/// About two seconds of refusals, which is more than a roster is ever late.
+const QUIET_ATTEMPTS: u32 = 10;
 /// Control frames stay far below this, unless the peer has stopped reading.
 const OUTBOX_BYTES: usize = 1 << 30;
 pub const NOT_READING: &str = "its sidecar has stopped reading";
@@ -127,6 +129,9 @@ impl<C: Copy> Peers<C> {
             let pause = REDIAL.0 * (1 << peer.failed_attempts.min(16));
             self.dials.insert(pod, now + pause.min(REDIAL.1));
             peer.failed_attempts = peer.failed_attempts.saturating_add(1);
+            if peer.failed_attempts == QUIET_ATTEMPTS {
+                tracing::warn!(%pod, address = %peer.address, lane = self.lane, cause, "cannot connect");
+            }
         }
     }
 

@@ -59,10 +59,15 @@ impl Signs {
         (self.rtt, self.least_rtts[0]) = (rtt, self.least_rtts[0].min(rtt));
     }
 
-    fn tick(&mut self, now: Instant) {
-        if now > self.period_began + RTT_PERIOD {
-            (self.period_began, self.least_rtts) = (now, [self.rtt, self.least_rtts[0]]);
+    /// Returns true if the least round trip has grown. That may be a queue which never drains, and
+    /// only slowing down would show it.
+    fn tick(&mut self, now: Instant) -> bool {
+        let [recent, older] = self.least_rtts;
+        let is_over = now > self.period_began + RTT_PERIOD;
+        if is_over {
+            (self.period_began, self.least_rtts) = (now, [self.rtt, recent]);
         }
+        is_over && recent.saturating_sub(older) > QUEUE_DELAY.max(older / 2)
     }
 
     /// Returns true if this loss means congestion. One of no bytes is an ECN mark.
@@ -100,7 +105,9 @@ impl Controller for Tolerant {
     }
 
     fn on_end_acks(&mut self, now: Instant, _: u64, _: bool, _: Option<u64>) {
-        self.signs.tick(now);
+        if self.signs.tick(now) && self.cubic.window() > INITIAL_WINDOW_BYTES {
+            self.cubic.on_congestion_event(now, now, false, 0);
+        }
     }
 
     fn on_congestion_event(&mut self, now: Instant, sent: Instant, persistent: bool, bytes: u64) {
@@ -161,14 +168,13 @@ mod tests {
     }
 
     #[test]
-    fn a_longer_route_is_soon_no_queue() {
+    fn a_longer_route_slows_us_down_once_and_is_then_no_queue() {
         let mut signs = signs(0);
         let counts = [(); 3].map(|()| {
             let counted = counted(&mut signs, 100, 20, LARGE_WINDOW);
-            signs.tick(signs.period_began + 2 * RTT_PERIOD);
-            counted
+            (counted, signs.tick(signs.period_began + 2 * RTT_PERIOD))
         });
-        assert_eq!(counts, [1000, 1000, 0]);
+        assert_eq!(counts, [(1000, false), (1000, true), (0, false)]);
     }
 
     #[test]

@@ -39,7 +39,9 @@ use super::{
 };
 
 const LISTENER: u64 = 0;
-/// Connections read before the caller gets a turn.
+/// On edges, so that a listener that cannot accept does not keep the thread awake.
+const LISTENING: EventFlags = EventFlags::IN.union(EventFlags::ET);
+/// Connections read, or accepted, before the caller gets a turn.
 const BURST: usize = 16;
 
 pub struct TcpLane {
@@ -165,13 +167,7 @@ impl TcpLane {
         listener.set_nonblocking(true)?;
         net::listen(&listener, STRANGERS as i32)?;
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        // On edges, so that a listener that cannot accept does not keep the thread awake.
-        epoll::add(
-            &epoll,
-            &listener,
-            EventData::new_u64(LISTENER),
-            EventFlags::IN | EventFlags::ET,
-        )?;
+        epoll::add(&epoll, &listener, EventData::new_u64(LISTENER), LISTENING)?;
         let mut server = identity.server(peers.trust());
         server.alpn_protocols = alpn(plain);
         let (connections, due, deadlines, scratch) = Default::default();
@@ -208,7 +204,8 @@ impl TcpLane {
     }
 
     fn accept(&mut self, now: Instant) {
-        while let Ok((stream, from)) = self.listener.accept() {
+        for _ in 0..BURST {
+            let Ok((stream, from)) = self.listener.accept() else { return };
             let strangers = self.connections.values().filter(|c| !c.open && !c.dialled).count();
             if strangers < STRANGERS
                 && let Err(error) = ServerConnection::new(self.server.clone())
@@ -218,6 +215,8 @@ impl TcpLane {
                 tracing::warn!(%from, %error, "cannot accept a connection");
             }
         }
+        // This makes a new edge if more are waiting.
+        let _ = epoll::modify(&self.epoll, &self.listener, EventData::new_u64(LISTENER), LISTENING);
     }
 
     fn dial(&mut self, now: Instant, pod: PodIndex) {

@@ -13,9 +13,9 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml setup.cfg \
 	$(shell find crates sidecar clients -type f \( -name '*.rs' -o -name '*.py' -o -name '*.pyi' -o -name Cargo.toml \) -not -path '*/tests/*')
 STATIC := -- -C target-feature=+crt-static -C strip=symbols
 
-.PHONY: demo test test-local test-rust test-programs test-python test-transports test-torch-suite test-kind lint \
+.PHONY: demo test test-local test-rust test-programs test-python test-transports test-torch-suite test-gpu gpu-kit test-kind lint \
 	lint-rust lint-python format openapi manifests static-command binaries image example-images \
-	cluster cluster-down bench bench-kind soak clean
+	cluster cluster-down bench bench-gpu bench-kind soak clean
 
 demo: $(VENV)/installed $(VENV)/group-demo
 	$(VENV)/bin/paceline run -n 4 -- python examples/digits.py
@@ -45,6 +45,15 @@ test-transports: $(VENV)/installed $(VENV)/group-test
 
 test-torch-suite: $(VENV)/installed $(VENV)/group-test
 	$(VENV)/bin/python tests/torch_suite.py $(ARGS)
+
+test-gpu:
+	tests/on_gpu.sh -m pytest tests/test_gpu.py tests/test_gpu_torch.py $(ARGS)
+
+# Wheels for `test-gpu` and `bench-gpu` on a machine that has only Python, NumPy and torch.
+gpu-kit: $(VENV)/created
+	rm -rf build dist/gpu
+	$(VENV)/bin/pip wheel --quiet --no-deps --wheel-dir dist/gpu .
+	$(VENV)/bin/pip download --quiet --dest dist/gpu pytest
 
 test-kind: $(VENV)/group-test
 	e2e/test.sh $(ARGS)
@@ -104,6 +113,9 @@ bench: $(VENV)/installed $(VENV)/group-bench
 	$(VENV)/bin/python bench/footprint.py
 	$(VENV)/bin/python bench/recovery.py
 
+bench-gpu:
+	tests/on_gpu.sh bench/gpu.py
+
 bench-kind: $(VENV)/group-test cluster
 	bash -c 'source e2e/common.sh && python e2e/measure.py'
 
@@ -111,7 +123,7 @@ soak: $(VENV)/installed
 	$(VENV)/bin/python bench/soak.py $(ARGS)
 
 clean:
-	rm -rf $(VENV) build target clients/python/*.egg-info
+	rm -rf $(VENV) build dist target clients/python/*.egg-info
 
 $(VENV)/created:
 	$(PYTHON) -m venv $(VENV)

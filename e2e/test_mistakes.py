@@ -21,6 +21,7 @@ def test_a_wrong_job_is_refused_at_apply_with_the_cause(ns):
         (silent, "must set command"),
         (job("a", "once", container="trainor"), "no container named trainor"),
         (job("a", "once", minPods=3), "minPods must not exceed pods"),
+        (job("a", "once", transport="udp"), "transport is quic, tcp or tcp-plain"),
         (job("a", "once", pods=0), "spec.pods"),
         (job("a", "once", pods=4096, ranksPerPod=8), "at most 16384 ranks"),
         (job("a", "once", rankPerPod=2), "unknown field .*rankPerPod"),
@@ -28,6 +29,7 @@ def test_a_wrong_job_is_refused_at_apply_with_the_cause(ns):
         with pytest.raises(kube.Refused, match=cause):
             ns.apply(made)
 
+    ns.kubectl("apply", "--dry-run=server", "-f", kube.ROOT / "manifests/examples/gpu.yaml")
     ns.apply(job("a", "once", suspend=True))
     for made, cause in [
         (job("a", "once", pods=3), "pods can change only in a job with minPods"),

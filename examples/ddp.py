@@ -3,8 +3,11 @@
     paceline run -n 4 --replace-gloo -- python examples/ddp.py
     PACELINE_REPLACE_GLOO=1 torchrun --nproc-per-node 4 examples/ddp.py
 
-It learns to tell three spiral arms apart.
+It learns to tell three spiral arms apart. With `--cuda`, each rank uses a GPU of its pod.
 """
+
+import os
+import sys
 
 import torch
 import torch.distributed as dist
@@ -24,10 +27,11 @@ def spirals(count: int) -> TensorDataset:
 
 def main() -> None:
     dist.init_process_group("gloo")
+    device = f"cuda:{os.environ['LOCAL_RANK']}" if "--cuda" in sys.argv else "cpu"
     torch.manual_seed(0)
     data, held_out = spirals(960), spirals(600)
     layers = nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, ARMS)
-    model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers).to(device))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     sampler: DistributedSampler[int] = DistributedSampler(data)
     loader = DataLoader(data, BATCH // dist.get_world_size(), sampler=sampler)
@@ -35,10 +39,11 @@ def main() -> None:
         sampler.set_epoch(epoch)
         for points, arms in loader:
             optimizer.zero_grad()
-            torch.autograd.backward(nn.functional.cross_entropy(model(points), arms))
+            scores = model(points.to(device))
+            torch.autograd.backward(nn.functional.cross_entropy(scores, arms.to(device)))
             optimizer.step()
 
-    points, arms = held_out.tensors
+    points, arms = (tensor.to(device) for tensor in held_out.tensors)
     accuracy = (model.module(points).argmax(dim=1) == arms).float().mean()
     total = sum(float(parameter.detach().sum()) for parameter in model.parameters())
     print(f"rank {dist.get_rank()}: weights sum to {total:.6f}; held-out accuracy: {accuracy:.2%}")

@@ -5,4 +5,4 @@ from pathlib import Path
 # The ranks that tests start import the same helpers.
 FOLDERS = [str(Path(__file__).parents[1] / name) for name in ("bench", "examples")]
 sys.path += FOLDERS
-os.environ["PYTHONPATH"] = os.pathsep.join(FOLDERS)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*FOLDERS, os.environ.get("PYTHONPATH")]))

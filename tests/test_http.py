@@ -223,7 +223,7 @@ def test_bad_requests_name_the_cause_and_the_choices(comm):
     problem(request("GET", "/v1/groups/world/allreduce"), 405)
     problem(request("GET", "/v2"), 404)
     assert (
-        "paceline-session/1"
+        "paceline-session/2"
         in problem(request("GET", "/v1/session", None, {"Upgrade": "x/9"}), 426)["detail"]
     )
     assert value(post("allreduce", "[1]")) == [1]
@@ -277,7 +277,7 @@ def test_garbage_closes_its_own_connection_and_nothing_else(comm):
     rng = random.Random(comm.rank)
     folder = os.path.dirname(os.environ["PACELINE_SOCKET"])
     upgrade = (
-        b"GET /v1/session HTTP/1.1\r\nConnection: upgrade\r\nUpgrade: paceline-session/1\r\n\r\n"
+        b"GET /v1/session HTTP/1.1\r\nConnection: upgrade\r\nUpgrade: paceline-session/2\r\n\r\n"
     )
 
     def expect_hang_up(unix):

@@ -122,7 +122,18 @@ impl Session {
 
     fn handle(&mut self, engine: &mut Engine, request: Request) -> Result<(), Ended> {
         match request {
-            Request::Call(request) => engine.submit(self.call(*request)?),
+            Request::Call(request) => {
+                let (held, call) = (request.held, self.call(*request)?);
+                if held {
+                    engine.set_held(call.id, true);
+                    self.notify(&Notice::Held);
+                }
+                engine.submit(call);
+            }
+            Request::Release { call } => {
+                engine.set_held(CallId { client: self.id, number: call }, false)
+            }
+            Request::GiveUp(what) => engine.give_up(self.rank, &what),
             Request::Copied(count) => engine.copied(self.id, count),
             Request::Cancel { call } => engine.cancel(CallId { client: self.id, number: call }),
             Request::Refused(epoch, group) => engine.refuse(self.rank, Some(epoch), group),
@@ -154,8 +165,18 @@ impl Session {
     }
 
     fn call(&self, request: CallRequest) -> Result<Call, Ended> {
-        let CallRequest { call, epoch, group, operation, remarks, timeout, input, output } =
-            request;
+        let CallRequest {
+            call,
+            epoch,
+            group,
+            operation,
+            remarks,
+            timeout,
+            input,
+            output,
+            offers,
+            ..
+        } = request;
         let input = match input {
             Place::Nowhere => Input::Nothing,
             Place::Inline(data) if data.len() as u64 <= limits::INLINE_BYTES => Input::Owned(data),
@@ -183,6 +204,7 @@ impl Session {
             timeout,
             input,
             output,
+            offers,
         })
     }
 

@@ -1,18 +1,19 @@
-"""Every kind of array, seen as a NumPy array over the same memory."""
+"""Every kind of array, seen as a NumPy array over the same memory, or as one on a GPU."""
 
 import array
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline import _types
+from paceline import _devices, _native, _types
+from paceline._devices import DeviceArray, torch_of
 from paceline._errors import UsageError
 
-Operand = tuple[NDArray[Any], str]
+HostOperand = tuple[NDArray[Any], str]
 """Memory, and the name of its type. For a type that NumPy lacks, the array's own is a stand-in."""
+Operand = tuple[NDArray[Any] | DeviceArray, str]
 
 PLAIN = (np.generic, int, float, complex, list, tuple)
 """Values that are no arrays, and that NumPy makes arrays of."""
@@ -24,6 +25,8 @@ def readable(x: Any, argument: str = "x") -> Operand:
     """The values of `x`. Only numbers, lists and arrays in a foreign byte order are copied."""
     if type(x) is np.ndarray:
         values, name = x, _types.name_of(x.dtype)
+    elif _devices.is_on_gpu(x):
+        return _devices.readable(x, argument)
     else:
         values, name = _borrow(x, argument, writing=False) or _from_plain(x, argument)
     if not values.dtype.isnative:
@@ -34,7 +37,11 @@ def readable(x: Any, argument: str = "x") -> Operand:
 def writable(out: Any, argument: str) -> tuple[Operand, Callable[[], Any]]:
     """Where to write a result meant for `out`, and what to call afterwards to get `out`."""
     if type(out) is np.ndarray:
-        operand: Operand | None = out, _types.name_of(out.dtype)
+        operand: HostOperand | None = out, _types.name_of(out.dtype)
+    elif _devices.is_on_gpu(out):
+        if torch := torch_of(out):
+            _announce_write(torch, out, argument)
+        return _devices.writable(out, argument)
     else:
         operand = _borrow(out, argument, writing=True)
     if operand is None or not operand[0].flags.writeable:
@@ -54,15 +61,48 @@ def writable(out: Any, argument: str) -> tuple[Operand, Callable[[], Any]]:
 
 def in_place(x: Any) -> Operand | None:
     """The memory of `x`, if one look at it serves for both reading and writing."""
+    if type(x) is not np.ndarray and _devices.is_on_gpu(x):
+        return None
     own = (x, _types.name_of(x.dtype)) if type(x) is np.ndarray else _borrow(x, "x", writing=True)
     return own if own and own[0].flags.writeable and own[0].dtype.isnative else None
+
+
+def new_like(
+    model: Any, source: Operand, shape: Sequence[int]
+) -> tuple[Operand, Callable[[], Any]]:
+    """As `writable`, for a new array like `model`, which `readable` made `source` of."""
+    memory, name = source
+    if not isinstance(memory, DeviceArray):
+        values = np.empty(shape, memory.dtype)
+        return (values, name), lambda: like(model, values)
+    if (made := _devices.empty_like(model, shape)) is not None:
+        return _devices.describe(made), lambda: made
+    plain = np.empty(shape, _types.named(name))
+    return (plain, name), lambda: plain
+
+
+def on_host(x: Any) -> NDArray[Any]:
+    """The values of `x`, copied if they are on a GPU, perhaps with a stand-in for their type."""
+    memory = readable(x)[0]
+    if isinstance(memory, DeviceArray):
+        return _native.download(memory).view(f"V{memory.itemsize}").reshape(memory.shape)
+    return memory
+
+
+def fill(target: NDArray[Any] | DeviceArray, values: NDArray[Any]) -> None:
+    """`values` is one run of memory, that begins with the bytes of `target` in C order."""
+    values = values.view(np.uint8)[: target.nbytes]
+    if isinstance(target, DeviceArray):
+        _native.upload(target, values)
+    else:
+        target[...] = values.view(target.dtype).reshape(target.shape)
 
 
 def like(model: Any, values: NDArray[Any]) -> Any:
     """`values`, which have the type that `readable` gave for `model`, as its kind of array."""
     if isinstance(model, np.ndarray | np.generic):
         return values
-    if torch := _torch_of(model):
+    if torch := torch_of(model):
         return torch.from_numpy(values).view(model.dtype)
     if isinstance(model, array.array):
         return array.array(model.typecode, values.tobytes())
@@ -75,14 +115,9 @@ def like(model: Any, values: NDArray[Any]) -> Any:
     return values
 
 
-def _torch_of(x: Any) -> Any:
-    torch = sys.modules.get("torch")
-    return torch if torch and isinstance(x, torch.Tensor) else None
-
-
-def _borrow(x: Any, argument: str, *, writing: bool) -> Operand | None:
+def _borrow(x: Any, argument: str, *, writing: bool) -> HostOperand | None:
     """The memory of `x`, or `None` if it is no array."""
-    if torch := _torch_of(x):
+    if torch := torch_of(x):
         return _borrow_tensor(torch, x, argument, writing=writing)
     if isinstance(x, np.ma.MaskedArray):
         raise UsageError(f"{argument} is a masked array, whose mask would be lost; use filled()")
@@ -92,7 +127,7 @@ def _borrow(x: Any, argument: str, *, writing: bool) -> Operand | None:
         return None
     elif hasattr(x, "__dlpack__"):
         if x.__dlpack_device__()[0] != _DLPACK_CPU:
-            raise UsageError(f"{argument} is on a device; only arrays in host memory work")
+            raise UsageError(f"{argument} is neither in host memory nor on a CUDA device")
         try:
             values = np.from_dlpack(x)
         except (BufferError, RuntimeError) as error:
@@ -105,17 +140,22 @@ def _borrow(x: Any, argument: str, *, writing: bool) -> Operand | None:
     return values, _types.name_of(values.dtype)
 
 
-def _borrow_tensor(torch: Any, tensor: Any, argument: str, *, writing: bool) -> Operand:
-    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_quantized:
-        raise UsageError(
-            f"{argument} must be a dense tensor in host memory, "
-            f"not {tensor.layout} {tensor.dtype} on {tensor.device}"
-        )
-    if writing and (tensor.is_conj() or tensor.is_neg()):
+def _announce_write(torch: Any, tensor: Any, argument: str) -> None:
+    if tensor.is_conj() or tensor.is_neg():
         raise UsageError(f"{argument} is a conjugate or negative view, which cannot be written")
-    if writing and not tensor.is_inference():
+    if not tensor.is_inference():
         # As after any change in place, a backward pass that needs the old values now raises.
         torch.autograd.graph.increment_version(tensor)
+
+
+def _borrow_tensor(torch: Any, tensor: Any, argument: str, *, writing: bool) -> HostOperand:
+    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_quantized:
+        raise UsageError(
+            f"{argument} must be a dense tensor in host memory or on a CUDA device, "
+            f"not {tensor.layout} {tensor.dtype} on {tensor.device}"
+        )
+    if writing:
+        _announce_write(torch, tensor, argument)
     try:
         values = tensor.numpy(force=True)
     except TypeError:
@@ -125,7 +165,7 @@ def _borrow_tensor(torch: Any, tensor: Any, argument: str, *, writing: bool) -> 
     return values, _types.name_of(values.dtype)
 
 
-def _from_plain(x: Any, argument: str) -> Operand:
+def _from_plain(x: Any, argument: str) -> HostOperand:
     if not isinstance(x, PLAIN):
         raise UsageError(
             f"{argument} must be a NumPy array, a torch tensor, an object with the buffer or "

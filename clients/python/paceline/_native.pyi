@@ -3,17 +3,28 @@ from typing import Any, TypeAlias, final
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline._devices import DeviceArray
+
 VERSION: str
 
-_Operand: TypeAlias = tuple[NDArray[Any], str]
+_Operand: TypeAlias = tuple[NDArray[Any] | DeviceArray, str]
 _Method: TypeAlias = tuple[str, bool, str | None]
-NewArray: TypeAlias = tuple[NDArray[np.uint64], str, list[int]]
+NewArray: TypeAlias = tuple[NDArray[np.uint64] | DeviceResult, str, list[int]]
 Outcome: TypeAlias = tuple[
     list[NewArray], int | None, Communicator | None, tuple[bool, int] | None, bool
 ]
 
 def connect(timeout: float | None, socket: str | None) -> Pending: ...
 def type_name(alias: str) -> str: ...
+def upload(target: DeviceArray, values: NDArray[np.uint8]) -> None: ...
+def download(source: DeviceArray) -> NDArray[np.uint8]: ...
+def wait_for(array: DeviceArray) -> None: ...
+def intake_stream(gpu: int) -> int: ...
+def nccl_version() -> str: ...
+
+@final
+class DeviceResult:
+    def copy_to(self, target: NDArray[Any] | DeviceArray) -> None: ...
 
 @final
 class Request:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline import _arguments, _native, _types
-from paceline._arrays import PLAIN, Operand, in_place, like, readable, writable
+from paceline import _arguments, _arrays, _native, _types
+from paceline._arrays import PLAIN, Operand, in_place, like, new_like, readable, writable
 from paceline._native import Request
 
 Method = tuple[str, bool, str | None]
@@ -21,9 +21,19 @@ if TYPE_CHECKING:
     Prepared = tuple[Request, Finish]
 
 
-def _new(made: _native.NewArray, dtype: np.dtype[Any] | None = None) -> NDArray[Any]:
+def _new(made: _native.NewArray, x: Any = None, source: Operand | None = None) -> Any:
+    """Of the kind of `x`, if the result has its type."""
     memory, name, shape = made
-    return np.ndarray(shape, _types.named(name) if dtype is None else dtype, memory)
+    if not source or name != source[1]:
+        return np.ndarray(shape, _types.named(name), cast("NDArray[Any]", memory))
+    if isinstance(source[0], np.ndarray):
+        return like(x, np.ndarray(shape, source[0].dtype, cast("NDArray[Any]", memory)))
+    (target, _), filled = new_like(x, source, shape)
+    if isinstance(memory, np.ndarray):
+        _arrays.fill(target, memory)
+    else:
+        memory.copy_to(target)
+    return filled()
 
 
 def _output(
@@ -35,12 +45,7 @@ def _output(
         return target, lambda _: filled()
 
     def finish(outcome: _native.Outcome) -> Any:
-        if not outcome[0]:
-            return None
-        [made] = outcome[0]
-        if source and made[1] == source[1]:
-            return like(x, _new(made, source[0].dtype))
-        return _new(made)
+        return _new(outcome[0][0], x, source) if outcome[0] else None
 
     return None, finish
 
@@ -56,10 +61,7 @@ def allreduce(x: Any, out: Any, method: Method) -> Prepared:
     if out is x and (own := in_place(x)):
         return Request.allreduce(own, own, method), lambda _: x
     source = readable(x)
-    if out is None:
-        result = np.empty(source[0].shape, source[0].dtype)
-        return Request.allreduce(source, (result, source[1]), method), lambda _: like(x, result)
-    target, filled = writable(out, "out")
+    target, filled = new_like(x, source, source[0].shape) if out is None else writable(out, "out")
     return Request.allreduce(source, target, method), lambda _: filled()
 
 
@@ -92,9 +94,12 @@ def reduce_many(xs: Any, out: Any, method: Method, scatter: Place | None) -> Pre
     if out is not None:
         targets, finish = _outputs(out)
         return Request.reduce_many(sources, targets, method, bool(scatter)), finish
-    targets = [(np.empty(_shape(x.shape, scatter), x.dtype), name) for x, name in sources]
-    request = Request.reduce_many(sources, targets, method, bool(scatter))
-    return request, lambda _: [like(x, made) for x, (made, _) in zip(given, targets, strict=True)]
+    pairs = [
+        new_like(x, source, _shape(source[0].shape, scatter))
+        for x, source in zip(given, sources, strict=True)
+    ]
+    request = Request.reduce_many(sources, [target for target, _ in pairs], method, bool(scatter))
+    return request, lambda _: [filled() for _target, filled in pairs]
 
 
 def _shape(shape: tuple[int, ...], scatter: Place | None) -> tuple[int, ...]:
@@ -112,7 +117,7 @@ def allgather_many(xs: Any, out: Any) -> Prepared:
 
     def finish(outcome: _native.Outcome) -> Any:
         triples = zip(given, sources, outcome[0], strict=True)
-        return [like(x, _new(made, source[0].dtype)) for x, source, made in triples]
+        return [_new(made, x, source) for x, source, made in triples]
 
     return Request.allgather_many(sources, None), finish
 

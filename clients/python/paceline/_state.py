@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline import _arguments, _arrays
+from paceline._devices import DeviceArray
 from paceline._errors import UsageError
 
 Bytes = NDArray[np.uint8]
@@ -31,7 +32,7 @@ class State(Protocol):
 
 
 def as_bytes(x: Any) -> Bytes:
-    return np.ascontiguousarray(_arrays.readable(x)[0]).reshape(-1).view(np.uint8)
+    return np.ascontiguousarray(_arrays.on_host(x)).reshape(-1).view(np.uint8)
 
 
 class Arrays:
@@ -52,13 +53,13 @@ class Arrays:
             return sorted(items, key=lambda item: item[0])
         return [(f"state[{index}]", x) for index, x in enumerate(self._state)]
 
-    def _targets(self) -> list[tuple[NDArray[Any], Callable[[], Any]]]:
+    def _targets(self) -> list[tuple[NDArray[Any] | DeviceArray, Callable[[], Any]]]:
         found = [_arrays.writable(x, name) for name, x in self._items()]
         return [(memory, filled) for (memory, _), filled in found]
 
     def layout(self) -> object:
-        arrays = [(name, _arrays.readable(x)[0]) for name, x in self._items()]
-        return [(name, x.dtype.name, x.shape) for name, x in arrays]
+        operands = [(name, *_arrays.readable(x)) for name, x in self._items()]
+        return [(name, element, x.shape) for name, x, element in operands]
 
     def contents(self) -> Iterator[Bytes]:
         return (as_bytes(x) for _, x in self._items())
@@ -74,5 +75,5 @@ class Arrays:
                 f"the saved state has {packed.size} bytes, but this one has {ends[-1]}"
             )
         for (memory, filled), start, end in zip(targets, ends, ends[1:], strict=False):
-            memory[...] = packed[start:end].view(memory.dtype).reshape(memory.shape)
+            _arrays.fill(memory, packed[start:end])
             filled()

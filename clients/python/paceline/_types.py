@@ -22,6 +22,15 @@ def name_of_foreign(name: str) -> str:
 
 
 @functools.lru_cache(maxsize=256)
+def name_of_text(name: str) -> str:
+    """The travelling name of a type that another library calls so."""
+    with contextlib.suppress(UsageError):
+        if _native.type_name(name) == name:
+            return name
+    return name_of_foreign(name)
+
+
+@functools.lru_cache(maxsize=256)
 def name_of(dtype: np.dtype[Any]) -> str:
     if dtype.hasobject:
         raise UsageError(f"arrays of {dtype} cannot be sent, since their elements vary in size")

@@ -1,16 +1,21 @@
 //! Starting calls, and waiting for them.
 #![allow(unsafe_code)]
 
-use std::{path::PathBuf, time::Duration};
+use std::{mem, path::PathBuf, time::Duration};
 
-use numpy::{PyArray1, PyUntypedArray, ndarray::ArrayView1};
+use numpy::{PyArray1, ndarray::ArrayView1};
 use paceline::{
     SharedArray,
-    raw::{self, Element, Operation},
+    raw::{self, ArraySpec, Element, Operation},
 };
 use pyo3::prelude::*;
 
-use crate::{grouping::Grouping, raise, request::Request};
+use crate::{
+    arrays::{Arrays, DeviceResult},
+    grouping::Grouping,
+    raise,
+    request::Request,
+};
 
 /// How often a wait gives Python's signal handlers a turn.
 const SIGNAL_CHECK: Duration = Duration::from_millis(50);
@@ -18,10 +23,8 @@ const SIGNAL_CHECK: Duration = Duration::from_millis(50);
 #[pyfunction]
 pub fn connect(py: Python<'_>, timeout: Option<f64>, socket: Option<PathBuf>) -> PyResult<Pending> {
     let timeout = timeout.map(raw::timeout_from_seconds).transpose().map_err(raise)?;
-    Ok(Pending {
-        raw: py.detach(|| raw::start_connect(timeout, socket)).map_err(raise)?,
-        _arrays: Vec::new(),
-    })
+    let raw = py.detach(|| raw::start_connect(timeout, socket)).map_err(raise)?.into();
+    Ok(Pending { raw, _arrays: Arrays::default() })
 }
 
 #[pyclass(frozen, module = "paceline._native")]
@@ -43,8 +46,9 @@ impl Communicator {
     /// Uses the request up.
     fn start(&self, request: &mut Request) -> PyResult<Pending> {
         let spent = raw::Request::new(Operation::Barrier);
-        let raw = self.0.start(std::mem::replace(&mut request.raw, spent)).map_err(raise)?;
-        Ok(Pending { raw, _arrays: std::mem::take(&mut request.arrays) })
+        let (raw, arrays) = (mem::replace(&mut request.raw, spent), mem::take(&mut request.arrays));
+        let raw = paceline_gpu::start(&self.0, raw, arrays.access.clone()).map_err(raise)?;
+        Ok(Pending { raw, _arrays: arrays })
     }
 
     fn group(&self, grouping: &Grouping) -> PyResult<Self> {
@@ -73,14 +77,14 @@ impl Communicator {
 #[pyclass(frozen, module = "paceline._native")]
 pub struct Pending {
     // Declared first, so that the call ends before its arrays can be freed.
-    raw: raw::Pending,
-    _arrays: Vec<Py<PyUntypedArray>>,
+    raw: paceline_gpu::Pending,
+    _arrays: Arrays,
 }
 
 /// New arrays, each as its memory, type and shape; the sender; a new communicator; what was
 /// agreed, with the number of joiners; and whether there was an array.
 type Outcome<'py> = (
-    Vec<(Bound<'py, PyArray1<u64>>, String, Vec<u64>)>,
+    Vec<(Bound<'py, PyAny>, String, Vec<u64>)>,
     Option<u32>,
     Option<Communicator>,
     Option<(bool, u32)>,
@@ -98,16 +102,23 @@ impl Pending {
         while !py.detach(|| self.raw.wait_for(SIGNAL_CHECK)) {
             py.check_signals().inspect_err(|_| py.detach(|| self.raw.cancel()))?;
         }
-        let outcome = self.raw.wait().map_err(raise)?;
-        let arrays = outcome.arrays.into_iter().map(|array| {
-            let name = match array.spec.element {
+        let paceline_gpu::Outcome { host: outcome, made } = self.raw.wait().map_err(raise)?;
+        let describe = |memory, spec: ArraySpec| {
+            let name = match spec.element {
                 Element::Number(dtype) => dtype.to_string(),
                 Element::Opaque { description, .. } => description,
             };
-            (PyArray1::from_vec(py, array.words), name, array.spec.shape.to_vec())
-        });
+            (memory, name, spec.shape.to_vec())
+        };
+        let on_host = |array: raw::OwnedArray| {
+            describe(PyArray1::from_vec(py, array.words).into_any(), array.spec)
+        };
+        let mut arrays: Vec<_> = outcome.arrays.into_iter().map(on_host).collect();
+        if let Some((spec, memory)) = made {
+            arrays.push(describe(Bound::new(py, DeviceResult(memory))?.into_any(), spec));
+        }
         Ok((
-            arrays.collect(),
+            arrays,
             outcome.sender.map(|rank| rank.0),
             outcome.communicator.map(Communicator),
             outcome.agreement.map(|agreement| (agreement.agreed, agreement.joiners)),

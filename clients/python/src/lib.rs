@@ -1,8 +1,9 @@
 //! `paceline._native`: the thin layer between the Python package and the Rust client.
 //!
-//! The package turns whatever it is given into NumPy arrays. This module turns those into
-//! requests, and waits for calls without the GIL.
+//! The package turns whatever it is given into NumPy arrays, or descriptions of arrays on a GPU.
+//! This module turns those into requests, and waits for calls without the GIL.
 
+mod arrays;
 mod communicator;
 mod grouping;
 mod request;
@@ -37,6 +38,7 @@ fn raise(error: impl Into<Error>) -> PyErr {
 mod _native {
     #[pymodule_export]
     use crate::{
+        arrays::{DeviceResult, download, intake_stream, nccl_version, upload, wait_for},
         communicator::{Communicator, Pending, connect},
         grouping::Grouping,
         request::{Request, type_name},

@@ -1,28 +1,23 @@
 //! Python arguments, checked and turned into requests.
-#![allow(unsafe_code)]
 
-use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use paceline::{
     DType, Error, Method, Rank,
-    raw::{
-        self, ArraySpec, Destination, Element, Layout, Movement, Operand, Operation, Target, View,
-        Work,
-    },
+    raw::{self, ArraySpec, Destination, Movement, Operand, Operation, Target, View, Work},
 };
-use pyo3::{prelude::*, pybacked::PyBackedStr, types::PyString};
+use pyo3::{prelude::*, pybacked::PyBackedStr};
 
-use crate::raise;
+use crate::{
+    arrays::{Arrays, Given},
+    raise,
+};
 
-/// An array and its type: a name, or for a type that cannot be reduced a Python literal.
-type Given<'py> = (Bound<'py, PyUntypedArray>, Bound<'py, PyString>);
 /// `op`, `reproducible` and `compress`.
 type How = (PyBackedStr, bool, Option<PyBackedStr>);
 
 #[pyclass(module = "paceline._native")]
 pub struct Request {
     pub raw: raw::Request,
-    /// Owns the memory that the request's views point to.
-    pub arrays: Vec<Py<PyUntypedArray>>,
+    pub arrays: Arrays,
 }
 
 /// The name that a type's alias stands for.
@@ -39,45 +34,9 @@ fn method((op, reproducible, compress): How) -> PyResult<Method> {
     Method::parse(&op, reproducible, compress.as_deref()).map_err(raise)
 }
 
-/// The arrays of a request that is being built.
-#[derive(Default)]
-struct Arrays(Vec<Py<PyUntypedArray>>);
-
 impl Arrays {
-    fn take(&mut self, (array, name): Given<'_>) -> PyResult<Operand> {
-        let (name, bytes) = (name.to_str()?, array.dtype().itemsize());
-        let element = match DType::ALL.iter().find(|dtype| dtype.name() == name) {
-            Some(dtype) => Element::Number(*dtype),
-            None => Element::Opaque { description: name.into(), bytes: bytes.try_into()? },
-        };
-        let spec =
-            ArraySpec { element, shape: array.shape().iter().map(|len| *len as u64).collect() };
-        let layout = Layout::strided(bytes, &spec.shape, array.strides());
-        // SAFETY: the array is a live NumPy array with this layout, and the reference kept below
-        // passes to the call's `Pending`. The package checks that outputs are writable, and its
-        // users leave arrays alone during a call.
-        let view = unsafe { View::new((*array.as_array_ptr()).fields.data.cast(), layout) };
-        self.0.push(array.unbind());
-        Ok(Operand { spec, view })
-    }
-
-    fn take_parts(
-        &mut self,
-        given: Option<Given<'_>>,
-    ) -> PyResult<(Option<ArraySpec>, Option<View>)> {
-        Ok(given
-            .map(|given| self.take(given))
-            .transpose()?
-            .map(|operand| (operand.spec, operand.view))
-            .unzip())
-    }
-
-    fn take_all(&mut self, given: Vec<Given<'_>>) -> PyResult<Vec<Operand>> {
-        given.into_iter().map(|given| self.take(given)).collect()
-    }
-
     fn request(self, work: impl Into<Work>) -> Request {
-        Request { raw: raw::Request::new(work), arrays: self.0 }
+        Request { raw: raw::Request::new(work), arrays: self }
     }
 
     /// Without an output, the result is a new array.

@@ -45,7 +45,7 @@ impl Alone {
         let mut state = self.lock();
         state.next_number += 1;
         let number = state.next_number;
-        let input = entry.input.as_ref().map(|view| view.to_vec()).unwrap_or_default();
+        let input = entry.input.as_ref().map(|view| view.to_vec()).transpose()?.unwrap_or_default();
         let array = |array, data: Vec<u8>| {
             Some(Ok(Reply::Array { array, sender: None, data: Some(data.into()) }))
         };

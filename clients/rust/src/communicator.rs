@@ -1,9 +1,10 @@
 //! Communicators, and the one way in that every call takes.
 
 use std::{
+    any::Any,
     env, fmt,
     path::PathBuf,
-    sync::Arc,
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
@@ -12,10 +13,12 @@ use paceline_protocol::{
     GroupId, GroupInfo, Operation, Remarks, limits,
     session::{self, CallRequest, Place},
 };
+use rustc_hash::FxHashMap;
 
 use crate::{
     Error, Result, SharedArray,
     alone::{self, Alone},
+    device::Offer,
     entry::Entry,
     pending::{Pending, Started},
     request::{Expanded, Piece, Request, Work},
@@ -29,21 +32,33 @@ pub(crate) enum Backend {
 }
 
 impl Backend {
+    fn timeout(&self) -> Duration {
+        match self {
+            Self::Sidecar(session) => session.timeout,
+            Self::Alone(_) => alone::TIMEOUT,
+        }
+    }
+
     fn start(
         &self,
         group: &GroupInfo,
         request: Request,
         communicator: Option<Communicator>,
+        offer: Offer,
     ) -> Result<Pending> {
         let Request { work, label, timeout, background } = request;
         let Expanded { pieces, fused, unpack } = work.expand(group)?;
         let remarks = Remarks { label, fused };
         remarks.check()?;
+        let deadline = Instant::now() + timeout.unwrap_or(self.timeout()).min(limits::TIMEOUT);
         let start = |Piece { operation, input, owned, output }| {
-            let entry =
-                Entry { input, _owned: owned, output, made: None, result: None, background };
-            let (number, job_timeout) = match self {
-                Self::Alone(alone) => (alone.submit(group, operation, entry)?, alone::TIMEOUT),
+            let offers = offer(&operation, input.as_ref(), &output);
+            let offered = offers.then(|| operation.clone().into());
+            // Whoever waits for an offer may be busy with an earlier one.
+            let (made, result, background) = (None, None, background || offers);
+            let entry = Entry { input, _owned: owned, output, made, result, background, offered };
+            let number = match self {
+                Self::Alone(alone) => alone.submit(group, operation, entry)?,
                 Self::Sidecar(session) => {
                     let (remarks, input, output) =
                         (remarks.clone(), Place::Nowhere, Place::Nowhere);
@@ -56,11 +71,12 @@ impl Backend {
                         timeout,
                         input,
                         output,
+                        held: false,
+                        offers,
                     };
-                    (session.submit(request, entry)?, session.timeout)
+                    session.submit(request, entry)?
                 }
             };
-            let deadline = Instant::now() + timeout.unwrap_or(job_timeout).min(limits::TIMEOUT);
             Ok(Started { backend: self.clone(), number, deadline })
         };
         Ok(Pending {
@@ -75,7 +91,9 @@ struct Group {
     backend: Backend,
     info: GroupInfo,
     /// A group of a grouping lasts as long as the group that it divides.
-    _parent: Option<Arc<Group>>,
+    parent: Option<Arc<Group>>,
+    /// What other libraries keep for this group and those of its groupings.
+    attachments: Mutex<FxHashMap<GroupId, Arc<dyn Any + Send + Sync>>>,
 }
 
 impl Drop for Group {
@@ -127,13 +145,18 @@ pub fn start_connect(timeout: Option<Duration>, socket: Option<PathBuf>) -> Resu
             Backend::Alone(Arc::default())
         }
     };
-    backend.start(&GroupInfo::nowhere(), Request { timeout, ..Request::new(Operation::Join) }, None)
+    backend.start(
+        &GroupInfo::nowhere(),
+        Request { timeout, ..Request::new(Operation::Join) },
+        None,
+        &mut |_, _, _| false,
+    )
 }
 
 impl Communicator {
     pub(crate) fn new(backend: Backend, info: GroupInfo, parent: Option<&Self>) -> Self {
-        let group =
-            Arc::new(Group { backend, info, _parent: parent.map(|parent| parent.group.clone()) });
+        let parent = parent.map(|parent| parent.group.clone());
+        let group = Arc::new(Group { backend, info, parent, attachments: Mutex::default() });
         Self { group, label: None, timeout: None, shape: None }
     }
 
@@ -194,13 +217,53 @@ impl Communicator {
 
     /// Starts any call. See [`raw`](crate::raw).
     pub fn start(&self, request: Request) -> Result<Pending> {
+        self.start_offering(request, &mut |_, _, _| false)
+    }
+
+    /// As [`start`](Self::start). A collective that all ranks offer for ends after its check, and
+    /// is among the outcome's `handed`.
+    pub fn start_offering(&self, request: Request, offer: Offer) -> Result<Pending> {
         let private =
             matches!(&request.work, Work::One { operation, .. } if operation.is_private());
-        let started = self.group.backend.start(&self.group.info, request, Some(self.clone()));
+        let started =
+            self.group.backend.start(&self.group.info, request, Some(self.clone()), offer);
         if started.is_err() && !private {
             self.refuse();
         }
         started
+    }
+
+    pub fn info(&self) -> &GroupInfo {
+        &self.group.info
+    }
+
+    /// For calls that set none.
+    pub fn default_timeout(&self) -> Duration {
+        self.group.backend.timeout()
+    }
+
+    /// The same ranks, with calls of their own. It does not keep this group open.
+    pub fn twin(&self) -> Self {
+        Self::new(self.group.backend.clone(), self.group.info.twin(), None)
+    }
+
+    /// The group's one attachment. It lasts as long as the group, also across calls of `group`.
+    pub fn attachment<T: Any + Send + Sync>(&self, make: impl FnOnce() -> T) -> Option<Arc<T>> {
+        let family = std::iter::successors(Some(&self.group), |group| group.parent.as_ref());
+        let mut attachments = family.last()?.attachments.lock().ok()?;
+        attachments
+            .entry(self.group.info.id)
+            .or_insert_with(|| Arc::new(make()))
+            .clone()
+            .downcast()
+            .ok()
+    }
+
+    /// Makes this rank lost to all others. The text completes "rank 2 ...".
+    pub fn give_up(&self, what_it_did: String) {
+        if let Backend::Sidecar(session) = &self.group.backend {
+            session.tell(&session::Request::GiveUp(what_it_did));
+        }
     }
 
     /// Counts a call that a binding refused before [`start`](Self::start). Unless all ranks had as

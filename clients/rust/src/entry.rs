@@ -1,9 +1,12 @@
 //! What the client keeps for each call that it has started.
+#![allow(unsafe_code)]
+
+use std::{ops::Range, sync::Arc};
 
 use paceline_core::ArraySpec;
-use paceline_protocol::Reply;
+use paceline_protocol::{Operation, Reply};
 
-use crate::{Result, buffer::OwnedArray, request::Destination, view::View};
+use crate::{Result, buffer::OwnedArray, device::Device, request::Destination, view::View};
 
 /// A call's arrays, and its result once it has one.
 pub struct Entry {
@@ -14,14 +17,23 @@ pub struct Entry {
     pub made: Option<Result<OwnedArray>>,
     pub result: Option<Result<Reply>>,
     pub background: bool,
+    /// Set if the caller has offered to move the data itself.
+    pub offered: Option<Box<Operation>>,
 }
 
 impl Entry {
-    pub fn write(&mut self, start: usize, data: &[u8]) {
+    pub fn device(&self) -> Option<&Arc<dyn Device>> {
+        self.input.iter().chain(self.output.view()).find_map(View::device)
+    }
+
+    /// # Safety
+    /// `data` must stay as it is until the call's device, if it has one, has settled.
+    pub unsafe fn write(&mut self, range: Range<usize>, data: &[u8]) {
         match (&self.output, &mut self.made) {
-            (Destination::View(view), _) => view.write(start, data),
+            // SAFETY: the caller's; `data` cannot be in the view, which nothing else may read.
+            (Destination::View(view), _) => unsafe { view.write_from(range, data.as_ptr()) },
             (Destination::New, Some(Ok(made))) => {
-                paceline_core::copy(&mut made.bytes_mut()[start..][..data.len()], data)
+                paceline_core::copy(&mut made.bytes_mut()[range], data)
             }
             _ => {}
         }
@@ -33,11 +45,18 @@ impl Entry {
         }
     }
 
-    pub fn finish(&mut self, result: Result<Reply>) {
+    pub fn finish(&mut self, mut result: Result<Reply>) {
         if let Ok(Reply::Array { array, data: Some(data), .. }) = &result {
             self.describe(array);
-            self.write(0, data);
+            // SAFETY: the device settles in the next line.
+            unsafe { self.write(0..data.len(), data) };
+            result = self.device().map_or(Ok(()), |device| device.settle()).and(result);
         }
         self.result = Some(result);
+    }
+
+    /// After this nothing is copied to or from its arrays.
+    pub fn let_go(&mut self) {
+        (self.input, self.output) = (None, Destination::Nowhere);
     }
 }

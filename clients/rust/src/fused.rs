@@ -199,10 +199,9 @@ impl Unpack {
                 // SAFETY: the view is used only in this pass of the loop.
                 None => unsafe { made.push_mut(OwnedArray::zeroed(result)?).view() },
             };
-            blocks.iter().fold(0, |start, block| {
-                view.write(start, block.2);
-                start + block.2.len()
-            });
+            blocks.iter().try_fold(0, |start, block| {
+                view.write(start, block.2).map(|()| start + block.2.len())
+            })?;
         }
         Ok(made)
     }

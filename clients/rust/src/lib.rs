@@ -16,10 +16,12 @@
 mod alone;
 mod buffer;
 mod communicator;
+mod device;
 mod entry;
 mod fused;
 mod handshake;
 mod pending;
+mod pump;
 mod request;
 mod session;
 mod typed;
@@ -37,12 +39,15 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 /// Calls on memory that Rust does not own.
 pub mod raw {
-    pub use paceline_core::{ArraySpec, Element, Layout};
-    pub use paceline_protocol::{Movement, Operation, Target, timeout_from_seconds};
+    pub use paceline_core::{ArraySpec, Element, Layout, Shape, schedule::Piece};
+    pub use paceline_protocol::{
+        GroupInfo, Handover, Movement, Operation, Resolved, Target, timeout_from_seconds,
+    };
 
     pub use crate::{
         buffer::OwnedArray,
         communicator::start_connect,
+        device::{Device, Handed, Offer},
         pending::{Outcome, Pending},
         request::{Destination, Operand, Request, Work},
         view::View,

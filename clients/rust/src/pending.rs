@@ -9,13 +9,8 @@ use paceline_core::Rank;
 use paceline_protocol::{Agreement, Reply, session::Request};
 
 use crate::{
-    Communicator, Error, ErrorKind, Result,
-    buffer::OwnedArray,
-    communicator::Backend,
-    entry::Entry,
-    fused::Unpack,
-    request::Destination,
-    session::{Session, State},
+    Communicator, Error, ErrorKind, Result, buffer::OwnedArray, communicator::Backend,
+    device::Handed, entry::Entry, fused::Unpack, pump::State, session::Session,
 };
 
 /// The sidecar keeps the timeouts. If it says nothing for this long past one, it has stopped.
@@ -35,6 +30,8 @@ pub struct Outcome {
     pub communicator: Option<Communicator>,
     /// Set by `agree`.
     pub agreement: Option<Agreement>,
+    /// Collectives that the caller is to carry out itself, as it offered.
+    pub handed: Vec<Handed>,
 }
 
 /// Dropping it before it has finished cancels the call, and the other ranks see this one as lost.
@@ -102,11 +99,16 @@ impl Started {
             Backend::Alone(alone) => alone.remove(self.number),
             Backend::Sidecar(session) => session.lock()?.remove(self.number),
         };
-        let Some(Entry { result: Some(result), made, .. }) = entry else {
+        let Some(Entry { result: Some(result), made, offered, input, output, .. }) = entry else {
             return Err(Error::usage("the call's result has already been taken"));
         };
         match result? {
             Reply::Nothing => {}
+            Reply::Handed(handover) => {
+                let operation =
+                    *offered.ok_or_else(|| Error::usage("the sidecar handed back a call"))?;
+                outcome.handed.push(Handed { handover: *handover, operation, input, output });
+            }
             Reply::Agreed(agreement) => outcome.agreement = Some(agreement),
             Reply::Array { sender, .. } => {
                 outcome.arrays.extend(made.transpose()?);
@@ -132,7 +134,8 @@ impl Started {
         else {
             return;
         };
-        (entry.input, entry.output) = (None, Destination::Nowhere);
+        entry.let_go();
+        session.pump.settle(&mut state);
         session.pump.send(&mut state, &Request::Cancel { call: self.number });
         let mut state =
             session.pump.wait(state, Instant::now() + CANCEL_TIME, |state| self.is_done(state));

@@ -3,8 +3,8 @@
 
 use std::time::Duration;
 
-use paceline_core::{ArraySpec, DType, Method, Rank};
-use paceline_protocol::{GroupInfo, Operation, limits};
+use paceline_core::{ArraySpec, DType, Layout, Method, Rank};
+use paceline_protocol::{GroupInfo, Operation};
 
 use crate::{Error, Result, buffer::OwnedArray, fused, view::View};
 
@@ -21,6 +21,12 @@ pub enum Destination {
     View(View),
     /// An array that the library makes once it knows the size.
     New,
+}
+
+impl Destination {
+    pub fn view(&self) -> Option<&View> {
+        if let Self::View(view) = self { Some(view) } else { None }
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -107,14 +113,19 @@ impl Piece {
 
     /// Reads from a copy of the input instead.
     fn snapshot(&mut self) -> Result<()> {
-        if let Some(input) = &mut self.input {
-            let mut copy =
-                OwnedArray::zeroed(ArraySpec::new(DType::UInt8, &[input.bytes() as u64]))?;
-            input.read_all(copy.bytes_mut());
-            // SAFETY: the piece, and then its entry, keep the copy for as long as the view.
-            *input = unsafe { copy.view() };
-            self.owned = vec![copy];
+        let Some(input) = &mut self.input else { return Ok(()) };
+        if let Some(device) = input.device().cloned() {
+            // SAFETY: the copy has the input's size, and lives as long as the device in the view.
+            let copy =
+                unsafe { View::new(device.snapshot(input)?, Layout::contiguous(input.bytes())) };
+            *input = copy.on(device);
+            return Ok(());
         }
+        let mut copy = OwnedArray::zeroed(ArraySpec::new(DType::UInt8, &[input.bytes() as u64]))?;
+        input.read_all(copy.bytes_mut())?;
+        // SAFETY: the piece, and then its entry, keep the copy for as long as the view.
+        *input = unsafe { copy.view() };
+        self.owned.push(copy);
         Ok(())
     }
 }
@@ -173,9 +184,11 @@ impl Work {
                         if input.is_spoiled_by(output, other == at && piece.operation.works_in_place()))
                 })
             };
-            if pieces[at].input.as_ref().is_some_and(|input| {
-                (at > 0 || input.bytes() as u64 > limits::INLINE_BYTES) && spoiled(input)
-            }) {
+            if pieces[at]
+                .input
+                .as_ref()
+                .is_some_and(|input| (at > 0 || !input.is_inline()) && spoiled(input))
+            {
                 pieces[at].snapshot()?;
             }
         }

@@ -1,10 +1,13 @@
 //! A caller's array, with any strides, and the copies in and out of it.
 #![allow(unsafe_code)]
 
-use std::{ops::Range, ptr::copy_nonoverlapping, slice};
+use std::{ops::Range, ptr::copy_nonoverlapping, slice, sync::Arc};
 
 use paceline_core::Layout;
+use paceline_protocol::limits;
 use smallvec::{SmallVec, smallvec};
+
+use crate::{Result, device::Device};
 
 /// Some of one array's bytes, counted in C order.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -26,8 +29,12 @@ impl Segment {
 }
 
 /// An array's bytes in C order, or for a fused call those of several arrays, one after another.
-#[derive(Debug, Default, Clone, PartialEq, Eq)]
-pub struct View(SmallVec<[Segment; 1]>);
+#[derive(Debug, Default, Clone)]
+pub struct View {
+    segments: SmallVec<[Segment; 1]>,
+    /// Does the copying, if any segment is on a device.
+    device: Option<Arc<dyn Device>>,
+}
 
 // SAFETY: whoever made the view promised that the memory may be used from any thread.
 unsafe impl Send for View {}
@@ -42,21 +49,40 @@ impl View {
     /// nothing else may write them, nor read those of an output.
     pub unsafe fn new(first: *mut u8, layout: Layout) -> Self {
         let end = layout.bytes();
-        Self(smallvec![Segment { first, layout, range: 0..end, end }])
+        Self { segments: smallvec![Segment { first, layout, range: 0..end, end }], device: None }
+    }
+
+    /// Says that its addresses are a device's. All views of one call share one `Device`.
+    pub fn on(self, device: Arc<dyn Device>) -> Self {
+        Self { device: Some(device), ..self }
+    }
+
+    pub fn device(&self) -> Option<&Arc<dyn Device>> {
+        self.device.as_ref()
+    }
+
+    /// Whether each of its arrays is one run of memory.
+    pub fn is_dense(&self) -> bool {
+        self.segments.iter().all(|segment| segment.layout.is_contiguous())
+    }
+
+    /// Whether it goes inside the request.
+    pub(crate) fn is_inline(&self) -> bool {
+        self.device.is_none() && self.bytes() as u64 <= limits::INLINE_BYTES
     }
 
     pub fn bytes(&self) -> usize {
-        self.0.last().map_or(0, |segment| segment.end)
+        self.segments.last().map_or(0, |segment| segment.end)
     }
 
     /// Whether an axis repeats the same memory, as in a broadcast view.
     pub(crate) fn repeats(&self) -> bool {
-        self.0.iter().any(|segment| segment.layout.repeats())
+        self.segments.iter().any(|segment| segment.layout.repeats())
     }
 
     /// Its addresses, if it is one run of memory.
-    pub(crate) fn contiguous(&self) -> Option<Range<usize>> {
-        match &self.0[..] {
+    pub fn contiguous(&self) -> Option<Range<usize>> {
+        match &self.segments[..] {
             [only] if only.layout.is_contiguous() => Some(only.addresses()),
             _ => None,
         }
@@ -64,18 +90,24 @@ impl View {
 
     /// Appends `range` of another view's bytes.
     pub(crate) fn push(&mut self, other: &Self, range: Range<usize>) {
+        if !range.is_empty() && self.device.is_none() {
+            self.device = other.device.clone();
+        }
         for (segment, range) in other.segments(range) {
             let end = self.bytes() + range.len();
-            self.0.push(Segment { range, end, ..segment.clone() });
+            self.segments.push(Segment { range, end, ..segment.clone() });
         }
     }
 
     /// Whether writing `output` could change bytes of this input that are still to be read.
     /// `in_place` allows each byte to be written where it was read.
     pub(crate) fn is_spoiled_by(&self, output: &Self, in_place: bool) -> bool {
-        let (inputs, same) =
-            (self.0.iter().map(|segment| (segment, false)), in_place && self == output);
-        let all = output.0.iter().map(|segment| (segment, true)).chain(inputs.filter(|_| !same));
+        let (inputs, same) = (
+            self.segments.iter().map(|segment| (segment, false)),
+            in_place && self.segments == output.segments,
+        );
+        let all =
+            output.segments.iter().map(|segment| (segment, true)).chain(inputs.filter(|_| !same));
         let mut spans: SmallVec<[_; 2]> =
             all.map(|(segment, written)| (segment.addresses(), written)).collect();
         spans.sort_unstable_by_key(|(span, _)| span.start);
@@ -92,19 +124,19 @@ impl View {
     /// The segments that hold `range`, each with the range of its own array.
     fn segments(&self, range: Range<usize>) -> impl Iterator<Item = (&Segment, Range<usize>)> {
         assert!(range.end <= self.bytes(), "the range lies outside the view");
-        self.0[self.0.partition_point(|segment| segment.end <= range.start)..].iter().map_while(
-            move |segment| {
+        self.segments[self.segments.partition_point(|segment| segment.end <= range.start)..]
+            .iter()
+            .map_while(move |segment| {
                 let start = segment.end - segment.range.len();
                 let own = |at: usize| segment.range.start + at - start;
                 (start < range.end).then(|| {
                     (segment, own(range.start.max(start))..own(range.end.min(segment.end)))
                 })
-            },
-        )
+            })
     }
 
     #[inline]
-    fn for_each_run(&self, range: Range<usize>, mut visit: impl FnMut(*mut u8, usize)) {
+    pub fn for_each_run(&self, range: Range<usize>, mut visit: impl FnMut(*mut u8, usize)) {
         for (segment, range) in self.segments(range) {
             segment.layout.for_each_run(range, |offset, len| {
                 visit(segment.first.wrapping_offset(offset), len)
@@ -113,35 +145,58 @@ impl View {
     }
 
     /// # Safety
-    /// `to` must be valid for `range.len()` bytes, and no part of the view.
+    /// `to` must be valid for `range.len()` bytes, until the device has settled if there is one,
+    /// and no part of the view.
     pub(crate) unsafe fn read(&self, range: Range<usize>, mut to: *mut u8) {
         self.for_each_run(range, |from, len| {
             // SAFETY: the run is part of the view, and the runs add up to `range.len()` bytes.
-            unsafe { copy(from, to, len) };
+            unsafe { self.copy(from, to, len) };
             to = to.wrapping_add(len);
         });
     }
 
-    pub(crate) fn read_all(&self, to: &mut [u8]) {
-        // SAFETY: nothing else may write the view's memory, so it cannot be part of `to`.
-        unsafe { self.read(0..to.len(), to.as_mut_ptr()) };
-    }
-
-    pub(crate) fn to_vec(&self) -> Vec<u8> {
-        let mut bytes = vec![0; self.bytes()];
-        self.read_all(&mut bytes);
-        bytes
-    }
-
     /// Only for outputs.
-    pub(crate) fn write(&self, start: usize, data: &[u8]) {
-        let mut from = data.as_ptr();
-        self.for_each_run(start..start + data.len(), |to, len| {
-            // SAFETY: the run is part of the view, and the runs add up to `data.len()` bytes.
-            // `data` cannot be in the view, which nothing else may read.
-            unsafe { copy(from, to, len) };
+    ///
+    /// # Safety
+    /// As for `read`, of `from`.
+    pub(crate) unsafe fn write_from(&self, range: Range<usize>, mut from: *const u8) {
+        self.for_each_run(range, |to, len| {
+            // SAFETY: as in `read`.
+            unsafe { self.copy(from, to, len) };
             from = from.wrapping_add(len);
         });
+    }
+
+    #[inline(always)]
+    unsafe fn copy(&self, from: *const u8, to: *mut u8, len: usize) {
+        // SAFETY: the caller's.
+        unsafe {
+            match &self.device {
+                None => copy(from, to, len),
+                Some(device) => device.copy(from, to, len),
+            }
+        }
+    }
+
+    fn settle(&self) -> Result<()> {
+        self.device.as_ref().map_or(Ok(()), |device| device.settle())
+    }
+
+    pub(crate) fn read_all(&self, to: &mut [u8]) -> Result<()> {
+        // SAFETY: nothing else may write the view's memory, so it cannot be part of `to`.
+        unsafe { self.read(0..to.len(), to.as_mut_ptr()) };
+        self.settle()
+    }
+
+    pub(crate) fn to_vec(&self) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.bytes()];
+        self.read_all(&mut bytes).map(|()| bytes)
+    }
+
+    pub(crate) fn write(&self, start: usize, data: &[u8]) -> Result<()> {
+        // SAFETY: `data` cannot be in the view, which nothing else may read.
+        unsafe { self.write_from(start..start + data.len(), data.as_ptr()) };
+        self.settle()
     }
 }
 

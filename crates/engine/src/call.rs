@@ -60,6 +60,8 @@ pub struct Call {
     pub timeout: Option<Duration>,
     pub input: Input,
     pub output: Output,
+    /// If all ranks do, the collective ends after its check, with `Reply::Handed`.
+    pub offers: bool,
 }
 
 #[derive(Debug)]

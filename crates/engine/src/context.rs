@@ -11,7 +11,7 @@ use paceline_protocol::{
 use rustc_hash::FxHashMap;
 
 use crate::{
-    ClientId, Event, Output,
+    CallId, ClientId, Event, Output,
     budget::{Budget, Held, Holdings},
     call::Open,
     contacts::Contacts,
@@ -122,7 +122,8 @@ impl Context {
 
     /// Whether the caller owes copies and has stopped making them.
     pub fn has_stopped(&self, open: &Open) -> bool {
-        self.windows.get(&open.call.id.client).is_some_and(|window| window.has_stopped(self.now))
+        let CallId { client, number } = open.call.id;
+        self.windows.get(&client).is_some_and(|window| window.has_stopped(number, self.now))
     }
 
     pub fn finish(&mut self, open: Open, mut result: Result<Reply, Fault>) {
@@ -138,6 +139,9 @@ impl Context {
             }
         }
         (rank.open_calls, rank.active_at) = (rank.open_calls - 1, Some(self.now));
+        if let Some(window) = self.windows.get_mut(&open.call.id.client) {
+            window.held.remove(&open.call.id.number);
+        }
         self.events.push_back(Event::Finished(open.call.id, result));
     }
 

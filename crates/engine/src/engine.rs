@@ -347,6 +347,23 @@ impl Engine {
         }
     }
 
+    /// No copy is asked for a call while it is held.
+    pub fn set_held(&mut self, call: CallId, held: bool) {
+        if let Some(window) = self.cx.windows.get_mut(&call.client) {
+            let _ = if held {
+                window.held.insert(call.number)
+            } else {
+                window.held.remove(&call.number)
+            };
+        }
+    }
+
+    /// The rank says that it cannot go on. The words are its own.
+    pub fn give_up(&mut self, local: LocalRank, what_it_did: &str) {
+        let shown = &what_it_did[..what_it_did.floor_char_boundary(limits::LABEL_BYTES)];
+        self.lose_rank(local, &shown.replace(char::is_control, " "));
+    }
+
     /// The client has hung up. If it was in a call, its rank is lost.
     pub fn close_client(&mut self, client: ClientId) {
         self.abandon(

@@ -25,7 +25,7 @@ use paceline_protocol::{
 use smallvec::SmallVec;
 
 use crate::{
-    ClientId, Event, Input, Output,
+    CallId, ClientId, Event, Input, Output,
     call::Open,
     context::{Breach, Context},
     window::Slot,
@@ -356,7 +356,8 @@ impl Transfer {
 }
 
 fn have_room<'a>(cx: &Context, mut calls: impl Iterator<Item = &'a Open>) -> bool {
-    calls.all(|open| cx.windows.get(&open.call.id.client).is_some_and(|window| window.has_room()))
+    let can_copy = |id: CallId| cx.windows.get(&id.client).is_some_and(|w| w.can_copy(id.number));
+    calls.all(|open| can_copy(open.call.id))
 }
 
 /// Asks for a copy with `slot`, or else a free one. The client hears of it only when the host next

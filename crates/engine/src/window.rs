@@ -16,6 +16,7 @@ use std::{
 use bytes::Bytes;
 use paceline_core::schedule::TILE_BYTES;
 use paceline_protocol::session::WINDOW_SLOTS;
+use rustc_hash::FxHashSet;
 
 use crate::Memory;
 
@@ -63,13 +64,15 @@ struct Entry {
 }
 
 impl Entry {
-    fn is_held(&self) -> bool {
+    fn is_in_use(&self) -> bool {
         Arc::strong_count(&self.place) > 1
     }
 }
 
 pub struct Window {
     slots: [Entry; WINDOW_SLOTS],
+    /// The calls whose arrays cannot be copied yet.
+    pub held: FxHashSet<u64>,
     asked: u64,
     done: u64,
     last_progress: Instant,
@@ -83,16 +86,16 @@ impl Window {
             ticket: 0,
             kept: false,
         });
-        Self { slots, asked: 0, done: 0, last_progress: now }
+        Self { slots, held: FxHashSet::default(), asked: 0, done: 0, last_progress: now }
     }
 
     /// The first, so that the slots in use stay in cache.
     fn free_slot(&self) -> Option<usize> {
-        self.slots.iter().position(|entry| !entry.is_held() && entry.ticket <= self.done)
+        self.slots.iter().position(|entry| !entry.is_in_use() && entry.ticket <= self.done)
     }
 
-    pub fn has_room(&self) -> bool {
-        self.free_slot().is_some()
+    pub fn can_copy(&self, call: u64) -> bool {
+        !self.held.contains(&call) && self.free_slot().is_some()
     }
 
     pub fn take(&mut self, len: usize) -> Option<Slot> {
@@ -105,7 +108,7 @@ impl Window {
 
     /// Returns false if the slot must be let go as soon as it has been read.
     pub fn keep(&mut self, slot: &Slot) -> bool {
-        let kept = self.slots.iter().filter(|entry| entry.kept && entry.is_held()).count();
+        let kept = self.slots.iter().filter(|entry| entry.kept && entry.is_in_use()).count();
         self.slots[slot.index()].kept = kept < KEPT_SLOTS;
         kept < KEPT_SLOTS
     }
@@ -132,7 +135,8 @@ impl Window {
         self.last_progress = now;
     }
 
-    pub fn has_stopped(&self, now: Instant) -> bool {
-        self.done < self.asked && now >= self.last_progress + STOPPED_AFTER
+    pub fn has_stopped(&self, call: u64, now: Instant) -> bool {
+        self.held.contains(&call)
+            || (self.done < self.asked && now >= self.last_progress + STOPPED_AFTER)
     }
 }

@@ -8,7 +8,7 @@ use paceline_core::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Fault, limits};
+use crate::{Fault, Shard, limits};
 
 number! {
     /// Counts the job's memberships, from 1.
@@ -40,6 +40,7 @@ pub struct Subgroup {
     /// Ranks of the base.
     pub ranks: Progression,
     /// Counts the job's named groupings from 1, which keeps two with the same members apart.
+    /// Names from 128 are those of twins.
     pub name: u8,
 }
 
@@ -109,13 +110,44 @@ pub struct GroupInfo {
     pub world_rank: Rank,
     pub pod: PodIndex,
     pub local_rank: LocalRank,
+    /// If every pod has this many of the group's ranks, in a row.
+    pub ranks_per_pod: Option<u32>,
+}
+
+/// Reads [`GroupInfo::ranks_per_pod`] off each rank's pod. `count` is the number of pods, if the
+/// ranks may return to one.
+pub fn ranks_per_pod<T: PartialEq>(pods: &[T], count: Option<usize>) -> Option<u32> {
+    let runs = || pods.chunk_by(T::eq).map(<[T]>::len);
+    let first = runs().next()?;
+    let is_even = runs().all(|run| run == first) && count.is_none_or(|n| n * first == pods.len());
+    is_even.then_some(first as u32)
 }
 
 impl GroupInfo {
     /// The place of a rank that has joined no epoch.
     pub fn nowhere() -> Self {
         let (epoch, rank, pod, local_rank) = Default::default();
-        Self { epoch, id: GroupId::WORLD, rank, size: 1, world_rank: rank, pod, local_rank }
+        Self {
+            epoch,
+            id: GroupId::WORLD,
+            rank,
+            size: 1,
+            world_rank: rank,
+            pod,
+            local_rank,
+            ranks_per_pod: Some(1),
+        }
+    }
+
+    /// A group of the same ranks with calls of its own, for a library that drives their GPUs.
+    pub fn twin(&self) -> Self {
+        let whole =
+            Subgroup { ranks: Progression { first: 0, stride: 1, size: self.size }, name: 127 };
+        let Subgroup { ranks, name } = self.id.part.unwrap_or(whole);
+        Self {
+            id: GroupId { part: Some(Subgroup { ranks, name: name | 128 }), ..self.id },
+            ..*self
+        }
     }
 
     /// The same rank's view of its group in a grouping of this group's ranks.
@@ -158,6 +190,9 @@ impl GroupInfo {
             id: GroupId { part: Some(Subgroup { ranks, name }), ..self.id },
             rank,
             size: ranks.size,
+            ranks_per_pod: self.ranks_per_pod.and_then(|run| {
+                ranks_per_pod(&inner.ranks().map(|rank| rank.0 / run).collect::<Vec<_>>(), None)
+            }),
             ..*self
         }
     }
@@ -175,6 +210,15 @@ pub enum Reply {
     },
     Group(GroupInfo),
     Agreed(Agreement),
+    /// The check has passed, and all ranks had offered to move the data themselves.
+    Handed(Box<Handover>),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Handover {
+    pub seq: Seq,
+    /// For a movement inside one pod, its template and each rank's shard.
+    pub shards: Option<(ArraySpec, Vec<Shard>)>,
 }
 
 /// What `agree` finds.

@@ -23,8 +23,8 @@ pub mod roster;
 pub mod session;
 
 pub use call::{
-    Agreement, Epoch, GroupId, GroupInfo, LocalRank, Remarks, Reply, Seq, Subgroup,
-    timeout_from_seconds,
+    Agreement, Epoch, GroupId, GroupInfo, Handover, LocalRank, Remarks, Reply, Seq, Subgroup,
+    ranks_per_pod, timeout_from_seconds,
 };
 pub use fault::{Fault, FaultKind};
 pub use movement::{Misfit, Movement, Resolved, Shard};

@@ -102,7 +102,9 @@ pub async fn call(
         Reply::Array { array, sender, data: Some(data) } => {
             upload.format.respond(&array, data, sender)
         }
-        Reply::Array { data: None, .. } | Reply::Nothing => StatusCode::NO_CONTENT.into_response(),
+        Reply::Array { data: None, .. } | Reply::Nothing | Reply::Handed(_) => {
+            StatusCode::NO_CONTENT.into_response()
+        }
     })
 }
 

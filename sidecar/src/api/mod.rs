@@ -122,6 +122,7 @@ impl Door {
             timeout,
             input,
             output,
+            offers: false,
         };
         let (sender, reply) = oneshot::channel();
         self.host.send(Command::Call(Box::new(call), sender));

@@ -24,7 +24,7 @@ def register() -> None:
 
     if not dist.is_available():
         return
-    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
     if torch.__version__ < "2.16":
         _allow_monitored_barrier(dist)
     replaces_gloo = os.environ.get("PACELINE_REPLACE_GLOO", "").strip().lower() in ("1", "true")

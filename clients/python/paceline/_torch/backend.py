@@ -74,8 +74,9 @@ class _Backend(_Common, c10d.Backend):
     def eager_connect_single_device(self, _device: torch.device | None) -> None:
         """A group is connected once it is made."""
 
-    def supports_tensor_alloc(self, _device: Any) -> bool:
-        return True
+    def supports_tensor_alloc(self, device: Any) -> bool:
+        """torch passes a device or its index, which is -1 for the host."""
+        return device in (-1, None) or getattr(device, "type", None) == "cpu"
 
     def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: Any) -> torch.Tensor:
         """DDP's buckets, in memory that the sidecar reads and writes in place."""
@@ -100,7 +101,7 @@ class _ProcessGroup(_Common, dist.ProcessGroup):  # type: ignore[misc]
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu")]
+        return [torch.device("cpu"), torch.device("cuda")]
 
     def _get_backend(self, _device: torch.device) -> Any:
         return self

@@ -49,9 +49,9 @@ class Calls:
             "async_op": getattr(opts, "asyncOp", True),
         }
 
-    def _work(self, finish: Finish, *calls: Any, after: Sequence[Work] = ()) -> Work:
+    def _work(self, like: Tensors, finish: Finish, *calls: Any, after: Sequence[Work] = ()) -> Work:
         self.made += 1
-        return self.backlog.add(Work(calls, finish, self.backlog, after))
+        return self.backlog.add(Work(like, calls, finish, self.backlog, after))
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
         if (tensor := only(tensors)).is_sparse:
@@ -59,7 +59,7 @@ class Calls:
         out = Target(tensor)
         x, op = _reduction(opts, out.flat)
         call = self.group.comm.allreduce(x, op, out=out.flat, **self._how(opts))
-        return self._work(lambda _: [out.filled()], call)
+        return self._work([x], lambda _: [out.filled()], call)
 
     allreduce_sparse = allreduce
 
@@ -78,7 +78,7 @@ class Calls:
             with torch.no_grad():
                 return [tensor.copy_(total / comm.size if op == "mean" else total)]
 
-        return self._work(finish, call)
+        return self._work([x], finish, call)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
         outs = [Target(tensor) for tensor in tensors]
@@ -92,19 +92,19 @@ class Calls:
             out=[out.flat for out in outs],
             **self._how(opts),
         )
-        return self._work(lambda _: [out.filled() for out in outs], call)
+        return self._work(xs, lambda _: [out.filled() for out in outs], call)
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
         out = Target(only(tensors))
         x, op = _reduction(opts, out.flat)
         call = self.group.comm.reduce(x, op, root=opts.rootRank, out=out.flat, **self._how(opts))
-        return self._work(lambda _: [out.filled()], call)
+        return self._work([x], lambda _: [out.filled()], call)
 
     def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
         comm, tensor, root = self.group.comm, only(tensors), getattr(opts, "rootRank", 0)
         out = Target(tensor)
         call = comm.broadcast(out.flat, root=root, **self._how(opts))
-        return self._work(lambda _: [tensor if comm.rank == root else out.filled()], call)
+        return self._work([tensor], lambda _: [tensor if comm.rank == root else out.filled()], call)
 
     def _rows(self, out: Target, x: Tensor) -> Tensor:
         """With a row for each rank, inputs of different sizes are a mismatch."""
@@ -119,7 +119,7 @@ class Calls:
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         out, x = Target(output), flat(tensor)
         call = self.group.comm.allgather(x[None], out=self._rows(out, x), **self._how(opts))
-        return self._work(lambda _: [out.filled()], call)
+        return self._work([x], lambda _: [out.filled()], call)
 
     def all_gather_single_coalesced(
         self, outputs: Tensors, tensors: Tensors, opts: Any = None
@@ -127,13 +127,13 @@ class Calls:
         outs, xs = [Target(output) for output in outputs], [flat(x)[None] for x in tensors]
         rows = [self._rows(out, x) for out, x in zip(outs, xs, strict=True)]
         call = self.group.comm.allgather_many(xs, out=rows, **self._how(opts))
-        return self._work(lambda _: [out.filled() for out in outs], call)
+        return self._work(xs, lambda _: [out.filled() for out in outs], call)
 
     def allgather(self, outputs: Sequence[Tensors], tensors: Tensors, opts: Any = None) -> Work:
         comm, x = self.group.comm, flat(only(tensors))
         parts = Parts(outputs[0], comm.size, x).expect(x.numel(), comm.rank)
         call = comm.allgather(x, out=parts.empty(), label=parts.label(), **self._how(opts))
-        return self._work(parts.fill, call)
+        return self._work([x], parts.fill, call)
 
     def allgather_coalesced(
         self, outputs: Sequence[Tensors], tensors: Tensors, opts: Any = None
@@ -151,19 +151,19 @@ class Calls:
                 parts.fill(joined)
             return [tensor for of_rank in outputs for tensor in of_rank]
 
-        return self._work(finish, comm.allgather_many(xs, **self._how(opts)))
+        return self._work(xs, finish, comm.allgather_many(xs, **self._how(opts)))
 
     def gather(self, outputs: Sequence[Tensors], tensors: Tensors, opts: Any) -> Work:
         comm, x, root = self.group.comm, flat(only(tensors)), opts.rootRank
         parts = Parts(outputs[0], comm.size, x).expect(x.numel()) if comm.rank == root else None
         call = comm.gather(x[None], root=root, **self._how(opts))
-        return self._work(lambda joined: parts.fill(joined) if parts else [], call)
+        return self._work([x], lambda joined: parts.fill(joined) if parts else [], call)
 
     def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
         comm, x, root = self.group.comm, flat(tensor), opts.rootRank
         out = Target(output) if comm.rank == root else None
         call = comm.gather(x[None], root=root, out=out and self._rows(out, x), **self._how(opts))
-        return self._work(lambda _: [out.filled()] if out else [], call)
+        return self._work([x], lambda _: [out.filled()] if out else [], call)
 
     def scatter(self, outputs: Tensors, tensors: Sequence[Tensors], opts: Any) -> Work:
         comm, out, root = self.group.comm, Target(only(outputs)), opts.rootRank
@@ -171,7 +171,7 @@ class Calls:
         if comm.rank == root:
             x = Parts(tensors[0], comm.size, out.flat).expect(count).join().view(comm.size, count)
         call = comm.scatter(x, root=root, out=out.flat[None], **self._how(opts))
-        return self._work(lambda _: [out.filled()], call)
+        return self._work([out.flat], lambda _: [out.filled()], call)
 
     def _blocks(self, tensor: Tensor, out: Target) -> Tensor:
         size, count = self.group.comm.size, out.flat.numel()
@@ -185,7 +185,7 @@ class Calls:
         out = Target(output)
         x, op = _reduction(opts, self._blocks(tensor, out))
         call = self.group.comm.reduce_scatter(x, op, out=out.flat, **self._how(opts))
-        return self._work(lambda _: [out.filled()], call)
+        return self._work([x], lambda _: [out.filled()], call)
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, tensors: Tensors, opts: Any = None
@@ -207,7 +207,9 @@ class Calls:
             fill(output, torch.split(total, parts.counts)[comm.rank])
             return [output]
 
-        return self._work(finish, comm.allreduce(x, op, out=x, label=uneven, **self._how(opts)))
+        return self._work(
+            [x], finish, comm.allreduce(x, op, out=x, label=uneven, **self._how(opts))
+        )
 
     def all_to_all_single(
         self,
@@ -255,16 +257,18 @@ class Calls:
             return finish(joined)
 
         counts = comm.alltoall(np.array(sent), timeout=how["timeout"], async_op=True)
-        return self._work(check, counts, comm.alltoall(x, counts=sent, out=out, **how))
+        return self._work([x], check, counts, comm.alltoall(x, counts=sent, out=out, **how))
 
     def barrier(self, opts: Any = None) -> Work:
         """As with Gloo, all earlier collectives have their results once this has."""
         earlier = list(self.backlog.works.values())
-        return self._work(lambda _: [], self.group.comm.barrier(**self._how(opts)), after=earlier)
+        return self._work(
+            (), lambda _: [], self.group.comm.barrier(**self._how(opts)), after=earlier
+        )
 
     def send(self, tensors: Tensors, dst: int, tag: int) -> Work:
         call = self.group.comm.send(flat(only(tensors)), dst, tag=tag, **self._how(None))
-        return Work([call], lambda _: list(tensors))
+        return Work((), [call], lambda _: list(tensors))
 
     def recv(self, tensors: Tensors, src: int | None, tag: int) -> Work:
         out, sender = Target(only(tensors)), []
@@ -274,7 +278,7 @@ class Calls:
             return [out.filled()]
 
         call = self.group.comm.recv(src, tag=tag, out=out.flat, **self._how(None))
-        work = Work([call], finish)
+        work = Work([out.flat], [call], finish)
         work.sender = sender
         return work
 

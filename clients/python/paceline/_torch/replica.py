@@ -56,7 +56,7 @@ class Replica:
 
     def unpack(self, packed: Bytes) -> None:
         with torch.serialization.safe_globals(_NUMPY_SCALARS):
-            states = torch.load(io.BytesIO(packed.data), weights_only=True)
+            states = torch.load(io.BytesIO(packed.data), map_location="cpu", weights_only=True)
         for part, state in zip(self._parts, states, strict=True):
             part.load_state_dict(state)
 

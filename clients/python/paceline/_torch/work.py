@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
 import time
@@ -45,13 +46,20 @@ class Backlog:
 class Work(dist.Work):
     def __init__(
         self,
+        like: Sequence[torch.Tensor],
         calls: Sequence[Any],
         finish: Finish,
         backlog: Backlog | None = None,
         after: Sequence[Work] = (),
     ) -> None:
-        """`calls` are handles, or results. With no backlog, a future completes by itself."""
+        """`calls` are handles, or results. With no backlog, a future completes by itself.
+
+        `like` shows the device. On a GPU, `finish` runs on the stream that the call was made on.
+        """
         super().__init__()
+        on_gpu = like and like[0].is_cuda
+        self._stream: Any = torch.cuda.current_stream(like[0].device) if on_gpu else None
+        self._finished: Any = None
         self._calls, self._backlog, self._after = calls, backlog, after
         self._finish: Finish | None = finish
         self._lock = threading.Lock()
@@ -70,13 +78,24 @@ class Work(dist.Work):
                 for earlier in self._after:
                     earlier.collect()
                 try:
-                    results = [c.wait() if isinstance(c, Handle) else c for c in self._calls]
-                    self._tensors = self._finish(*results)
+                    self._tensors = self._run(self._finish)
                 except Exception as error:  # noqa: BLE001 - `result` raises it.
                     self._error = error
                 self._finish, self._calls, self._after = None, (), ()
                 if self._backlog:
                     self._backlog.works.pop(id(self), None)
+
+    def _run(self, finish: Finish) -> list[torch.Tensor]:
+        self._adopt_device()
+        with contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+            tensors = finish(*(c.wait() if isinstance(c, Handle) else c for c in self._calls))
+        self._finished = None if self._stream is None else self._stream.record_event()
+        return tensors
+
+    def _adopt_device(self) -> None:
+        """A new thread is on GPU 0, and torch would make a context there."""
+        if self._stream is not None and Completer.is_calling():
+            torch.cuda.set_device(self._stream.device)
 
     def is_completed(self) -> bool:
         if done := self._is_done():
@@ -98,9 +117,7 @@ class Work(dist.Work):
 
     def result(self) -> list[torch.Tensor]:
         self.collect()
-        if self._error:
-            raise self._error
-        return self._tensors
+        return _unwrap(self._tensors, self._error, self._finished)
 
     def source_rank(self) -> int:
         self.result()
@@ -110,14 +127,18 @@ class Work(dist.Work):
 
     def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
         if self._future is None:
-            ended: torch.futures.Future[Callable[[], list[torch.Tensor]]] = torch.futures.Future()
+            # With its device, a future orders the streams of its callbacks and its waiters.
+            devices: Any = None if self._stream is None else [self._stream.device]
+            ended: torch.futures.Future[None] = torch.futures.Future(devices=devices)
+            outcome: list[Any] = []
             # Only an error that is raised in a callback fails a future in a way that DDP sees.
-            self._future = ended.then(lambda ended: ended.value()())
+            self._future = ended.then(lambda _: _unwrap(*outcome))
 
             def complete() -> None:
                 self.collect()
-                outcome = self._tensors, self._error
-                ended.set_result(lambda: _unwrap(*outcome))
+                self._adopt_device()
+                outcome.extend((self._tensors, self._error, self._finished))
+                ended.set_result(None)
 
             if self._finish is None or _waits_in_callbacks():
                 complete()
@@ -130,9 +151,13 @@ class Work(dist.Work):
         return self._future
 
 
-def _unwrap(tensors: list[torch.Tensor], error: Exception | None) -> list[torch.Tensor]:
+def _unwrap(
+    tensors: list[torch.Tensor], error: Exception | None, finished: Any
+) -> list[torch.Tensor]:
     if error:
         raise error
+    if finished is not None:
+        torch.cuda.current_stream(finished.device).wait_event(finished)
     return tensors
 
 

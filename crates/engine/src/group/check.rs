@@ -78,6 +78,7 @@ impl Check {
             let signature =
                 Signature { call, remarks: open.call.remarks.clone(), refused: open.refused };
             claim(&mut check.summary.claims, signature, &RankSet::of(open.rank));
+            check.summary.offers += u32::from(open.call.offers);
             check.summary.notes.extend(note.map(|note| (open.rank, note)));
         }
         if check.summary.claims.len() == 1 {
@@ -151,6 +152,7 @@ impl Check {
             claim(&mut ours.claims, signature, &ranks);
         }
         ours.notes.extend(theirs.notes);
+        ours.offers = ours.offers.saturating_add(theirs.offers);
         ours.partial = match (self.reduction, ours.partial.take(), theirs.partial) {
             (Some(reduction), Some(a), Some(b)) if ours.claims.len() == 1 && a.len() == b.len() => {
                 let mut partial = Vec::from(b);

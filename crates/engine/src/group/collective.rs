@@ -160,6 +160,10 @@ impl Collective {
             Plan::Agreed(agreement) => {
                 self.calls.drain(..).for_each(|open| cx.finish(open, Ok(Reply::Agreed(agreement))));
             }
+            Plan::Handed(handover) => {
+                let reply = || Ok(Reply::Handed(handover.clone().into()));
+                self.calls.drain(..).for_each(|open| cx.finish(open, reply()));
+            }
             Plan::Split(colors) => {
                 let here = |rank: &_| members.placement.pod_of(*rank) == cx.pod;
                 let children: Vec<Members> = (colors

@@ -6,7 +6,7 @@ use paceline_core::{
     PodIndex, Rank, RankSet,
     schedule::{self, Placement, Step},
 };
-use paceline_protocol::{Epoch, GroupId, GroupInfo, Seq, Subgroup, roster::Roster};
+use paceline_protocol::{Epoch, GroupId, GroupInfo, Seq, Subgroup, ranks_per_pod, roster::Roster};
 
 pub struct Members {
     pub id: GroupId,
@@ -16,14 +16,16 @@ pub struct Members {
     pub placement: Arc<Placement>,
     /// This pod's part in every signature check.
     pub check_pattern: Vec<Step>,
+    ranks_per_pod: Option<u32>,
 }
 
 impl Members {
     pub fn new(id: GroupId, roster: Arc<Roster>, world_ranks: Vec<Rank>, pod: PodIndex) -> Self {
-        let pods = world_ranks.iter().map(|rank| roster.home(*rank).index).collect();
-        let placement = Arc::new(Placement::new(pods));
+        let pods: Vec<_> = world_ranks.iter().map(|rank| roster.home(*rank).index).collect();
+        let placement = Arc::new(Placement::new(pods.clone()));
+        let ranks_per_pod = ranks_per_pod(&pods, Some(placement.pods().len()));
         let check_pattern = schedule::doubling(&placement, pod, 0);
-        Self { id, roster, world_ranks, placement, check_pattern }
+        Self { id, roster, world_ranks, placement, check_pattern, ranks_per_pod }
     }
 
     pub fn size(&self) -> u32 {
@@ -51,6 +53,7 @@ impl Members {
             world_rank: self.world_ranks[rank.index()],
             pod: self.placement.pod_of(rank),
             local_rank: self.roster.local_rank(self.world_ranks[rank.index()]),
+            ranks_per_pod: self.ranks_per_pod,
         }
     }
 

@@ -8,7 +8,7 @@ use paceline_core::{
     schedule::{self, PIPELINE_TILE_BYTES as TILE, Steps},
 };
 use paceline_protocol::{
-    Agreement, Fault, FaultKind, Misfit, Movement, Resolved, Seq, Target,
+    Agreement, Fault, FaultKind, Handover, Misfit, Movement, Resolved, Seq, Target,
     peer::{Note, SharedArguments, Summary},
 };
 use smallvec::SmallVec;
@@ -26,6 +26,8 @@ pub enum Plan {
     /// The ranks of each color, in their new order.
     Split(BTreeMap<i64, Vec<Rank>>),
     Agreed(Agreement),
+    /// The ranks move the data themselves.
+    Handed(Handover),
 }
 
 struct Planner<'a> {
@@ -34,14 +36,21 @@ struct Planner<'a> {
     seq: Seq,
     /// In rank order.
     notes: Vec<(Rank, Note)>,
+    /// By all ranks.
+    is_offered: bool,
 }
 
 pub fn plan(members: &Members, pod: PodIndex, seq: Seq, summary: Summary) -> Result<Plan, Trouble> {
-    let Summary { claims, mut notes, partial } = summary;
+    let Summary { claims, mut notes, partial, offers } = summary;
     notes.sort_unstable_by_key(|(rank, _)| *rank);
-    let planner = Planner { members, pod, seq, notes };
+    let planner = Planner { members, pod, seq, notes, is_offered: offers == members.size() };
     let plan = match mismatch::judge(members, seq, claims).map_err(Trouble::Common)? {
         SharedArguments::Barrier => Some(Plan::Whole(planner.each(|_| None))),
+        SharedArguments::Reduce { .. } | SharedArguments::Broadcast { .. }
+            if planner.is_offered =>
+        {
+            Some(Plan::Handed(Handover { seq, shards: None }))
+        }
         SharedArguments::Reduce { array, method, to } => {
             planner.reduce(&array, method, &to, partial)
         }
@@ -159,6 +168,10 @@ impl Planner<'_> {
             Ok(resolved) => resolved,
             Err(misfit) => return Some(Err(self.misfit(how, misfit))),
         };
+        if self.is_offered {
+            let shards = (placement.pods().len() == 1).then_some((template, shards));
+            return Some(Ok(Plan::Handed(Handover { seq: self.seq, shards })));
+        }
         let step_bytes = template.with_length(how.sharded_axis(), 1).bytes();
         let sizes = || shards.iter().map(|shard| shard.len * step_bytes);
         let enclosed = |(bytes, data): (u64, &Option<Bytes>)| {

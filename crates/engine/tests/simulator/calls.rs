@@ -97,6 +97,7 @@ impl Cluster {
             epoch: self.epochs.get(&rank).copied(),
             group,
             remarks: Default::default(),
+            offers: false,
             timeout,
             input: match &input {
                 None => Input::Nothing,

@@ -114,6 +114,8 @@ pub struct Summary {
     pub notes: Vec<(Rank, Note)>,
     /// The partial result of a small reduction, while all pods so far have enclosed theirs.
     pub partial: Option<Bytes>,
+    /// How many of the ranks offer to move the data themselves.
+    pub offers: u32,
 }
 
 impl Summary {

@@ -24,7 +24,7 @@ pub use spin::{CpuQuota, spin_time};
 
 use crate::{Epoch, Fault, GroupId, Operation, Remarks, Reply};
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 pub const PATH: &str = "/v1/session";
 /// In the response: the job's timeout, in seconds, for calls that set none.
 pub const TIMEOUT_HEADER: &str = "paceline-timeout";
@@ -51,6 +51,12 @@ pub enum Request {
     Cancel {
         call: u64,
     },
+    /// The arrays of a call that was `held` may now be copied.
+    Release {
+        call: u64,
+    },
+    /// The rank cannot go on, which makes it lost. The text completes "rank 2 ...".
+    GiveUp(String),
     /// The client refused a call in this group.
     Refused(Epoch, GroupId),
     Close(Epoch, GroupId),
@@ -74,6 +80,10 @@ pub struct CallRequest {
     pub timeout: Option<Duration>,
     pub input: Place,
     pub output: Place,
+    /// Its arrays are on a device that is not done with them, so no copy may be asked for yet.
+    pub held: bool,
+    /// The caller could move the data itself, over NCCL, if all others could too.
+    pub offers: bool,
 }
 
 /// Where an array's bytes are.
@@ -101,6 +111,8 @@ pub enum Notice {
         call: u64,
         copy: TileCopy,
     },
+    /// Answers a `held` call, so that a reader that sleeps begins to watch the device.
+    Held,
     Finished {
         call: u64,
         result: Result<Reply, Fault>,

@@ -1,0 +1,261 @@
+//! The few parts of the CUDA driver that we use, on each GPU's primary context.
+//!
+//! Every function makes that context current and then restores the thread's own, so it can be
+//! called from any thread. Nothing here waits for a whole device.
+#![allow(unsafe_code)]
+
+use std::{
+    collections::BTreeMap,
+    ffi::c_void,
+    ptr::null_mut,
+    sync::{Mutex, OnceLock, PoisonError},
+};
+
+use cudarc::driver::sys::{self, CUresult};
+use paceline::{Error, ErrorKind, RankSet, Result};
+
+/// cudarc panics on a function that the driver lacks, so all are looked up first.
+const FUNCTIONS: &str = "cuInit cuDeviceGet cuDeviceGetUuid_v2 cuDevicePrimaryCtxRetain \
+    cuCtxPushCurrent_v2 cuCtxPopCurrent_v2 cuCtxGetStreamPriorityRange cuStreamCreateWithPriority \
+    cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent cuStreamIsCapturing cuEventCreate \
+    cuEventRecord cuEventQuery cuEventSynchronize cuEventDestroy_v2 cuMemcpyAsync cuMemAllocAsync \
+    cuMemFreeAsync cuMemHostRegister_v2 cuMemHostUnregister";
+
+/// Calls a function of the driver, whose arguments the caller vouches for.
+macro_rules! cuda {
+    ($function:ident($($argument:expr),*)) => {
+        match sys::$function($($argument),*) {
+            CUresult::CUDA_SUCCESS => Ok(()),
+            error => Err(failure(format!("{} gave {error:?}", stringify!($function)))),
+        }
+    };
+}
+
+/// What a GPU's error is to its own rank. The caller fills in which that is.
+pub(crate) fn failure(detail: String) -> Error {
+    Error::new(ErrorKind::PeerLost, RankSet::default(), detail)
+}
+
+fn load() -> Result<()> {
+    // SAFETY: loading the driver runs only its own initializers, and no symbol is used here.
+    unsafe {
+        if !sys::is_culib_present() {
+            return Err(failure("there is no CUDA driver (libcuda.so.1)".into()));
+        }
+        let is_missing = |name: &&str| sys::culib().get::<*const c_void>(name.as_bytes()).is_err();
+        if let Some(name) = FUNCTIONS.split_whitespace().find(is_missing) {
+            return Err(failure(format!("the CUDA driver lacks {name}; it must be 11.4 or later")));
+        }
+        cuda!(cuInit(0))
+    }
+}
+
+/// A stream's handle. It need not be ours.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Stream(pub usize);
+
+impl Stream {
+    fn raw(self) -> sys::CUstream {
+        self.0 as _
+    }
+}
+
+#[derive(Debug)]
+pub struct Gpu {
+    context: usize,
+    pub ordinal: u32,
+    pub(crate) uuid: [u8; 16],
+    /// For the window's copies. It never waits for another stream.
+    pub(crate) copies: Stream,
+    /// For DLPack's producers to order their work before.
+    pub intake: Stream,
+    /// Frees memory.
+    cleanup: Stream,
+}
+
+impl Gpu {
+    pub fn open(ordinal: u32) -> Result<&'static Self> {
+        static DRIVER: OnceLock<Result<()>> = OnceLock::new();
+        static GPUS: Mutex<BTreeMap<u32, &Gpu>> = Mutex::new(BTreeMap::new());
+        let mut gpus = GPUS.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(gpu) = gpus.get(&ordinal) {
+            return Ok(gpu);
+        }
+        let gpu = DRIVER.get_or_init(load).clone().and_then(|()| Self::new(ordinal));
+        let gpu =
+            gpu.map_err(|error| Error::usage(format!("cannot use GPU {ordinal}: {error}")))?;
+        Ok(gpus.entry(ordinal).or_insert(Box::leak(gpu.into())))
+    }
+
+    fn new(ordinal: u32) -> Result<Self> {
+        let (mut device, mut context, mut uuid) = (0, null_mut(), sys::CUuuid { bytes: [0; 16] });
+        // SAFETY: each call only fills the variable that it is given.
+        unsafe {
+            cuda!(cuDeviceGet(&mut device, ordinal as i32))?;
+            cuda!(cuDeviceGetUuid_v2(&mut uuid, device))?;
+            cuda!(cuDevicePrimaryCtxRetain(&mut context, device))?;
+        }
+        let (context, uuid, [copies, intake, cleanup]) =
+            (context as usize, bytemuck::cast(uuid.bytes), [Stream(0); 3]);
+        let bare = Self { context, ordinal, uuid, copies, intake, cleanup };
+        let (copies, intake, cleanup) =
+            (bare.new_stream()?, bare.new_stream()?, bare.new_stream()?);
+        Ok(Self { copies, intake, cleanup, ..bare })
+    }
+
+    pub(crate) fn with<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        // SAFETY: the context is retained for good.
+        unsafe { cuda!(cuCtxPushCurrent_v2(self.context as _))? };
+        let result = work();
+        // SAFETY: this pops what was pushed above.
+        unsafe { cuda!(cuCtxPopCurrent_v2(&mut null_mut()))? };
+        result
+    }
+
+    /// It does not wait for the default stream, and its kernels go before the caller's.
+    pub(crate) fn new_stream(&self) -> Result<Stream> {
+        let (mut stream, mut least, mut greatest) = (null_mut(), 0, 0);
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: each call only fills the variables that it is given.
+        self.with(|| unsafe {
+            cuda!(cuCtxGetStreamPriorityRange(&mut least, &mut greatest))?;
+            cuda!(cuStreamCreateWithPriority(&mut stream, flags, greatest))
+        })?;
+        Ok(Stream(stream as usize))
+    }
+
+    /// # Safety
+    /// The stream must be from `new_stream`, and not be used again.
+    pub(crate) unsafe fn destroy(&self, stream: Stream) {
+        // SAFETY: the caller's.
+        let _ = self.with(|| unsafe { cuda!(cuStreamDestroy_v2(stream.raw())) });
+    }
+
+    pub(crate) fn synchronize(&self, stream: Stream) -> Result<()> {
+        // SAFETY: whoever gave the stream keeps it alive during the call.
+        self.with(|| unsafe { cuda!(cuStreamSynchronize(stream.raw())) })
+    }
+
+    pub(crate) fn is_capturing(&self, stream: Stream) -> Result<bool> {
+        let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let mut status = none;
+        // SAFETY: as in `synchronize`.
+        self.with(|| unsafe { cuda!(cuStreamIsCapturing(stream.raw(), &mut status)) })?;
+        Ok(status != none)
+    }
+
+    /// Addresses are unified, so either may be the host's.
+    ///
+    /// # Safety
+    /// Both ranges must be valid until the stream has done the copy.
+    pub(crate) unsafe fn copy(
+        &self,
+        from: usize,
+        to: usize,
+        len: usize,
+        stream: Stream,
+    ) -> Result<()> {
+        if len == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller's.
+        self.with(|| unsafe { cuda!(cuMemcpyAsync(to as u64, from as u64, len, stream.raw())) })
+    }
+
+    /// # Safety
+    /// The memory must outlive the result.
+    pub(crate) unsafe fn pin(&'static self, start: usize, len: usize) -> Result<Pin> {
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE;
+        // SAFETY: the caller's.
+        self.with(|| unsafe { cuda!(cuMemHostRegister_v2(start as _, len, flags)) })?;
+        Ok(Pin(self, start))
+    }
+}
+
+pub(crate) struct Pin(&'static Gpu, usize);
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        // SAFETY: this address was registered, and only here is it unregistered.
+        let _ = self.0.with(|| unsafe { cuda!(cuMemHostUnregister(self.1 as _)) });
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Event(&'static Gpu, usize);
+
+impl Event {
+    pub fn new(gpu: &'static Gpu) -> Result<Self> {
+        let (mut event, flags) = (null_mut(), sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
+        // SAFETY: it only fills the variable.
+        gpu.with(|| unsafe { cuda!(cuEventCreate(&mut event, flags)) })?;
+        Ok(Self(gpu, event as usize))
+    }
+
+    pub fn record(&self, stream: Stream) -> Result<()> {
+        // SAFETY: the event is ours, and whoever gave the stream keeps it alive during the call.
+        self.0.with(|| unsafe { cuda!(cuEventRecord(self.1 as _, stream.raw())) })
+    }
+
+    /// Makes a stream wait for the event's last record.
+    pub fn precede(&self, stream: Stream) -> Result<()> {
+        // SAFETY: as in `record`.
+        self.0.with(|| unsafe { cuda!(cuStreamWaitEvent(stream.raw(), self.1 as _, 0)) })
+    }
+
+    pub fn has_passed(&self) -> Result<bool> {
+        // SAFETY: the event is ours.
+        self.0.with(|| match unsafe { sys::cuEventQuery(self.1 as _) } {
+            CUresult::CUDA_SUCCESS => Ok(true),
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            error => Err(failure(format!("its GPU has failed with {error:?}"))),
+        })
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the event is ours.
+        self.0.with(|| unsafe { cuda!(cuEventSynchronize(self.1 as _)) })
+    }
+
+    /// Keeps all [`Memory`] that is dropped from now on until the event has passed.
+    pub fn precede_cleanup(&self) -> Result<()> {
+        self.precede(self.0.cleanup)
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours, and CUDA keeps it for work that still refers to it.
+        let _ = self.0.with(|| unsafe { cuda!(cuEventDestroy_v2(self.1 as _)) });
+    }
+}
+
+/// Device memory of our own. Work on it must be done, or precede the cleanup, when it is dropped.
+#[derive(Debug)]
+pub struct Memory {
+    gpu: &'static Gpu,
+    pub(crate) address: usize,
+    pub(crate) len: usize,
+}
+
+impl Memory {
+    pub fn gpu(&self) -> &'static Gpu {
+        self.gpu
+    }
+
+    /// It can be used once the stream has come this far.
+    pub(crate) fn new(gpu: &'static Gpu, len: usize, stream: Stream) -> Result<Self> {
+        let mut address = 0;
+        // SAFETY: it only fills the variable.
+        gpu.with(|| unsafe { cuda!(cuMemAllocAsync(&mut address, len.max(1), stream.raw())) })?;
+        Ok(Self { gpu, address: address as usize, len })
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        let (address, stream) = (self.address as u64, self.gpu.cleanup.raw());
+        // SAFETY: the memory is ours, and by the rule above no work uses it any more.
+        let _ = self.gpu.with(|| unsafe { cuda!(cuMemFreeAsync(address, stream)) });
+    }
+}

@@ -1,0 +1,150 @@
+//! Python's arrays, on the host or on a GPU, as views.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use numpy::{PyArray1, PyArrayDescrMethods, PyArrayMethods, PyUntypedArray, PyUntypedArrayMethods};
+use paceline::{
+    DType,
+    raw::{ArraySpec, Element, Layout, Operand, Shape, View},
+};
+use paceline_gpu::{Access, Gpu, Memory, Stream};
+use pyo3::{prelude::*, types::PyString};
+
+use crate::raise;
+
+/// A NumPy array or a `DeviceArray`, and its type: a name, or for a type that cannot be reduced a
+/// Python literal.
+pub type Given<'py> = (Bound<'py, PyAny>, Bound<'py, PyString>);
+
+/// As `_devices.DeviceArray` has it.
+#[derive(FromPyObject)]
+struct DeviceArray {
+    address: usize,
+    shape: Vec<u64>,
+    strides: Vec<isize>,
+    itemsize: usize,
+    gpu: u32,
+    stream: usize,
+}
+
+/// The arrays of a request.
+#[derive(Default)]
+pub struct Arrays {
+    /// Own the memory that the request's views point to.
+    owners: Vec<Py<PyAny>>,
+    pub access: Option<Arc<Access>>,
+}
+
+impl Arrays {
+    pub fn take(&mut self, (array, name): Given<'_>) -> PyResult<Operand> {
+        let (name, (shape, bytes, view)) = (name.to_str()?, self.view(array)?);
+        let element = match DType::ALL.iter().find(|dtype| dtype.name() == name) {
+            Some(dtype) => Element::Number(*dtype),
+            None => Element::Opaque { description: name.into(), bytes: bytes.try_into()? },
+        };
+        Ok(Operand { spec: ArraySpec { element, shape }, view })
+    }
+
+    /// With its shape, and the size of an element.
+    fn view(&mut self, array: Bound<'_, PyAny>) -> PyResult<(Shape, usize, View)> {
+        self.owners.push(array.clone().unbind());
+        if let Ok(array) = array.cast::<PyUntypedArray>() {
+            let shape: Shape = array.shape().iter().map(|len| *len as u64).collect();
+            let bytes = array.dtype().itemsize();
+            let layout = Layout::strided(bytes, &shape, array.strides());
+            // SAFETY: the array is a live NumPy array with this layout, and the reference kept above
+            // passes to the call's `Pending`. The package checks that outputs are writable, and its
+            // users leave arrays alone during a call.
+            return Ok((shape, bytes, unsafe {
+                View::new((*array.as_array_ptr()).fields.data.cast(), layout)
+            }));
+        }
+        let DeviceArray { address, shape, strides, itemsize, gpu, stream } = array.extract()?;
+        let (gpu, stream) = (Gpu::open(gpu).map_err(raise)?, Stream(stream));
+        let access = match &self.access {
+            Some(access) => access.follow(gpu, stream).map(|()| access),
+            None => Access::new(gpu, stream).map(|access| &*self.access.insert(access)),
+        };
+        // SAFETY: as above, with the array's library vouching for its description.
+        let view =
+            unsafe { View::new(address as *mut u8, Layout::strided(itemsize, &shape, &strides)) };
+        Ok((shape.into(), itemsize, view.on(access.map_err(raise)?.clone())))
+    }
+
+    pub fn take_parts(
+        &mut self,
+        given: Option<Given<'_>>,
+    ) -> PyResult<(Option<ArraySpec>, Option<View>)> {
+        let operand = given.map(|given| self.take(given)).transpose()?;
+        Ok(operand.map(|operand| (operand.spec, operand.view)).unzip())
+    }
+
+    pub fn take_all(&mut self, given: Vec<Given<'_>>) -> PyResult<Vec<Operand>> {
+        given.into_iter().map(|given| self.take(given)).collect()
+    }
+}
+
+/// A result that NCCL has made, until the package has an array of the caller's kind for it.
+#[pyclass(frozen, module = "paceline._native")]
+pub struct DeviceResult(pub Memory);
+
+#[pymethods]
+impl DeviceResult {
+    /// `target` has the result's size, and is on the host or on the same GPU.
+    fn copy_to(&self, target: Bound<'_, PyAny>) -> PyResult<()> {
+        let (py, mut arrays, gpu) = (target.py(), Arrays::default(), self.0.gpu());
+        let (_, _, view) = arrays.view(target)?;
+        let access = arrays.access.take().map_or_else(|| Access::new(gpu, gpu.intake), Ok);
+        py.detach(|| access?.fill(&view, &self.0)).map_err(raise)
+    }
+}
+
+fn on_device<T: Send>(
+    array: Bound<'_, PyAny>,
+    work: impl FnOnce(&Access, &View) -> paceline::Result<T> + Send,
+) -> PyResult<T> {
+    let (py, mut arrays) = (array.py(), Arrays::default());
+    let (_, _, view) = arrays.view(array)?;
+    let access = arrays
+        .access
+        .take()
+        .ok_or_else(|| raise(paceline::Error::usage("the array is on no GPU")))?;
+    py.detach(|| work(&access, &view)).map_err(raise)
+}
+
+/// Fills a `DeviceArray` with as many bytes.
+#[pyfunction]
+pub fn upload(target: Bound<'_, PyAny>, values: Bound<'_, PyArray1<u8>>) -> PyResult<()> {
+    let values = values.try_readonly()?;
+    let values = values.as_slice()?;
+    on_device(target, |access, view| access.upload(view, values))
+}
+
+/// The bytes of a `DeviceArray`, in C order.
+#[pyfunction]
+pub fn download(source: Bound<'_, PyAny>) -> PyResult<Bound<'_, PyArray1<u8>>> {
+    let py = source.py();
+    let read = |access: &Access, view: &View| {
+        let mut bytes = vec![0; view.bytes()];
+        access.download(view, &mut bytes).map(|()| bytes)
+    };
+    Ok(PyArray1::from_vec(py, on_device(source, read)?))
+}
+
+/// Waits for the work that a `DeviceArray`'s stream has been given.
+#[pyfunction]
+pub fn wait_for(array: Bound<'_, PyAny>) -> PyResult<()> {
+    on_device(array, |access, _| access.wait())
+}
+
+/// The stream to name to DLPack's producers.
+#[pyfunction]
+pub fn intake_stream(gpu: u32) -> PyResult<usize> {
+    Gpu::open(gpu).map(|gpu| gpu.intake.0).map_err(raise)
+}
+
+#[pyfunction]
+pub fn nccl_version() -> PyResult<String> {
+    paceline_gpu::nccl_version().map_err(raise)
+}

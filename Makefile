@@ -34,7 +34,7 @@ test-rust: lint-rust
 test-programs: $(VENV)/group-test
 	$(MAKE) $(VENV)/installed static-command $$(docker info >/dev/null 2>&1 && echo example-images)
 
-test-python: $(VENV)/installed $(VENV)/group-test
+test-python: $(VENV)/installed $(VENV)/group-test $(VENV)/prometheus
 	$(VENV)/bin/pytest --numprocesses 3 --durations 20 -m 'not alone'
 	$(VENV)/bin/pytest -m alone
 
@@ -110,6 +110,7 @@ bench: $(VENV)/installed $(VENV)/group-bench
 	$(VENV)/bin/python bench/speed.py $(ARGS)
 	$(VENV)/bin/python bench/training.py
 	$(VENV)/bin/python bench/costs.py
+	$(VENV)/bin/python bench/overhead.py
 	$(VENV)/bin/python bench/footprint.py
 	$(VENV)/bin/python bench/recovery.py
 
@@ -133,6 +134,12 @@ $(VENV)/created:
 $(VENV)/group-%: pyproject.toml $(VENV)/created
 	$(VENV)/bin/pip install --quiet --group $*
 	@touch $@
+
+# Debian's packages, unpacked. Elsewhere the tests use the Prometheus on the PATH, or are skipped.
+$(VENV)/prometheus: | $(VENV)/created
+	mkdir $@
+	-cd $@ && { [ $$(id -u) != 0 ] || apt-get update -qq; } && apt-get download -qq '?exact-name(prometheus)|?exact-name(promtool)' \
+		&& for package in *.deb; do dpkg --extract $$package .; done
 
 $(VENV)/installed: $(SOURCES) $(VENV)/created
 	@echo "Building Paceline. The first build takes a few minutes."

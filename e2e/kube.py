@@ -98,6 +98,9 @@ class Namespace:
     def kubectl(self, *words, text=None):
         return run("kubectl", "--namespace", self.name, *words, text=text)
 
+    def tool(self, *words):
+        return run(ROOT / ".venv/bin/paceline", *words, "--namespace", self.name)
+
     def apply(self, *things):
         return self.kubectl("apply", "--filename=-", text="\n".join(map(json.dumps, things)))
 

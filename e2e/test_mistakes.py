@@ -1,5 +1,7 @@
 """Jobs that are refused, blocked, stuck or failing, and what the user is told."""
 
+import json
+
 import kube
 import pytest
 from kube import condition, job, name_of, sample, trainer, until
@@ -140,6 +142,9 @@ def test_a_trainer_that_fails_is_named_with_its_last_error(ns):
     [verdict] = ns.events("failing", "Verdict")
     assert "rank 3" in verdict and verdict == status["lastVerdict"]
     until(lambda: not ns.pods("failing", "Running"))
+    ns.kubectl("delete", "pods", "--all")
+    trace = json.loads(ns.tool("trace", "failing", "--json"))
+    assert 3 in {call["rank"] for pod in trace["pods"] for call in pod["calls"]}
 
 
 def test_a_job_that_is_not_elastic_fails_with_a_deleted_pod_or_at_its_deadline(ns):
@@ -174,5 +179,20 @@ def test_a_long_wait_sets_stalled_well_before_the_timeout(ns):
     assert "after the data" in stalled["message"]
     assert f"waiting for rank 1 (pod {pod['name']} on {pod['node']})" in stalled["message"]
     until(lambda: ns.events("stuck", "Stalled") == [stalled["message"]])
+    assert f"! rank 1 (pod {pod['name']} on {pod['node']}) has kept" in ns.tool("status", "stuck")
+    assert json.loads(ns.tool("status", "stuck", "--json"))["waiting_for"] == [1]
+    page = ns.kubectl(
+        "get", "--raw", f"/api/v1/namespaces/{ns.name}/pods/{pod['name']}:7701/proxy/metrics"
+    )
+    assert "paceline_epoch 1" in page
     ns.release("stuck")
     assert condition({"status": ns.wait("stuck", "Complete")}, "Stalled")["status"] == "False"
+
+
+def test_a_straggler_gets_an_event_and_a_nan_fails_the_job(ns):
+    ns.apply(job("slow", "straggle", 1, checkFinite=True))
+    [event] = until(lambda: ns.events("slow", "Straggler"))
+    assert event.startswith("rank 1 (pod slow-1-") and "costs the job" in event
+    ns.release("slow")
+    ns.wait("slow", "Failed")
+    assert "NonFiniteError: rank 1" in ns.logs("slow")

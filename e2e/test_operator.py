@@ -22,6 +22,7 @@ def test_the_chart_checks_its_values_and_has_its_options():
         with pytest.raises(kube.Refused, match="schema"):
             kube.helm("template", chart, "--set", wrong)
     values = "podMonitor.enabled=true,podMonitor.labels.a=b"
+    values += ",alerts.enabled=true,dashboard.enabled=true"
     values += ",networkPolicy.enabled=true,webhook.enabled=false"
     made = {
         each["kind"]: each
@@ -29,6 +30,12 @@ def test_the_chart_checks_its_values_and_has_its_options():
     }
     assert "MutatingWebhookConfiguration" not in made
     assert made["PodMonitor"]["metadata"]["labels"]["a"] == "b"
+    assert made["PrometheusRule"]["spec"] == yaml.safe_load(
+        (chart / "files/alerts.yaml").read_text()
+    )
+    assert (
+        made["ConfigMap"]["data"]["paceline.json"] == (chart / "files/dashboard.json").read_text()
+    )
     SYSTEM.kubectl(
         "apply", "--dry-run=server", "--filename=-", text=yaml.safe_dump(made["NetworkPolicy"])
     )

@@ -88,6 +88,15 @@ def dawdle(rank):
     comm.barrier(label="after the data")
 
 
+def straggle(rank):
+    """That rank is late for every step, and gives a NaN once it is released."""
+    comm = paceline.connect()
+    is_late = comm.rank == int(rank)
+    while True:
+        time.sleep(0.3 if is_late else 0)
+        comm.allreduce(float("nan") if is_late and RELEASED.exists() else 1.0)
+
+
 def checkpoint():
     """Makes calls for five seconds after SIGTERM, in which a sidecar that had it would stop."""
     comm, signalled = paceline.connect(), []

@@ -98,6 +98,12 @@ spec:
                 minimum: 1.0
                 nullable: true
                 type: integer
+              checkFinite:
+                default: false
+                description: >-
+                  Fails a reduction to which a rank gives a NaN or an infinity, and names that
+                  rank.
+                type: boolean
               container:
                 description: The name of the container that trains. By default it is the first.
                 maxLength: 63
@@ -274,6 +280,8 @@ spec:
               rule: "has(self.maxSavedBytes) ? has(oldSelf.maxSavedBytes) && self.maxSavedBytes == oldSelf.maxSavedBytes : !has(oldSelf.maxSavedBytes)"
             - message: transport cannot change; delete the job and apply it again
               rule: "has(self.transport) ? has(oldSelf.transport) && self.transport == oldSelf.transport : !has(oldSelf.transport)"
+            - message: checkFinite cannot change; delete the job and apply it again
+              rule: "has(self.checkFinite) ? has(oldSelf.checkFinite) && self.checkFinite == oldSelf.checkFinite : !has(oldSelf.checkFinite)"
             - message: replaceGloo cannot change; delete the job and apply it again
               rule: "has(self.replaceGloo) ? has(oldSelf.replaceGloo) && self.replaceGloo == oldSelf.replaceGloo : !has(oldSelf.replaceGloo)"
             - message: providePythonPackage cannot change; delete the job and apply it again
@@ -479,6 +487,42 @@ spec:
     served: true
     storage: true
 ---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    helm.sh/resource-policy: keep
+  name: collectivetraces.paceline.dev
+spec:
+  group: paceline.dev
+  names:
+    kind: CollectiveTrace
+    plural: collectivetraces
+    singular: collectivetrace
+  scope: Namespaced
+  versions:
+  - name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          The last calls before a job's latest failure, for `paceline trace`. It is named
+          as the Indexed Job, and goes with it.
+        properties:
+          spec:
+            properties:
+              trace:
+                description: JSON, which holds the version of its format.
+                type: string
+            required:
+            - trace
+            type: object
+        required:
+        - spec
+        title: CollectiveTrace
+        type: object
+    served: true
+    storage: true
+---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -492,6 +536,7 @@ rules:
   - {apiGroups: [paceline.dev], resources: [collectivejobs], verbs: [list, watch, delete]}
   - {apiGroups: [paceline.dev], resources: [collectivejobs/status], verbs: [patch]}
   - {apiGroups: [paceline.dev], resources: [collectiverosters], verbs: [get, create, update]}
+  - {apiGroups: [paceline.dev], resources: [collectivetraces], verbs: [create, patch]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create, patch, delete]}
   # It deletes a pod that has stopped answering, so that it is replaced.
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, delete]}
@@ -516,6 +561,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-edit: "true"
 rules:
   - {apiGroups: [paceline.dev], resources: [collectivejobs, collectivejobs/scale], verbs: [create, update, patch, delete, deletecollection]}
+  - {apiGroups: [paceline.dev], resources: [collectivetraces], verbs: [get, list]}
 ---
 # Whoever may view a namespace's Jobs may view its CollectiveJobs.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -529,6 +575,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - {apiGroups: [paceline.dev], resources: [collectivejobs, collectivejobs/scale], verbs: [get, list, watch]}
+  - {apiGroups: [paceline.dev], resources: [collectivetraces], verbs: [get, list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -34,10 +34,20 @@ webhook:
   enabled: true
 
 podMonitor:
-  # Needs the Prometheus operator.
+  # Scrapes the operator and every sidecar. Needs the Prometheus operator.
   enabled: false
   interval: 30s
   labels: {}
+
+alerts:
+  # A PrometheusRule with files/alerts.yaml. Needs the Prometheus operator.
+  enabled: false
+  labels: {}
+
+dashboard:
+  # A ConfigMap with files/dashboard.json, for Grafana's sidecar to find by these labels.
+  enabled: false
+  labels: {grafana_dashboard: "1"}
 
 networkPolicy:
   # Lets only pods with a sidecar reach the coordinator.

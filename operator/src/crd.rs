@@ -59,6 +59,7 @@ pub const PODS: u32 = 4096;
     validation = fixed("timeoutSeconds"),
     validation = fixed("maxSavedBytes"),
     validation = fixed("transport"),
+    validation = fixed("checkFinite"),
     validation = fixed("replaceGloo"),
     validation = fixed("providePythonPackage"),
     validation = fixed("sidecarResources"),
@@ -100,6 +101,9 @@ pub struct Spec {
     #[x_kube(validation = Rule::new("self.lowerAscii() in ['quic', 'tcp', 'tcp-plain']")
         .message("transport is quic, tcp or tcp-plain"))]
     pub transport: Option<String>,
+    /// Fails a reduction to which a rank gives a NaN or an infinity, and names that rank.
+    #[serde(default)]
+    pub check_finite: bool,
     /// Sends the "gloo" groups of PyTorch programs to Paceline.
     #[serde(default)]
     pub replace_gloo: bool,

@@ -11,7 +11,7 @@ use paceline_protocol::{limits, peer::Transport};
 use crate::crd::{self, Spec};
 
 const PREFIX: &str = "paceline.dev/";
-const NAMES: [&str; 10] = [
+const NAMES: [&str; 11] = [
     "ranks-per-pod",
     "groups",
     "container",
@@ -22,6 +22,7 @@ const NAMES: [&str; 10] = [
     "replace-gloo",
     "provide-python-package",
     "transport",
+    "check-finite",
 ];
 
 #[derive(Debug, Clone, PartialEq)]
@@ -36,6 +37,7 @@ pub struct Settings {
     pub replace_gloo: bool,
     pub provide_python_package: bool,
     pub transport: Option<Transport>,
+    pub check_finite: bool,
 }
 
 impl From<&Spec> for Settings {
@@ -57,6 +59,7 @@ impl From<&Spec> for Settings {
             max_restarts,
             timeout_seconds,
             max_saved_bytes,
+            check_finite: spec.check_finite,
             replace_gloo: spec.replace_gloo,
             provide_python_package: spec.provide_python_package,
             transport: spec.transport.as_ref().and_then(|name| name.parse().ok()),
@@ -100,6 +103,7 @@ impl Settings {
             max_restarts: count("max-restarts", 0, u32::MAX)?.unwrap_or(0),
             timeout_seconds: count("timeout-seconds", 1, u32::MAX)?,
             max_saved_bytes: number("max-saved-bytes", 0..=u64::MAX)?,
+            check_finite: flag("check-finite")?,
             replace_gloo: flag("replace-gloo")?,
             provide_python_package: flag("provide-python-package")?,
             transport: (text("transport").map(str::parse).transpose())
@@ -132,6 +136,7 @@ impl Settings {
             self.replace_gloo.then(|| "true".into()),
             self.provide_python_package.then(|| "true".into()),
             self.transport.map(|transport| transport.to_string()),
+            self.check_finite.then(|| "true".into()),
         ];
         NAMES
             .iter()
@@ -187,11 +192,12 @@ mod tests {
             ("groups", "tensor=2, data=:2,\n"),
             ("min-pods", "2"),
             ("replace-gloo", "True"),
+            ("check-finite", "true"),
             ("transport", "TCP-plain\n"),
         ])
         .unwrap();
         assert_eq!(typed.transport, Some(Transport::TcpPlain));
-        assert!(typed.replace_gloo && !typed.provide_python_package);
+        assert!(typed.replace_gloo && typed.check_finite && !typed.provide_python_package);
         assert_eq!(
             (typed.ranks_per_pod, typed.min_pods, list(&typed.groups)),
             (2, Some(2), "tensor=2:1, data=:2".into())

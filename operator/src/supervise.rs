@@ -19,7 +19,7 @@ use kube::{
 
 use crate::{
     context::{Context, LONGEST_WAIT},
-    observe,
+    observe, trace,
 };
 
 pub async fn supervise(job: Arc<Job>, cx: Arc<Context>) -> anyhow::Result<Action> {
@@ -55,6 +55,19 @@ pub async fn supervise(job: Arc<Job>, cx: Arc<Context>) -> anyhow::Result<Action
     if let Some(stall) = summary.stall.as_ref().filter(|_| told.stall.is_none()) {
         cx.tell(&about, Warning, "Stalled", format!("Epoch{epoch}"), stall).await;
     }
+    for finding in
+        summary.findings.iter().filter(|new| !told.findings.iter().any(|old| old.is_like(new)))
+    {
+        let ranks = paceline_core::list(finding.ranks.iter().take(2).map(|rank| rank.0));
+        cx.tell(
+            &about,
+            Warning,
+            &format!("{:?}", finding.kind),
+            format!("Epoch{epoch}: {ranks}"),
+            &finding.detail,
+        )
+        .await;
+    }
 
     let cause = |pod: &Pod| {
         if summary.given_up.iter().any(|member| member.name == pod.name_any()) {
@@ -69,6 +82,14 @@ pub async fn supervise(job: Arc<Job>, cx: Arc<Context>) -> anyhow::Result<Action
         cx.api::<Pod>(&*job).delete(&pod.name_any(), &DeleteParams::default()).await?;
         let note = format!("deleted pod {} on {}, {cause}", pod.name_any(), observe::node(pod));
         cx.tell(&about, Warning, "PodGivenUp", pod.name_any(), &note).await;
+    }
+
+    if summary.last_calls != told.last_calls
+        && let Some(calls) = summary.last_calls.to_json()
+        && let Err(error) = trace::keep(cx.api(&*job), &job, calls).await
+    {
+        world.told.lock().unwrap_or_else(PoisonError::into_inner).last_calls = Arc::default();
+        return Err(anyhow::Error::from(error).context("cannot keep the last calls"));
     }
 
     if !observe::is_finished(&job) {

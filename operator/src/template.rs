@@ -21,6 +21,7 @@ const FOLDER: &str = "/run/paceline";
 const LAUNCHER: &str = "/run/paceline/paceline";
 const TOKEN_FOLDER: &str = "/run/paceline-token";
 const IMAGE_USER: u32 = 65532;
+const METRICS_PORT: u16 = 7701;
 /// The replacement of a lost pod can be placed on the dead node, before Kubernetes knows that it is
 /// dead. By default it would stay there for five minutes.
 const NODE_TAINTS: [&str; 2] = ["node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready"];
@@ -138,12 +139,11 @@ impl Sidecar {
             }
         }
         // It comes last, so that it registers only once the pod's own preparations are done.
-        let sidecar =
-            self.container(settings, template["spec"]["securityContext"]["runAsUser"] == 0);
+        let sidecar = self.container(settings, &template["spec"]);
         append(template, &["spec", "initContainers"], sidecar)
     }
 
-    fn container(&self, settings: &Settings, pod_is_root: bool) -> Value {
+    fn container(&self, settings: &Settings, pod: &Value) -> Value {
         let mut args = vec![
             "sidecar".into(),
             "--install".into(),
@@ -158,6 +158,12 @@ impl Sidecar {
         args.extend(settings.timeout_seconds.map(|seconds| format!("--timeout={seconds}")));
         args.extend(settings.transport.map(|transport| format!("--transport={transport}")));
         args.extend(settings.max_saved_bytes.map(|bytes| format!("--max-saved-bytes={bytes}")));
+        args.extend(settings.check_finite.then(|| "--check-finite".into()));
+        args.extend([format!("--metrics-port={METRICS_PORT}"), "--name=$(JOB_NAME)".into()]);
+        // On the host's network a declared port would keep other jobs' pods off the node.
+        let port = json!({"name": "paceline-stats", "containerPort": METRICS_PORT});
+        let ports = Vec::from_iter((pod["hostNetwork"] != true).then_some(port));
+        let field = |name: &str, path: &str| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});
         let probe = |period_seconds: u32, failures: u32| {
             json!({
                 "exec": {"command": ["/paceline", "probe", format!("--sockets={FOLDER}"), "--wait=5"]},
@@ -171,7 +177,7 @@ impl Sidecar {
             "capabilities": {"drop": ["ALL"]},
             "seccompProfile": {"type": "RuntimeDefault"},
         });
-        if pod_is_root {
+        if pod["securityContext"]["runAsUser"] == 0 {
             security["runAsUser"] = IMAGE_USER.into();
         }
         json!({
@@ -181,7 +187,8 @@ impl Sidecar {
             "restartPolicy": "Always",
             "command": ["/paceline"],
             "args": args,
-            "env": [{"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}],
+            "env": [field("POD_IP", "status.podIP"), field("JOB_NAME", "metadata.labels['job-name']")],
+            "ports": ports,
             "resources": self.resources,
             "securityContext": security,
             "startupProbe": probe(1, 120),

@@ -9,16 +9,18 @@ use std::{
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     thread,
-    time::{Duration, Instant},
+    time::{Duration, Instant, UNIX_EPOCH},
 };
 
 use paceline_core::PodIndex;
 use paceline_engine::{Call, CallId, ClientId, Engine, Event};
 use paceline_protocol::{
     Fault, GroupId, LocalRank, Reply,
+    insight::{PodTrace, Setup},
     launch::{Direction, Ending, Exit, News},
+    peer::Transport,
     roster::{Closing, Progress, Report, Roster},
-    session::{Notice, Side, spin_time},
+    session::{CpuQuota, Notice, Side, spin_time},
 };
 use rustc_hash::FxHashMap;
 use rustix::event::{PollFd, PollFlags};
@@ -26,6 +28,7 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot, watch};
 
 use crate::{
     Config,
+    insight::{RecentLinks, Snapshot},
     link::{LinkEvent, Links},
     queue::{self, Receiver, Sender},
     session::{Ended, Session},
@@ -53,6 +56,9 @@ pub enum Command {
     Detach,
     /// Answered, to show that the host is alive.
     Probe(oneshot::Sender<()>),
+    Inspect(oneshot::Sender<Snapshot>),
+    /// At most so many calls of each rank.
+    Trace(usize, oneshot::Sender<PodTrace>),
     Stop,
 }
 
@@ -70,6 +76,13 @@ pub struct Host {
     report: watch::Sender<Report>,
     launcher: Option<mpsc::UnboundedSender<Direction>>,
     stopping: bool,
+    roster: Option<Arc<Roster>>,
+    /// This pod's, on the last roster that it was on.
+    name: String,
+    transport: Transport,
+    recent_links: RecentLinks,
+    /// Epochs that this pod was in, and those that had a verdict.
+    epochs: (u64, u64),
 }
 
 impl Host {
@@ -79,14 +92,35 @@ impl Host {
         links: Links,
         report: watch::Sender<Report>,
     ) -> io::Result<(Sender<Command>, oneshot::Receiver<()>)> {
-        let Config { ranks_per_pod, timeout, peer_timeout, max_saved_bytes, .. } = *config;
+        let Config { ranks_per_pod, timeout, peer_timeout, max_saved_bytes, records, .. } = *config;
         let engine = Engine::new(
-            paceline_engine::Config { ranks_per_pod, timeout, peer_timeout, max_saved_bytes },
+            paceline_engine::Config {
+                ranks_per_pod,
+                timeout,
+                peer_timeout,
+                max_saved_bytes,
+                records,
+            },
             Instant::now(),
         );
         let ((sender, commands), (done, ended)) = (queue::queue()?, oneshot::channel());
-        let (sessions, replies, launcher, stopping) = Default::default();
-        let host = Self { engine, links, commands, sessions, replies, report, launcher, stopping };
+        let (sessions, replies, launcher, stopping, roster, name, epochs) = Default::default();
+        let (transport, recent_links) = (config.links.transport, RecentLinks::new(Instant::now()));
+        let host = Self {
+            engine,
+            links,
+            commands,
+            sessions,
+            replies,
+            report,
+            launcher,
+            stopping,
+            roster,
+            name,
+            transport,
+            recent_links,
+            epochs,
+        };
         thread::Builder::new().name("host".into()).spawn(move || {
             host.run();
             let _ = done.send(());
@@ -121,6 +155,9 @@ impl Host {
     /// Returns true if anything happened.
     fn turn(&mut self, now: Instant) -> bool {
         self.engine.tick(now);
+        if now >= self.recent_links.period_ends {
+            self.recent_links.begin_period(now, self.links.states(now));
+        }
         let mut busy = self.serve_sessions();
         while let Some(command) = self.commands.take() {
             self.obey(command);
@@ -174,6 +211,12 @@ impl Host {
                     |_| roster.clone(),
                 );
                 self.links.set_roster(&peers);
+                if let Some(member) = pod.and_then(|pod| roster.member(pod)) {
+                    let is_new = self.roster.as_ref().is_none_or(|old| old.epoch < roster.epoch);
+                    (self.name, self.epochs.0) =
+                        (member.name.clone(), self.epochs.0 + u64::from(is_new));
+                }
+                self.roster = Some(roster.clone());
                 self.engine.set_roster(roster, pod);
             }
             Command::Progress(progress) => self.engine.set_progress(progress),
@@ -200,7 +243,30 @@ impl Host {
                 self.engine.detach_launcher(&Ending::Other("ended with its launcher".into()))
             }
             Command::Probe(answer) => drop(answer.send(())),
+            Command::Inspect(answer) => drop(answer.send(self.snapshot())),
+            Command::Trace(most, answer) => {
+                let now_us = UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
+                let _ = answer.send(PodTrace {
+                    name: self.name.clone(),
+                    calls: self.engine.trace(now_us, most),
+                });
+            }
             Command::Stop => self.stopping = true,
+        }
+    }
+
+    fn snapshot(&mut self) -> Snapshot {
+        let mut state = self.engine.state();
+        let (transport, throttled) = (self.transport.to_string(), CpuQuota::throttled());
+        state.setup = Setup { transport, udp: self.links.udp(), throttled };
+        state.links = self
+            .recent_links
+            .recent(state.pod.unwrap_or_default(), self.links.states(Instant::now()));
+        Snapshot {
+            state,
+            roster: self.roster.clone(),
+            totals: self.engine.totals().into(),
+            epochs: self.epochs,
         }
     }
 
@@ -231,7 +297,14 @@ impl Host {
                     Some(reply) => drop(reply.send(result)),
                     None => self.notify(id, &Notice::Finished { call: id.number, result }),
                 },
-                Event::Report(report) => drop(self.report.send_replace(*report)),
+                Event::Report(report) => {
+                    let before = self.report.send_replace(*report.clone());
+                    let is_news = before.verdict.is_none() || before.epoch != report.epoch;
+                    if let Some(verdict) = report.verdict.filter(|_| is_news) {
+                        self.epochs.1 += 1;
+                        tracing::info!(verdict, "calls have failed");
+                    }
+                }
                 Event::Direct(direction) => {
                     drop(self.launcher.as_ref().map(|to| to.send(direction)))
                 }

@@ -7,8 +7,10 @@
 
 mod api;
 mod host;
+mod insight;
 mod launcher;
 mod link;
+mod log;
 mod queue;
 mod roster;
 mod session;
@@ -30,13 +32,13 @@ use paceline_protocol::{
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
-    net::{UnixListener, UnixStream},
+    net::{TcpListener, UnixListener, UnixStream},
     sync::watch,
     task::JoinSet,
 };
 
 use crate::host::{Command, Host};
-pub use crate::link::LinkConfig;
+pub use crate::{link::LinkConfig, log::log_fields};
 
 #[derive(Debug, Clone)]
 pub struct Config {
@@ -54,6 +56,11 @@ pub struct Config {
     pub timeout: Duration,
     pub peer_timeout: Duration,
     pub max_saved_bytes: u64,
+    pub check_finite: bool,
+    pub records: bool,
+    /// Its name, for the log.
+    pub job: Option<String>,
+    pub metrics_port: Option<u16>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -77,6 +84,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
     // TCP takes two descriptors for each peer and lane.
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+    log::set(config.job.as_deref(), None);
     let identity = Identity::generate()?;
     let address = config
         .address
@@ -87,6 +95,15 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
     let (host, mut host_ended) = Host::spawn(&config, links, report_sender)?;
 
     let mut tasks = JoinSet::new();
+    let (insight, messages) = insight::Insight::new(host.clone());
+    tasks.spawn(insight.clone().watch());
+    if let Some(port) = config.metrics_port {
+        // With the host's network, another job may have the port. That is no reason to stop.
+        match TcpListener::bind((address, port)).await {
+            Ok(listener) => drop(tasks.spawn(insight::metrics::serve(listener, insight.clone()))),
+            Err(error) => tracing::warn!(port, %error, "cannot serve metrics"),
+        }
+    }
     let uploads = api::Uploads::default();
     for rank in (0..config.ranks_per_pod).map(LocalRank) {
         let socket = Socket::bind(rank_socket(&config.sockets, rank))?;
@@ -95,6 +112,8 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
             host: host.clone(),
             uploads: uploads.clone(),
             timeout: config.timeout,
+            check_finite: config.check_finite,
+            insight: insight.clone(),
             groups: config.groups.as_slice().into(),
         };
         tasks.spawn(api::serve(socket, door));
@@ -102,8 +121,17 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
     let socket = Socket::bind(launcher_socket(&config.sockets))?;
     tasks.spawn(launcher::serve(socket, host.clone()));
 
-    let stream =
-        roster::Stream { config: &config, identity, ports, host: &host, report, was_member: false };
+    let stream = roster::Stream {
+        config: &config,
+        identity,
+        ports,
+        host: &host,
+        report,
+        was_member: false,
+        insight,
+        messages,
+        size: 0,
+    };
     let result = tokio::select! {
         error = stream.follow() => Err(error),
         _ = tasks.join_next() => Err(Error::Crashed),

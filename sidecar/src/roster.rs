@@ -4,16 +4,22 @@ use std::{convert::Infallible, io, net::SocketAddr, sync::Arc, time::Duration};
 
 use paceline_identity::{Identity, SERVER_NAME};
 use paceline_protocol::{
-    limits,
+    LocalRank, limits,
     lines::Lines,
-    roster::{self, Announcement, Registration, Report, Roster},
+    roster::{self, Announcement, Message, Registration, Report, Roster},
 };
-use tokio::{net::TcpStream, sync::watch, time::timeout};
+use tokio::{
+    net::TcpStream,
+    sync::{mpsc, watch},
+    time::timeout,
+};
 use tokio_rustls::TlsConnector;
 
-use crate::{Config, Error, host::Command, queue::Sender};
+use crate::{Config, Error, host::Command, insight::Insight, queue::Sender};
 
 const CONNECT_TIME: Duration = Duration::from_secs(3);
+/// What all ranks together keep of a failure.
+const LAST_CALLS: u32 = 2048;
 const QUICK_TRIES: u32 = 10;
 const RETRY: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(1));
 
@@ -25,6 +31,10 @@ pub struct Stream<'a> {
     pub report: watch::Receiver<Report>,
     /// Once it has been in an epoch, nothing that the coordinator refuses stops its ranks' calls.
     pub was_member: bool,
+    pub insight: Arc<Insight>,
+    pub messages: mpsc::Receiver<Message>,
+    /// Of the newest roster.
+    pub size: u32,
 }
 
 enum Failure {
@@ -87,18 +97,30 @@ impl Stream<'_> {
         let (token, ports) = (token.trim().into(), self.ports.clone());
         lines.send(&Registration { version: roster::VERSION, token, ports }).await?;
         self.report.mark_changed();
+        let mut recorded = None;
         loop {
             tokio::select! {
                 Ok(()) = self.report.changed() => {
                     let report = self.report.borrow_and_update().clone();
-                    lines.send(&report).await?;
+                    if report.verdict.is_some() && recorded.replace(report.epoch) != Some(report.epoch) {
+                        let most = (LAST_CALLS / self.size.max(1)).clamp(1, 128) as usize;
+                        let json = self.insight.trace_to_send(most).await?;
+                        lines.send(&Message::LastCalls { json }).await?;
+                    }
+                    lines.send(&Message::Report(report.into())).await?;
                 }
+                Some(message) = self.messages.recv() => lines.send(&message).await?,
                 announcement = lines.receive() => match announcement? {
                     Announcement::Over { closing } => {
                         self.host.send(Command::Over(closing));
                         return std::future::pending().await;
                     }
                     Announcement::Refused { reason } => return Err(Failure::Final(Error::Refused(reason))),
+                    Announcement::Question(question) => {
+                        let json = self.insight.answer(question.topic).await?;
+                        lines.send(&Message::Answer { question, json }).await?;
+                    }
+                    Announcement::Answer { id, json } => self.insight.hear(id, json),
                     Announcement::Roster(roster) => self.heed(roster)?,
                     Announcement::Progress(progress) => {
                         self.host.send(Command::Progress(progress));
@@ -118,8 +140,13 @@ impl Stream<'_> {
         }
         let own = roster.members.iter().find(|member| member.key == self.identity.public_key());
         let pod = own.map(|member| member.index);
-        self.was_member |= pod.is_some();
-        tracing::info!(epoch = %roster.epoch, pods = roster.members.len(), member = pod.is_some(), "a new roster");
+        (self.was_member, self.size) = (self.was_member || pod.is_some(), roster.size());
+        let first = pod.and_then(|pod| roster.rank(pod, LocalRank(0)));
+        crate::log::set(
+            self.config.job.as_deref(),
+            first.map(|first| (roster.epoch.0, first.0, ours)),
+        );
+        tracing::info!(pods = roster.members.len(), member = pod.is_some(), "a new roster");
         self.host.send(Command::Roster(roster, pod));
         Ok(())
     }

@@ -175,6 +175,7 @@ impl Session {
             input,
             output,
             offers,
+            not_finite,
             ..
         } = request;
         let input = match input {
@@ -205,6 +206,7 @@ impl Session {
             input,
             output,
             offers,
+            not_finite,
         })
     }
 

@@ -57,6 +57,12 @@ spec:
                 minimum: 1.0
                 nullable: true
                 type: integer
+              checkFinite:
+                default: false
+                description: >-
+                  Fails a reduction to which a rank gives a NaN or an infinity, and names that
+                  rank.
+                type: boolean
               container:
                 description: The name of the container that trains. By default it is the first.
                 maxLength: 63
@@ -233,6 +239,8 @@ spec:
               rule: "has(self.maxSavedBytes) ? has(oldSelf.maxSavedBytes) && self.maxSavedBytes == oldSelf.maxSavedBytes : !has(oldSelf.maxSavedBytes)"
             - message: transport cannot change; delete the job and apply it again
               rule: "has(self.transport) ? has(oldSelf.transport) && self.transport == oldSelf.transport : !has(oldSelf.transport)"
+            - message: checkFinite cannot change; delete the job and apply it again
+              rule: "has(self.checkFinite) ? has(oldSelf.checkFinite) && self.checkFinite == oldSelf.checkFinite : !has(oldSelf.checkFinite)"
             - message: replaceGloo cannot change; delete the job and apply it again
               rule: "has(self.replaceGloo) ? has(oldSelf.replaceGloo) && self.replaceGloo == oldSelf.replaceGloo : !has(oldSelf.replaceGloo)"
             - message: providePythonPackage cannot change; delete the job and apply it again
@@ -434,6 +442,42 @@ spec:
         required:
         - spec
         title: CollectiveRoster
+        type: object
+    served: true
+    storage: true
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    helm.sh/resource-policy: keep
+  name: collectivetraces.paceline.dev
+spec:
+  group: paceline.dev
+  names:
+    kind: CollectiveTrace
+    plural: collectivetraces
+    singular: collectivetrace
+  scope: Namespaced
+  versions:
+  - name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          The last calls before a job's latest failure, for `paceline trace`. It is named
+          as the Indexed Job, and goes with it.
+        properties:
+          spec:
+            properties:
+              trace:
+                description: JSON, which holds the version of its format.
+                type: string
+            required:
+            - trace
+            type: object
+        required:
+        - spec
+        title: CollectiveTrace
         type: object
     served: true
     storage: true

@@ -11,6 +11,7 @@ rules:
   - {apiGroups: [paceline.dev], resources: [collectivejobs], verbs: [list, watch, delete]}
   - {apiGroups: [paceline.dev], resources: [collectivejobs/status], verbs: [patch]}
   - {apiGroups: [paceline.dev], resources: [collectiverosters], verbs: [get, create, update]}
+  - {apiGroups: [paceline.dev], resources: [collectivetraces], verbs: [create, patch]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create, patch, delete]}
   # It deletes a pod that has stopped answering, so that it is replaced.
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, delete]}
@@ -54,4 +55,5 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-{{ $role }}: "true"
 rules:
   - {apiGroups: [paceline.dev], resources: [collectivejobs, collectivejobs/scale], verbs: [{{ $verbs }}]}
+  - {apiGroups: [paceline.dev], resources: [collectivetraces], verbs: [get, list]}
 {{- end }}

@@ -165,8 +165,8 @@ impl Comm {
         };
         let mut comm = Self { nccl: &library()?.0, gpu, raw: null_mut() };
         let (nccl, rank, size) = (comm.nccl, rank as c_int, size as c_int);
-        // SAFETY: NCCL sets the handle, and has read the configuration, before it returns.
         gpu.with(|| {
+            // SAFETY: NCCL sets the handle, and has read the configuration, before it returns.
             nccl.check(unsafe {
                 (nccl.ncclCommInitRankConfig)(&mut comm.raw, size, id, rank, &mut config)
             })

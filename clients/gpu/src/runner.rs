@@ -123,8 +123,8 @@ impl Runner<'_> {
     /// Starts a call of the column, after all that is on the stream now.
     fn cross(&self, Crossing { operation, input, output }: Crossing) -> Result<raw::Pending> {
         let access = Access::new(self.gpu, self.stream)?;
-        // SAFETY: see above; a crossing ends or is cancelled before the job ends.
         let view = |(at, layout): (usize, Layout)| {
+            // SAFETY: see above; a crossing ends or is cancelled before the job ends.
             unsafe { View::new(at as *mut u8, layout) }.on(access.clone())
         };
         let work = Work::One {

@@ -9,7 +9,14 @@ from paceline import _requirements  # noqa: F401
 # isort: split
 from paceline import elastic
 from paceline._communicator import Communicator, connect
-from paceline._errors import Error, MismatchError, PeerLostError, StallError, UsageError
+from paceline._errors import (
+    Error,
+    MismatchError,
+    NonFiniteError,
+    PeerLostError,
+    StallError,
+    UsageError,
+)
 from paceline._grouping import Grouping
 from paceline._handle import Handle
 from paceline._native import VERSION as _VERSION
@@ -22,6 +29,7 @@ __all__ = [
     "Grouping",
     "Handle",
     "MismatchError",
+    "NonFiniteError",
     "PeerLostError",
     "StallError",
     "UsageError",

@@ -39,3 +39,9 @@ class StallError(Error):
     """The timeout passed. The ranks at fault never made the call, or stopped in it."""
 
     __module__ = "paceline"
+
+
+class NonFiniteError(Error):
+    """In a job that checks, these ranks gave a NaN or an infinity. Later calls still work."""
+
+    __module__ = "paceline"

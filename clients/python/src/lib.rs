@@ -23,6 +23,7 @@ fn raise(error: impl Into<Error>) -> PyErr {
         ErrorKind::Mismatch => "MismatchError",
         ErrorKind::PeerLost => "PeerLostError",
         ErrorKind::Stall => "StallError",
+        ErrorKind::NonFinite => "NonFiniteError",
         _ => "Error",
     };
     let ranks: Vec<u32> = error.ranks.iter().map(|rank| rank.0).collect();

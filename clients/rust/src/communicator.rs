@@ -34,7 +34,7 @@ pub(crate) enum Backend {
 impl Backend {
     fn timeout(&self) -> Duration {
         match self {
-            Self::Sidecar(session) => session.timeout,
+            Self::Sidecar(session) => session.job.timeout,
             Self::Alone(_) => alone::TIMEOUT,
         }
     }
@@ -73,6 +73,7 @@ impl Backend {
                         output,
                         held: false,
                         offers,
+                        not_finite: false,
                     };
                     session.submit(request, entry)?
                 }
@@ -168,7 +169,7 @@ impl Communicator {
     /// This rank's communicator in one of the job's named groupings. It waits for nobody.
     pub fn named_group(&self, name: &str) -> Result<Self> {
         let known = match &self.group.backend {
-            Backend::Sidecar(session) => &session.groups[..],
+            Backend::Sidecar(session) => &session.job.groups[..],
             // Any grouping of one rank is the same, so a job's program also runs by itself.
             Backend::Alone(_) => return self.group(Grouping::all(1)?),
         };

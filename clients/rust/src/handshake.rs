@@ -10,7 +10,8 @@ use std::{
 use paceline_core::NamedGrouping;
 use paceline_protocol::{
     session::{
-        self, GROUPS_HEADER, PATH, SESSION_BYTES, Shared, TIMEOUT_HEADER, VERSION, upgrade_token,
+        self, CHECK_FINITE_HEADER, GROUPS_HEADER, PATH, SESSION_BYTES, Shared, TIMEOUT_HEADER,
+        VERSION, upgrade_token,
     },
     timeout_from_seconds,
 };
@@ -21,9 +22,14 @@ const ANSWER_BYTES: usize = 8192;
 pub struct Connected {
     pub socket: UnixStream,
     pub memory: Shared,
-    /// The job's timeout for calls that set none.
+    pub job: JobSettings,
+}
+
+pub struct JobSettings {
+    /// For calls that set none.
     pub timeout: Duration,
     pub groups: Vec<NamedGrouping>,
+    pub check_finite: bool,
 }
 
 pub fn connect(path: &Path) -> io::Result<Connected> {
@@ -35,14 +41,14 @@ pub fn connect(path: &Path) -> io::Result<Connected> {
     );
     // A sidecar that turns us away may hang up first. Its reason can still be read.
     let sent = socket.write_all(request.as_bytes());
-    let (timeout, groups) = read_answer(&mut socket)?;
+    let job = read_answer(&mut socket)?;
     sent?;
     let (memory, memfd) = Shared::create(SESSION_BYTES)?;
     session::pass(&socket, memfd.as_fd())?;
-    Ok(Connected { socket, memory, timeout, groups })
+    Ok(Connected { socket, memory, job })
 }
 
-fn read_answer(socket: &mut UnixStream) -> io::Result<(Duration, Vec<NamedGrouping>)> {
+fn read_answer(socket: &mut UnixStream) -> io::Result<JobSettings> {
     let (mut answer, mut filled) = ([0; ANSWER_BYTES], 0);
     loop {
         match socket.read(&mut answer[filled..]) {
@@ -68,7 +74,12 @@ fn read_answer(socket: &mut UnixStream) -> io::Result<(Duration, Vec<NamedGroupi
             let groups =
                 text(GROUPS_HEADER).unwrap_or_default().split_terminator(',').map(str::parse);
             let groups = groups.collect::<Result<_, _>>().map_err(io::Error::other)?;
-            return Ok((timeout_from_seconds(seconds).map_err(io::Error::other)?, groups));
+            let timeout = timeout_from_seconds(seconds).map_err(io::Error::other)?;
+            return Ok(JobSettings {
+                timeout,
+                groups,
+                check_finite: text(CHECK_FINITE_HEADER) == Some("true"),
+            });
         }
         if (filled - head) as f64 >= number("content-length").unwrap_or(0.0) {
             let (status, body) =

@@ -8,10 +8,9 @@ use std::{
         Arc, MutexGuard, Once,
         atomic::{AtomicU32, Ordering::Relaxed},
     },
-    time::Duration,
 };
 
-use paceline_core::{NamedGrouping, RankSet};
+use paceline_core::RankSet;
 use paceline_protocol::{
     limits,
     session::{self, CallRequest, Place, Request, Shared},
@@ -31,8 +30,7 @@ const UNATTENDED_CALLS: usize = 2;
 /// The background thread holds only the [`Pump`], so the session ends with its last user.
 pub struct Session {
     pub pump: Arc<Pump>,
-    pub timeout: Duration,
-    pub groups: Vec<NamedGrouping>,
+    pub job: handshake::JobSettings,
     forks: u32,
 }
 
@@ -52,8 +50,8 @@ fn count_forks() -> u32 {
 
 impl Session {
     pub fn open(path: &Path) -> Result<Arc<Self>> {
-        let handshake::Connected { socket, memory, timeout, groups } = handshake::connect(path)
-            .map_err(|error| {
+        let handshake::Connected { socket, memory, job } =
+            handshake::connect(path).map_err(|error| {
                 let detail = format!(
                     "cannot open a session with the sidecar at {} (PACELINE_SOCKET): {error}",
                     path.display()
@@ -61,7 +59,7 @@ impl Session {
                 Error::new(ErrorKind::PeerLost, RankSet::default(), detail)
             })?;
         let pump = Arc::new(Pump::new(socket, memory));
-        Ok(Arc::new(Self { pump, timeout, groups, forks: count_forks() }))
+        Ok(Arc::new(Self { pump, job, forks: count_forks() }))
     }
 
     /// A forked child shares the socket and the memory with its parent, so it must not touch them.
@@ -82,6 +80,10 @@ impl Session {
 
     /// Fills in the request's number and places, and sends it.
     pub fn submit(&self, mut request: CallRequest, mut entry: Entry) -> Result<u64> {
+        let floats = request.operation.reduced_floats().filter(|_| self.job.check_finite);
+        if let Some((dtype, input)) = floats.zip(entry.input.as_ref()) {
+            request.not_finite = !input.is_finite(dtype)?;
+        }
         let mut state = self.lock()?;
         state.broken.clone().map_or(Ok(()), Err)?;
         request.input = match &entry.input {

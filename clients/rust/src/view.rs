@@ -3,7 +3,7 @@
 
 use std::{ops::Range, ptr::copy_nonoverlapping, slice, sync::Arc};
 
-use paceline_core::Layout;
+use paceline_core::{DType, Layout, schedule::TILE_BYTES};
 use paceline_protocol::limits;
 use smallvec::{SmallVec, smallvec};
 
@@ -186,6 +186,20 @@ impl View {
         // SAFETY: nothing else may write the view's memory, so it cannot be part of `to`.
         unsafe { self.read(0..to.len(), to.as_mut_ptr()) };
         self.settle()
+    }
+
+    pub(crate) fn is_finite(&self, dtype: DType) -> Result<bool> {
+        let mut tile = vec![0; self.bytes().min(TILE_BYTES)];
+        for start in (0..self.bytes()).step_by(TILE_BYTES) {
+            let part = &mut tile[..TILE_BYTES.min(self.bytes() - start)];
+            // SAFETY: as in `read_all`.
+            unsafe { self.read(start..start + part.len(), part.as_mut_ptr()) };
+            self.settle()?;
+            if !paceline_core::is_finite(dtype, part) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     pub(crate) fn to_vec(&self) -> Result<Vec<u8>> {

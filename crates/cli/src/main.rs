@@ -7,9 +7,11 @@ mod coordinator;
 mod failure;
 mod launch;
 mod launcher;
+mod log;
 mod output;
 mod run;
 mod sidecar;
+mod tools;
 
 use std::{process::ExitCode, time::Duration};
 
@@ -39,6 +41,14 @@ enum Command {
     Run(run::Args),
     /// Measure a collective; run this as a job's command
     Bench(bench::Args),
+    /// Say who waits for whom, and what slows a job down
+    Status(tools::status::Args),
+    /// The same, live, with each rank's bandwidth and lateness
+    Top(tools::status::Args),
+    /// Write all ranks' recent calls to a file that Perfetto opens
+    Trace(tools::trace::Args),
+    /// Check a job's links and nodes, and say what to change
+    Doctor(tools::status::Args),
     /// Start one pod's ranks beside its sidecar
     Launch(launch::Args),
     /// Serve one pod's ranks
@@ -52,10 +62,14 @@ enum Command {
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    tracing_subscriber::fmt().with_max_level(cli.log).with_writer(std::io::stderr).init();
+    log::init(cli.log);
     let result = match cli.command {
         Command::Run(args) => block_on(run::run(args, cli.log)),
         Command::Bench(args) => bench::run(&args),
+        Command::Status(args) => tools::status::run(&args),
+        Command::Top(args) => tools::top::run(&args),
+        Command::Trace(args) => tools::trace::run(&args),
+        Command::Doctor(args) => tools::doctor::run(&args),
         Command::Launch(args) => block_on(launch::run(args)),
         Command::Probe(args) => block_on(launch::probe(args)),
         Command::Attach(args) => block_on(attach::run(args)),

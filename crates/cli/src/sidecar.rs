@@ -49,6 +49,22 @@ pub struct JobArgs {
     #[arg(long, value_name = "BYTES", default_value = "4M", value_parser = socket_buffer)]
     pub socket_buffer: usize,
 
+    /// Fail a reduction to which a rank gives a NaN or an infinity, and name that rank
+    #[arg(long, env = "PACELINE_CHECK_FINITE", value_parser = clap::builder::BoolishValueParser::new())]
+    pub check_finite: bool,
+
+    /// Record and count no calls, to measure what that costs
+    #[arg(long, hide = true)]
+    pub no_recorder: bool,
+
+    /// Serve /metrics on this TCP port of each pod's address
+    #[arg(long, value_name = "PORT")]
+    pub metrics_port: Option<u16>,
+
+    /// The job's name, for the log
+    #[arg(long, value_name = "NAME", env = "PACELINE_JOB")]
+    pub name: Option<String>,
+
     /// How much the ranks of one pod may keep with `save`, as in 512M or 8G
     #[arg(long, value_name = "BYTES", default_value_t = limits::SAVED_BYTES, value_parser = crate::bytes)]
     pub max_saved_bytes: u64,
@@ -134,6 +150,10 @@ impl Args {
         ]
         .into_iter()
         .chain(self.job.lanes.map(|lanes| format!("--lanes={lanes}")))
+        .chain(self.job.check_finite.then(|| "--check-finite".into()))
+        .chain(self.job.no_recorder.then(|| "--no-recorder".into()))
+        .chain(self.job.metrics_port.map(|port| format!("--metrics-port={port}")))
+        .chain(self.job.name.as_ref().map(|name| format!("--name={name}")))
         .chain(self.address.map(|address| format!("--address={address}")))
         .chain(self.install.then(|| "--install".into()));
         let groups = self.job.groups.iter().map(|group| format!("--group={group}"));
@@ -188,7 +208,18 @@ pub async fn serve(args: Args, done: impl Future<Output = ()>) -> anyhow::Result
     }
     let (transport, socket_buffer_bytes) = (job.transport, job.socket_buffer);
     let links = LinkConfig { transport, lanes: job.lanes(), socket_buffer_bytes };
-    let JobArgs { ranks_per_pod, groups, timeout, peer_timeout, max_saved_bytes, .. } = job;
+    let JobArgs {
+        ranks_per_pod,
+        groups,
+        timeout,
+        peer_timeout,
+        max_saved_bytes,
+        check_finite,
+        no_recorder,
+        metrics_port,
+        name,
+        ..
+    } = job;
     let config = Config {
         sockets,
         ranks_per_pod,
@@ -201,6 +232,10 @@ pub async fn serve(args: Args, done: impl Future<Output = ()>) -> anyhow::Result
         peer_timeout,
         address,
         max_saved_bytes,
+        check_finite,
+        records: !no_recorder,
+        metrics_port,
+        job: name,
     };
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);

@@ -11,11 +11,12 @@ use tokio::{
     time::timeout_at,
 };
 
-use crate::{Membership, View};
+use crate::{Membership, View, relay::Relay};
 
 pub struct Job {
     membership: Mutex<Membership>,
     changed: Notify,
+    pub(crate) relay: Relay,
     /// `None` once this coordinator has let go of the job.
     view: watch::Sender<Option<Arc<View>>>,
 }
@@ -23,7 +24,12 @@ pub struct Job {
 impl Job {
     pub fn new(membership: Membership) -> Arc<Self> {
         let view = watch::Sender::new(Some(Arc::new(membership.view(Instant::now()))));
-        Arc::new(Self { membership: Mutex::new(membership), changed: Notify::new(), view })
+        Arc::new(Self {
+            membership: Mutex::new(membership),
+            changed: Notify::new(),
+            relay: Relay::new(),
+            view,
+        })
     }
 
     pub fn change<T>(&self, change: impl FnOnce(&mut Membership) -> T) -> T {

@@ -7,6 +7,7 @@
 
 mod job;
 mod membership;
+mod relay;
 mod service;
 mod shape;
 

@@ -12,7 +12,7 @@ use paceline_identity::{Identity, peer_key};
 use paceline_protocol::{
     limits,
     lines::Lines,
-    roster::{self, Announcement, Closing, Member, PublicKey, Registration},
+    roster::{self, Announcement, Closing, Member, Message, PublicKey, Question, Registration},
 };
 use tokio::{
     net::{TcpListener, TcpStream},
@@ -129,6 +129,7 @@ struct Registered {
 
 impl Drop for Registered {
     fn drop(&mut self) {
+        self.job.relay.forget_closed();
         self.job.change(|membership| membership.disconnect(self.key));
     }
 }
@@ -158,15 +159,19 @@ async fn register(
 }
 
 async fn stream_roster(mut lines: Stream, Registered { job, key }: &Registered) -> io::Result<()> {
-    let mut views = job.watch();
+    let (mut views, mut inbox) = (job.watch(), job.relay.open(*key));
     views.mark_changed();
     let (mut told_epoch, mut told_progress) = (None, None);
     loop {
         tokio::select! {
-            report = lines.receive() => {
-                let report = report?;
-                job.change(|membership| membership.report(*key, report, Instant::now()));
-            }
+            message = lines.receive() => match message? {
+                Message::Report(report) => job.change(|membership| membership.report(*key, *report, Instant::now())),
+                Message::Ask { id, topic } => job.relay.ask(Question { asker: *key, id, topic }),
+                Message::Answer { question, json } => job.relay.answer(question, json),
+                Message::Findings { findings } => job.change(|membership| membership.note_findings(*key, findings)),
+                Message::LastCalls { json } => job.change(|membership| membership.keep_last_calls(*key, json)),
+            },
+            Some((letter, _room)) = inbox.recv() => lines.send(&letter).await?,
             _ = views.changed() => {
                 let Some(view) = views.borrow_and_update().clone() else { return Ok(()) };
                 if let Some(roster) = &view.summary.roster

@@ -4,6 +4,7 @@
 mod array;
 mod copy;
 mod dtype;
+mod finite;
 mod grouping;
 mod ids;
 mod layout;
@@ -15,6 +16,7 @@ mod stripes;
 pub use array::{ArraySpec, Element, MAX_AXES, Shape};
 pub use copy::copy;
 pub use dtype::{DType, Scalar};
+pub use finite::is_finite;
 pub use grouping::{
     Grouping, NamedGrouping, Progression, check_group_names, check_groups, unit_pods,
 };

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use paceline_core::{ArraySpec, PodIndex, Rank};
 use paceline_protocol::{
-    Epoch, Fault, GroupId, LocalRank, Operation, Remarks, Reply, launch::Direction, limits,
+    Epoch, Fault, GroupId, LocalRank, Operation, Remarks, Reply, Seq, launch::Direction, limits,
     peer::Frame, roster::Report, session::TileCopy,
 };
 
@@ -62,6 +62,8 @@ pub struct Call {
     pub output: Output,
     /// If all ranks do, the collective ends after its check, with `Reply::Handed`.
     pub offers: bool,
+    /// Its input has a NaN or an infinity, in a job that checks.
+    pub not_finite: bool,
 }
 
 #[derive(Debug)]
@@ -90,9 +92,17 @@ pub(crate) struct Open {
     pub deadline: Instant,
     /// The output so far, if it is to go in the reply.
     pub gathered: Option<Vec<u8>>,
+    /// Set for a collective.
+    pub seq: Option<Seq>,
+    /// When it stopped waiting for other ranks, if it has tiles to move.
+    pub moving_since: Option<Instant>,
 }
 
 impl Open {
+    pub fn began(&self) -> Instant {
+        self.deadline - self.timeout
+    }
+
     /// The whole input, if it is at hand and small enough to travel in a frame's header.
     pub fn small_input(&self) -> Option<&[u8]> {
         let bytes = self.call.operation.input(self.rank)?.bytes();

@@ -58,6 +58,10 @@ impl Contacts {
         self.pods.get(&pod).is_some_and(Contact::is_fresh)
     }
 
+    pub fn has_heard_anyone(&self) -> bool {
+        self.pods.values().any(|contact| contact.heard)
+    }
+
     pub fn sighted(&mut self, pod: PodIndex) {
         self.pods.entry(pod).and_modify(|contact| contact.sighted_at = Some(contact.silent_beats));
     }

@@ -15,6 +15,7 @@ use crate::{
     budget::{Budget, Held, Holdings},
     call::Open,
     contacts::Contacts,
+    recorder::Recorder,
     window::Window,
 };
 
@@ -77,6 +78,9 @@ pub struct Context {
     pub now: Instant,
     pub pod: PodIndex,
     pub epoch: Epoch,
+    /// This pod's, in the world.
+    pub first_rank: Rank,
+    pub recorder: Recorder,
     pub events: VecDeque<Event>,
     pub ranks: Vec<RankState>,
     pub windows: FxHashMap<ClientId, Window>,
@@ -126,7 +130,14 @@ impl Context {
         self.windows.get(&client).is_some_and(|window| window.has_stopped(number, self.now))
     }
 
+    /// The epoch and the world rank that a call belongs to.
+    pub fn place(&self, open: &Open) -> (Epoch, Rank) {
+        (self.epoch, Rank(self.first_rank.0 + open.call.local_rank.0))
+    }
+
     pub fn finish(&mut self, open: Open, mut result: Result<Reply, Fault>) {
+        let outcome = result.as_ref().map(drop).map_err(|fault| fault.kind);
+        self.recorder.record(&open, self.place(&open), outcome, self.now);
         let (rank, operation) =
             (&mut self.ranks[open.call.local_rank.index()], &open.call.operation);
         if let Some(fault) = result.as_mut().err().filter(|fault| !fault.is_refusal()) {

@@ -8,6 +8,7 @@ use std::{
 use paceline_core::{PodIndex, Rank, RankSet};
 use paceline_protocol::{
     Epoch, Fault, FaultKind, GroupId, LocalRank, Operation, Reply,
+    insight::{PodState, TracedCall},
     launch::{Direction, Ending},
     limits,
     peer::{Body, Frame, Manner},
@@ -21,7 +22,9 @@ use crate::{
     call::Open,
     contacts::{BEAT, Contacts},
     context::{Context, Life, RankState},
+    inspection,
     lifecycle::Lifecycle,
+    recorder::{Recorder, Totals},
     saved::Saved,
     waits,
     window::Window,
@@ -40,6 +43,8 @@ pub struct Config {
     pub peer_timeout: Duration,
     /// What the pod's ranks may save in all.
     pub max_saved_bytes: u64,
+    /// Whether calls that end are recorded and counted.
+    pub records: bool,
 }
 
 pub struct Engine {
@@ -65,6 +70,8 @@ impl Engine {
             now,
             pod,
             epoch,
+            first_rank: Rank(0),
+            recorder: Recorder::new(config.ranks_per_pod, config.records, now),
             events,
             ranks,
             windows,
@@ -95,6 +102,7 @@ impl Engine {
     /// Sets the time for everything that follows, and runs the timers that are due.
     pub fn tick(&mut self, now: Instant) {
         self.cx.now = now;
+        self.cx.recorder.tick(now);
         if now >= self.next_beat {
             self.next_beat = now + BEAT;
             if let Some(world) = self.world.as_mut().filter(|_| self.lifecycle.is_watched(&self.cx))
@@ -128,6 +136,21 @@ impl Engine {
         self.cx.holdings.bytes()
     }
 
+    /// Without its links and its setup, which the host knows.
+    pub fn state(&self) -> PodState {
+        let seated = self.world.as_ref().filter(|_| self.cx.epoch == self.lifecycle.latest);
+        seated.map(|world| inspection::state(&self.cx, world)).unwrap_or_default()
+    }
+
+    /// At most `most` calls of each rank. `now_us` is the wall clock at the last tick.
+    pub fn trace(&self, now_us: u64, most: usize) -> Vec<TracedCall> {
+        inspection::trace(&self.cx, self.world.as_ref(), now_us, most)
+    }
+
+    pub fn totals(&self) -> &[Totals] {
+        &self.cx.recorder.totals
+    }
+
     /// Starts the roster's epoch. `pod` is this pod's index, if it is on the roster.
     pub fn set_roster(&mut self, roster: Arc<Roster>, pod: Option<PodIndex>) {
         if roster.epoch <= self.lifecycle.latest {
@@ -151,6 +174,7 @@ impl Engine {
         let ended = ended_epoch(cx.epoch, roster.epoch);
         self.world.iter_mut().for_each(|world| world.fail(cx, &ended));
         (cx.pod, cx.epoch) = (pod, roster.epoch);
+        cx.first_rank = roster.rank(pod, LocalRank(0)).unwrap_or_default();
         cx.budget = Budget::new(roster.members.len());
         cx.contacts = Contacts::new(self.config.peer_timeout);
         for rank in &mut cx.ranks {
@@ -255,7 +279,8 @@ impl Engine {
         self.next_expiry = Some(self.next_expiry.map_or(deadline, |expiry| expiry.min(deadline)));
         let rank = &mut self.cx.ranks[call.local_rank.index()];
         (rank.open_calls, rank.active_at) = (rank.open_calls + 1, Some(self.cx.now));
-        self.dispatch(Open { call, rank: Rank(0), refused: 0, timeout, deadline, gathered: None });
+        let (rank, refused, gathered, seq, moving_since) = Default::default();
+        self.dispatch(Open { call, rank, refused, timeout, deadline, gathered, seq, moving_since });
     }
 
     fn dispatch(&mut self, mut open: Open) {

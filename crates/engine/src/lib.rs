@@ -7,6 +7,7 @@
 //! ```text
 //! Engine           admits calls, and keeps the timers
 //! ├ Lifecycle      ranks that start, end and wait for an epoch; reports to the coordinator
+//! ├ Recorder       the last calls, and counts of all
 //! ├ Saved          arrays that outlive a rank
 //! └ World          one epoch: the overlay, verdicts, inquiries into timeouts
 //!   └ Group        one communicator: numbering, departures
@@ -22,9 +23,11 @@ mod context;
 mod engine;
 mod group;
 mod inquiry;
+mod inspection;
 mod lifecycle;
 mod losses;
 mod overlay;
+mod recorder;
 mod saved;
 mod transfer;
 mod waits;
@@ -33,3 +36,4 @@ mod world;
 
 pub use call::{Call, CallId, ClientId, Event, Input, Memory, Output};
 pub use engine::{Config, Engine};
+pub use recorder::Totals;

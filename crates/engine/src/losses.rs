@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use paceline_core::{PodIndex, RankSet};
 use paceline_protocol::{
-    Fault, FaultKind,
+    Epoch, Fault, FaultKind,
     peer::{Body, Fact},
 };
 
@@ -49,6 +49,13 @@ impl World {
         let (own, observer) =
             (roster.ranks_of(cx.pod), roster.member(cx.pod).map_or("", |pod| &pod.name));
         let unheard = format!("pod {observer} has heard nothing from there for {time:?}");
+        let advice = if cx.epoch == Epoch(1) && !cx.contacts.has_heard_anyone() {
+            "; it has never heard another pod, though it reaches the coordinator, so a NetworkPolicy, \
+             a service mesh or a firewall may block UDP: allow it, or choose the transport tcp"
+        } else {
+            ""
+        };
+        let unheard = format!("{unheard}{advice}");
         match silence {
             Silence::Pods(pods) => {
                 let cause = format!(

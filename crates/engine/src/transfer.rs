@@ -170,6 +170,7 @@ impl Transfer {
 
     /// `calls` are this pod's, in rank order.
     pub fn advance(&mut self, cx: &mut Context, calls: &mut [Open]) -> Result<Advance, Breach> {
+        calls.iter_mut().for_each(|open| _ = open.moving_since.get_or_insert(cx.now));
         let mut moved = false;
         for _ in 0..STEPS_A_TURN {
             while self.deliver(cx, calls) || self.start(cx, calls)? {

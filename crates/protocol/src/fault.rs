@@ -18,6 +18,8 @@ pub enum FaultKind {
     Stall,
     /// The job no longer needs this rank, which should exit with status 0.
     Dismissed,
+    /// A rank gave a NaN or an infinity to a reduction, in a job that checks. The group stays usable.
+    NonFinite,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]

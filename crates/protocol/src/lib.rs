@@ -6,12 +6,14 @@
 //! | [`peer`] | two sidecars | postcard, in frames |
 //! | [`roster`] | a sidecar and the coordinator | JSON lines |
 //! | [`launch`] | a sidecar and its launcher | JSON lines |
+//! | [`insight`] | sidecars and the tools | JSON |
 //!
 //! Each has a `VERSION`. Postcard writes fields and variants by position, so within a version
 //! their order is fixed.
 
 mod call;
 mod fault;
+pub mod insight;
 pub mod launch;
 pub mod limits;
 #[cfg(feature = "lines")]

@@ -2,7 +2,7 @@
 
 use std::{fmt, ops::Range};
 
-use paceline_core::{ArraySpec, Method, Rank, RankSet, list, schedule};
+use paceline_core::{ArraySpec, DType, Method, Rank, RankSet, list, schedule};
 use serde::{Deserialize, Serialize};
 
 use crate::{Fault, Movement, limits};
@@ -159,6 +159,12 @@ impl Operation {
             | Self::Form { .. }
             | Self::Agree { .. } => None,
         }
+    }
+
+    /// The type of a reduction's input, if that can hold a NaN.
+    pub fn reduced_floats(&self) -> Option<DType> {
+        let Self::Reduce { array, .. } = self else { return None };
+        array.element.number().ok().filter(|dtype| dtype.is_float() || dtype.is_complex())
     }
 
     /// Whether it concerns the caller and its sidecar alone, so that its refusal upsets no count.

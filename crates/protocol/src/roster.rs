@@ -9,9 +9,9 @@ use paceline_core::{PodIndex, Rank, RankSet};
 use rustix::net::sockopt;
 use serde::{Deserialize, Serialize};
 
-use crate::{Epoch, LocalRank, launch::Assignment};
+use crate::{Epoch, LocalRank, insight::Finding, launch::Assignment};
 
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// An Ed25519 public key.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -165,6 +165,44 @@ pub struct Report {
     pub wait: Option<Wait>,
 }
 
+/// What a sidecar says after it has registered.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Message {
+    Report(Box<Report>),
+    /// For all other pods. The coordinator only passes it on, so it works where links do not.
+    Ask {
+        id: u64,
+        topic: Topic,
+    },
+    Answer {
+        question: Question,
+        json: String,
+    },
+    /// From the first pod, whenever they change.
+    Findings {
+        findings: Vec<Finding>,
+    },
+    /// A `PodTrace`, ahead of the report of a verdict.
+    LastCalls {
+        json: String,
+    },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Topic {
+    State,
+    Trace,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Question {
+    pub asker: PublicKey,
+    pub id: u64,
+    pub topic: Topic,
+}
+
 /// The calls of one pod that have been open for a while.
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Wait {
@@ -220,6 +258,11 @@ pub struct Progress {
 pub enum Announcement {
     Roster(std::sync::Arc<Roster>),
     Progress(Progress),
+    Question(Question),
+    Answer {
+        id: u64,
+        json: String,
+    },
     /// The job ended before this registration.
     Over {
         closing: Closing,

@@ -1,10 +1,16 @@
 //! Every route, call and parameter. The router, the checks of a query and the OpenAPI document are
 //! all made from these tables, so they cannot drift apart.
 
-use axum::routing::{MethodRouter, get, post};
+use axum::{
+    Json,
+    extract::State,
+    routing::{MethodRouter, get, post},
+};
 use paceline_protocol::session;
 
 use super::{Door, calls, openapi, upgrade};
+
+pub const METRICS: &str = "/metrics";
 
 pub struct Route {
     pub path: &'static str,
@@ -19,7 +25,7 @@ pub enum RouteKind {
     Calls,
 }
 
-pub fn routes() -> [Route; 4] {
+pub fn routes() -> [Route; 7] {
     let read = |path, handler, summary, status| Route {
         path,
         handler,
@@ -37,8 +43,26 @@ pub fn routes() -> [Route; 4] {
             handler: post(calls::call),
             kind: RouteKind::Calls,
         },
+        read(
+            "/v1/status",
+            get(async |State(door): State<Door>| Json(door.insight.status().await)),
+            "Who waits for whom in the whole job, and what slows it down",
+            200,
+        ),
+        read(
+            "/v1/trace",
+            get(async |State(door): State<Door>| Json(door.insight.trace().await)),
+            "The recent calls of all ranks",
+            200,
+        ),
+        read(
+            METRICS,
+            get(async |State(door): State<Door>| door.insight.metrics().await),
+            "This pod's Prometheus metrics",
+            200,
+        ),
         read(session::PATH, get(upgrade::to_session), "Upgrade to a client library's session", 101),
-        read("/openapi.json", get(async || axum::Json(openapi::document())), "This document", 200),
+        read("/openapi.json", get(async || Json(openapi::document())), "This document", 200),
     ]
 }
 

@@ -18,7 +18,7 @@ use axum::{
 };
 use hyper::server::conn::http1;
 use hyper_util::{rt::TokioIo, service::TowerToHyperService};
-use paceline_core::NamedGrouping;
+use paceline_core::{NamedGrouping, is_finite};
 use paceline_engine::{Call, CallId, ClientId, Input, Output};
 use paceline_protocol::{Fault, FaultKind, GroupId, LocalRank, Operation, Remarks, Reply};
 use tokio::{
@@ -32,6 +32,7 @@ use self::problem::Problem;
 use crate::{
     Socket,
     host::{Command, new_client},
+    insight::Insight,
     queue::Sender,
 };
 
@@ -46,6 +47,8 @@ pub struct Door {
     pub uploads: Uploads,
     pub timeout: Duration,
     pub groups: Arc<[NamedGrouping]>,
+    pub check_finite: bool,
+    pub insight: Arc<Insight>,
 }
 
 /// Counts a connection against the limit, also once it has become a session.
@@ -111,6 +114,8 @@ impl Door {
             Operation::Send { .. } | Operation::Save { .. } => Output::Nothing,
             _ => Output::Returned { limit_bytes: body::BODY_BYTES as u64 },
         };
+        let floats = operation.reduced_floats().filter(|_| self.check_finite);
+        let not_finite = matches!((floats, &input), (Some(dtype), Input::Owned(data)) if !is_finite(dtype, data));
         let id = CallId { client: new_client(), number: 0 };
         let call = Call {
             id,
@@ -123,6 +128,7 @@ impl Door {
             input,
             output,
             offers: false,
+            not_finite,
         };
         let (sender, reply) = oneshot::channel();
         self.host.send(Command::Call(Box::new(call), sender));

@@ -15,8 +15,10 @@ pub fn document() -> Value {
     for route in catalogue::routes() {
         match route.kind {
             RouteKind::Get(summary, status) => {
-                let content = (status == 200)
-                    .then(|| json!({"application/json": {"schema": {"type": "object"}}}));
+                let content = (status == 200).then(|| match route.path {
+                    catalogue::METRICS => json!({"text/plain": {"schema": {"type": "string"}}}),
+                    _ => json!({"application/json": {"schema": {"type": "object"}}}),
+                });
                 let responses = json!({status.to_string(): response(summary, content), "default": reference("responses", "Problem")});
                 paths.insert(
                     route.path.into(),

@@ -44,6 +44,7 @@ impl From<Fault> for Problem {
             FaultKind::Limit => (StatusCode::PAYLOAD_TOO_LARGE, "UsageError"),
             FaultKind::Mismatch => (StatusCode::CONFLICT, "MismatchError"),
             FaultKind::PeerLost => (StatusCode::BAD_GATEWAY, "PeerLostError"),
+            FaultKind::NonFinite => (StatusCode::UNPROCESSABLE_ENTITY, "NonFiniteError"),
             FaultKind::Dismissed => (StatusCode::GONE, "Dismissed"),
             FaultKind::Stall => (StatusCode::GATEWAY_TIMEOUT, "StallError"),
             _ => (StatusCode::INTERNAL_SERVER_ERROR, "Error"),

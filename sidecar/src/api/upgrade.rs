@@ -10,7 +10,9 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use hyper_util::rt::TokioIo;
-use paceline_protocol::session::{GROUPS_HEADER, TIMEOUT_HEADER, VERSION, upgrade_token};
+use paceline_protocol::session::{
+    CHECK_FINITE_HEADER, GROUPS_HEADER, TIMEOUT_HEADER, VERSION, upgrade_token,
+};
 use tokio::net::UnixStream;
 
 use super::{Connection, Door, Problem};
@@ -35,6 +37,7 @@ pub async fn to_session(
     }
     let job = [
         (TIMEOUT_HEADER, door.timeout.as_secs_f64().to_string()),
+        (CHECK_FINITE_HEADER, door.check_finite.to_string()),
         (GROUPS_HEADER, paceline_core::list(door.groups.iter())),
     ];
     // The task ends as soon as the response below has been written, or the connection has closed.

@@ -22,6 +22,7 @@ use std::{
 use paceline_core::PodIndex;
 use paceline_identity::Identity;
 use paceline_protocol::{
+    insight::LinkState,
     peer::{Frame, Transport},
     roster::{PublicKey, Roster},
 };
@@ -61,6 +62,12 @@ trait Lane: Send {
     /// Ends what it sends. Returns true once every peer has all of it.
     fn finish(&mut self) -> bool;
     fn hang_up_all(&mut self);
+    /// For each peer that it has dialled. The counts of packets run from the connection's start.
+    fn states(&mut self, now: Instant) -> Vec<LinkState>;
+    /// As `Setup::udp`.
+    fn udp(&self) -> Option<(bool, usize, usize)> {
+        None
+    }
     #[cfg(test)]
     fn failed_attempts(&mut self, pod: PodIndex) -> Option<u32>;
 }
@@ -157,6 +164,15 @@ impl Links {
 
     pub fn next_timer(&self) -> Option<Instant> {
         self.first.next_timer()
+    }
+
+    /// Of the first lane, with counts from each connection's start.
+    pub fn states(&mut self, now: Instant) -> Vec<LinkState> {
+        self.first.states(now)
+    }
+
+    pub fn udp(&self) -> Option<(bool, usize, usize)> {
+        self.first.udp()
     }
 
     /// What to wait on. Call [`woke`](Self::woke) afterwards.

@@ -11,6 +11,7 @@ use std::{
 use paceline_core::PodIndex;
 use paceline_identity::Identity;
 use paceline_protocol::{
+    insight::LinkState,
     peer::Frame,
     roster::{PublicKey, Roster},
 };
@@ -28,6 +29,7 @@ const REDIAL: (Duration, Duration) = (Duration::from_millis(5), Duration::from_m
 const QUIET_ATTEMPTS: u32 = 10;
 /// Control frames stay far below this, unless the peer has stopped reading.
 const OUTBOX_BYTES: usize = 1 << 30;
+pub const TOO_LONG: &str = "the handshake took too long";
 pub const NOT_READING: &str = "its sidecar has stopped reading";
 
 pub struct Peer<C> {
@@ -37,6 +39,8 @@ pub struct Peer<C> {
     /// The connection that takes the outbox, or our attempt at one.
     pub connection: Option<C>,
     pub failed_attempts: u32,
+    /// Of the last attempt that failed.
+    failure: Option<String>,
 }
 
 /// What to do with a peer's connection after a frame has been queued.
@@ -84,6 +88,7 @@ impl<C: Copy> Peers<C> {
                 outbox: Outbox::default(),
                 connection: None,
                 failed_attempts: 0,
+                failure: None,
             });
         }
         left
@@ -100,6 +105,23 @@ impl<C: Copy> Peers<C> {
 
     pub fn all(&self) -> impl Iterator<Item = &Peer<C>> {
         self.by_pod.values()
+    }
+
+    /// `of_open` describes a connection, if it is open.
+    pub fn states(
+        &self,
+        mut of_open: impl FnMut(C, SocketAddr) -> Option<LinkState>,
+    ) -> Vec<LinkState> {
+        let state = |(pod, peer): (&PodIndex, &Peer<C>)| {
+            let failed =
+                || Some(LinkState { failure: Some(peer.failure.clone()?), ..LinkState::default() });
+            let open = peer.connection.and_then(|connection| of_open(connection, peer.address));
+            Some(LinkState {
+                to: *pod,
+                ..open.or_else(|| failed().filter(|_| peer.failed_attempts > 0))?
+            })
+        };
+        self.by_pod.iter().filter_map(state).collect()
     }
 
     pub fn queue(&mut self, to: PodIndex, frame: Frame) -> Option<Queued<C>> {
@@ -129,6 +151,8 @@ impl<C: Copy> Peers<C> {
             let pause = REDIAL.0 * (1 << peer.failed_attempts.min(16));
             self.dials.insert(pod, now + pause.min(REDIAL.1));
             peer.failed_attempts = peer.failed_attempts.saturating_add(1);
+            peer.failure = Some(cause.into())
+                .filter(|_| cause == TOO_LONG || peer.failed_attempts >= QUIET_ATTEMPTS);
             if peer.failed_attempts == QUIET_ATTEMPTS {
                 tracing::warn!(%pod, address = %peer.address, lane = self.lane, cause, "cannot connect");
             }

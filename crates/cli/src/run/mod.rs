@@ -4,7 +4,14 @@
 mod pod;
 mod supervisor;
 
-use std::{ffi::OsString, net::IpAddr, path::Path, process::ExitCode, sync::Arc, time::Duration};
+use std::{
+    ffi::OsString,
+    net::IpAddr,
+    path::{Path, PathBuf},
+    process::ExitCode,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, ensure};
 use clap::value_parser;
@@ -40,6 +47,10 @@ pub struct Args {
     /// How long the other ranks have to end after one has failed
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = crate::seconds)]
     grace: Duration,
+
+    /// If calls fail, write all ranks' last calls to this file, for Perfetto
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
 
     #[command(flatten)]
     job: sidecar::JobArgs,
@@ -100,6 +111,15 @@ pub async fn run(args: Args, log: LevelFilter) -> anyhow::Result<ExitCode> {
     let (children, sweeper) = Children::new()?;
     let code = Supervisor::start(pods, shape, &job, children).watch(signals).await;
     sweeper.sweep().await;
+    let kept =
+        job.change(|membership| membership.view(Instant::now()).summary.last_calls.to_json());
+    if let Some((file, json)) = args.trace.zip(kept) {
+        // The job's own status matters more.
+        let written = serde_json::from_str(&json)
+            .map_err(Into::into)
+            .and_then(|trace| crate::tools::trace::write(&trace, &file));
+        written.unwrap_or_else(|error| crate::output::say(format_args!("{error:#}")));
+    }
     Ok(code)
 }
 

@@ -6,6 +6,7 @@ use std::{
 
 use paceline_coordinator::{Job, Outcome, Shape, Summary, View};
 use paceline_core::PodIndex;
+use paceline_protocol::insight::Finding;
 use rustix::process::Signal;
 use tokio::{
     sync::{mpsc, watch},
@@ -37,6 +38,8 @@ pub struct Supervisor {
     /// Set if a pod was lost before any rank failed.
     pod_failure: Option<(PodIndex, String)>,
     signal: Option<Signal>,
+    /// Each is told once.
+    told: Vec<Finding>,
 }
 
 impl Supervisor {
@@ -44,7 +47,7 @@ impl Supervisor {
         let (sender, reports) = mpsc::unbounded_channel();
         let site = Site { job: job.clone(), children, reports: sender, stopping: Rc::default() };
         let orders = pods.into_iter().map(|pod| pod.start(site.clone())).collect();
-        let (summary, ended, failed, failures, pod_failure, signal) = Default::default();
+        let (summary, ended, failed, failures, pod_failure, signal, told) = Default::default();
         let (views, stopping) = (job.watch(), site.stopping);
         Self {
             shape,
@@ -58,6 +61,7 @@ impl Supervisor {
             failures,
             pod_failure,
             signal,
+            told,
         }
     }
 
@@ -100,6 +104,17 @@ impl Supervisor {
         let before = std::mem::replace(&mut self.summary, view.summary.clone());
         if let Some(stall) = view.summary.stall.as_ref().filter(|_| before.stall.is_none()) {
             say(format_args!("the job is stalled: {stall}"));
+        }
+        for finding in view
+            .summary
+            .findings
+            .iter()
+            .filter(|finding| !self.told.iter().any(|told| told.is_like(finding)))
+            .cloned()
+            .collect::<Vec<_>>()
+        {
+            say(&finding.detail);
+            self.told.push(finding);
         }
         // A loss that the job has outlived is not why it fails later.
         if let Some(roster) =

@@ -4,6 +4,7 @@
 //! `outcome` what a loss costs and when the job has ended, and `view` what everybody is told.
 
 mod epochs;
+mod evidence;
 mod outcome;
 mod partition;
 mod pod;
@@ -18,11 +19,13 @@ use std::{
 use paceline_core::PodIndex;
 use paceline_protocol::{
     Epoch,
+    insight::Finding,
     roster::{Member, PublicKey, Report, Roster, Standing},
 };
 
 use self::pod::{Out, Pod};
 pub use self::{
+    evidence::LastCalls,
     outcome::Outcome,
     view::{Summary, View},
 };
@@ -46,13 +49,16 @@ pub struct Membership {
     /// Since when some call has been overlong.
     stalled_since: Option<Instant>,
     outcome: Option<Outcome>,
+    findings: (Epoch, Vec<Finding>),
+    last_calls: Arc<LastCalls>,
 }
 
 impl Membership {
     /// A job that starts from the beginning. Its epochs follow `last_epoch`.
     pub fn new(shape: Shape, last_epoch: Epoch) -> Self {
         let (pods, roster, restarts, finished, vacant) = Default::default();
-        let (first_loss, verdict, stalled_since, outcome) = Default::default();
+        let (first_loss, verdict, stalled_since, outcome, findings, last_calls) =
+            Default::default();
         Self {
             shape,
             pods,
@@ -65,6 +71,8 @@ impl Membership {
             verdict,
             stalled_since,
             outcome,
+            findings,
+            last_calls,
         }
     }
 

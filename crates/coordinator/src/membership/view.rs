@@ -9,12 +9,13 @@ use std::{
 use paceline_core::{PodIndex, Rank, RankSet};
 use paceline_protocol::{
     Epoch,
+    insight::Finding,
     launch::Assignment,
     roster::{Closing, Member, Progress, PublicKey, Roster, Standing, Wait},
 };
 
 use super::{
-    Membership, Outcome,
+    LastCalls, Membership, Outcome,
     pod::{Out, Pod},
 };
 use crate::Spares;
@@ -37,6 +38,9 @@ pub struct Summary {
     /// Pods that the job has given up on, which may still be running.
     pub given_up: Vec<Member>,
     pub outcome: Option<Outcome>,
+    /// What slows this epoch down.
+    pub findings: Vec<Finding>,
+    pub last_calls: Arc<LastCalls>,
 }
 
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
@@ -91,6 +95,12 @@ impl Membership {
                 .map(|pod| pod.member.clone())
                 .collect(),
             outcome: self.outcome.clone(),
+            findings: if self.findings.0 == self.epoch() {
+                self.findings.1.clone()
+            } else {
+                Vec::new()
+            },
+            last_calls: self.last_calls.clone(),
         };
         let closings = self.pods.iter().filter_map(|(key, pod)| Some((*key, self.closing(pod)?)));
         View { summary, shared, starts: self.starts(), closings: closings.collect() }

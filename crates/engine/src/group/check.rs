@@ -78,6 +78,9 @@ impl Check {
             let signature =
                 Signature { call, remarks: open.call.remarks.clone(), refused: open.refused };
             claim(&mut check.summary.claims, signature, &RankSet::of(open.rank));
+            if open.call.not_finite {
+                check.summary.not_finite.add(&RankSet::of(open.rank));
+            }
             check.summary.offers += u32::from(open.call.offers);
             check.summary.notes.extend(note.map(|note| (open.rank, note)));
         }
@@ -152,6 +155,7 @@ impl Check {
             claim(&mut ours.claims, signature, &ranks);
         }
         ours.notes.extend(theirs.notes);
+        ours.not_finite.add(&theirs.not_finite);
         ours.offers = ours.offers.saturating_add(theirs.offers);
         ours.partial = match (self.reduction, ours.partial.take(), theirs.partial) {
             (Some(reduction), Some(a), Some(b)) if ours.claims.len() == 1 && a.len() == b.len() => {
@@ -180,6 +184,7 @@ pub fn vet(members: &Members, from: PodIndex, summary: &Summary) -> Result<(), B
     let sound = members.check_pattern.iter().any(|step| step.receive == Some(from))
         && summary.claims.len().max(summary.notes.len()) <= size as usize
         && summary.claims.iter().all(|(_, ranks)| ranks.fits(size))
+        && summary.not_finite.fits(size)
         && summary.notes.iter().all(|(rank, _)| rank.0 < size);
     sound.then_some(()).ok_or(Breach(from, "a signature check that makes no sense"))
 }

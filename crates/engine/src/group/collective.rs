@@ -160,6 +160,9 @@ impl Collective {
             Plan::Agreed(agreement) => {
                 self.calls.drain(..).for_each(|open| cx.finish(open, Ok(Reply::Agreed(agreement))));
             }
+            Plan::Refused(fault) => {
+                self.calls.drain(..).for_each(|open| cx.finish(open, Err(fault.clone())))
+            }
             Plan::Handed(handover) => {
                 let reply = || Ok(Reply::Handed(handover.clone().into()));
                 self.calls.drain(..).for_each(|open| cx.finish(open, reply()));

@@ -92,7 +92,7 @@ impl Group {
         (!seat.closing).then_some((*rank, seat))
     }
 
-    pub fn submit(&mut self, cx: &mut Context, open: Open) -> Result<(), Trouble> {
+    pub fn submit(&mut self, cx: &mut Context, mut open: Open) -> Result<(), Trouble> {
         let gone = |rank| {
             let what = format!("its part in {}", open.call.operation);
             self.departures.fault(&self.members, [rank].into_iter(), &what)
@@ -119,6 +119,7 @@ impl Group {
             }
             _ => {
                 let seat = self.seats.entry(open.rank).or_default();
+                open.seq = Some(seat.next);
                 self.collectives.entry(seat.next).or_default().add(open);
                 seat.next = seat.next.next();
             }

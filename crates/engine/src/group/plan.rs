@@ -28,6 +28,8 @@ pub enum Plan {
     Agreed(Agreement),
     /// The ranks move the data themselves.
     Handed(Handover),
+    /// The call fails on all ranks, and the group does not.
+    Refused(Fault),
 }
 
 struct Planner<'a> {
@@ -41,11 +43,18 @@ struct Planner<'a> {
 }
 
 pub fn plan(members: &Members, pod: PodIndex, seq: Seq, summary: Summary) -> Result<Plan, Trouble> {
-    let Summary { claims, mut notes, partial, offers } = summary;
+    let Summary { claims, mut notes, partial, offers, not_finite } = summary;
     notes.sort_unstable_by_key(|(rank, _)| *rank);
     let planner = Planner { members, pod, seq, notes, is_offered: offers == members.size() };
     let plan = match mismatch::judge(members, seq, claims).map_err(Trouble::Common)? {
         SharedArguments::Barrier => Some(Plan::Whole(planner.each(|_| None))),
+        SharedArguments::Reduce { array, .. } if !not_finite.is_empty() => {
+            let ranks = members.to_world(not_finite.iter());
+            let (who, call) = (members.roster.describe(&ranks), members.name_call(seq));
+            let detail =
+                format!("{who} gave a NaN or an infinity to the reduction of {array}, {call}");
+            Some(Plan::Refused(Fault::new(FaultKind::NonFinite, ranks, detail)))
+        }
         SharedArguments::Reduce { .. } | SharedArguments::Broadcast { .. }
             if planner.is_offered =>
         {

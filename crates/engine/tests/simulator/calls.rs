@@ -98,6 +98,7 @@ impl Cluster {
             group,
             remarks: Default::default(),
             offers: false,
+            not_finite: false,
             timeout,
             input: match &input {
                 None => Input::Nothing,

@@ -136,6 +136,7 @@ impl Cluster {
             timeout,
             peer_timeout,
             max_saved_bytes: 0,
+            records: true,
         };
         let (peers, stream, is_paused, is_dead, next_tick) = Default::default();
         self.pods.push(Pod {

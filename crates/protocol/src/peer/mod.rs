@@ -116,6 +116,8 @@ pub struct Summary {
     pub partial: Option<Bytes>,
     /// How many of the ranks offer to move the data themselves.
     pub offers: u32,
+    /// Those whose input has a NaN or an infinity.
+    pub not_finite: RankSet,
 }
 
 impl Summary {

@@ -30,6 +30,8 @@ pub const PATH: &str = "/v1/session";
 pub const TIMEOUT_HEADER: &str = "paceline-timeout";
 /// In the response: the job's named groupings, with commas.
 pub const GROUPS_HEADER: &str = "paceline-groups";
+/// In the response: "true" if the client is to look at the inputs of its reductions.
+pub const CHECK_FINITE_HEADER: &str = "paceline-check-finite";
 
 /// A client's `Upgrade` header lists all the versions that it speaks, and the sidecar picks one.
 pub fn upgrade_token(version: u32) -> String {
@@ -84,6 +86,8 @@ pub struct CallRequest {
     pub held: bool,
     /// The caller could move the data itself, over NCCL, if all others could too.
     pub offers: bool,
+    /// Found by the client, if the job checks.
+    pub not_finite: bool,
 }
 
 /// Where an array's bytes are.

@@ -20,6 +20,18 @@ impl CpuQuota {
         Self::parse(&fs::read_to_string("/sys/fs/cgroup/cpu.max").ok()?)
     }
 
+    /// The share of the scheduler's periods in which the limit has stopped this container.
+    pub fn throttled() -> f64 {
+        Self::parse_throttled(&fs::read_to_string("/sys/fs/cgroup/cpu.stat").unwrap_or_default())
+    }
+
+    fn parse_throttled(text: &str) -> f64 {
+        let count =
+            |name| text.lines().find_map(|line| line.strip_prefix(name)?.parse::<f64>().ok());
+        // A container's first seconds say little.
+        count("nr_throttled ").unwrap_or(0.0) / count("nr_periods ").unwrap_or(0.0).max(100.0)
+    }
+
     fn parse(text: &str) -> Option<Self> {
         let (quota, period) = text.trim().split_once(' ')?;
         Some(Self(quota.parse::<f64>().ok()? / period.parse::<f64>().ok()?))
@@ -42,6 +54,15 @@ fn spin_time_with(side: Side, quota: Option<CpuQuota>, cores: usize) -> Duration
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn throttling_is_a_share_of_the_periods() {
+        assert_eq!(
+            CpuQuota::parse_throttled("usage_usec 9\nnr_periods 400\nnr_throttled 100\n"),
+            0.25
+        );
+        assert_eq!(CpuQuota::parse_throttled("usage_usec 9\n"), 0.0);
+    }
 
     #[test]
     fn only_a_limit_below_one_core_stops_spinning() {

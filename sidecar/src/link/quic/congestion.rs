@@ -37,6 +37,12 @@ impl ControllerFactory for Factory {
     }
 }
 
+/// Of the last few seconds.
+pub fn least_rtt(controller: &dyn Controller) -> Option<Duration> {
+    let ours = controller.clone_box().into_any().downcast::<Tolerant>().ok()?;
+    ours.signs.least_rtts.into_iter().min().filter(|rtt| *rtt < Duration::MAX)
+}
+
 #[derive(Clone)]
 struct Signs {
     mtu: u16,
@@ -98,7 +104,7 @@ impl Controller for Tolerant {
         app_limited: bool,
         rtt: &RttEstimator,
     ) {
-        self.signs.acknowledged(bytes, rtt.get());
+        self.signs.acknowledged(bytes, now - sent);
         // Flow control allows no more than this, and a loss must still be able to slow us down.
         let is_ample = self.cubic.window() > super::settings::STREAM_WINDOW_BYTES.into();
         self.cubic.on_ack(now, sent, bytes, app_limited || is_ample, rtt);

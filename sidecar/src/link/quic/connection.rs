@@ -1,18 +1,27 @@
 //! One QUIC connection, as two channels of frames each way: control, which goes first, and tiles.
 
-use std::time::Instant;
+use std::{
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
 
 use bytes::Bytes;
 use paceline_core::PodIndex;
 use paceline_protocol::{
     Malformed,
+    insight::LinkState,
     peer::{Decoder, Frame, PREAMBLE},
     roster::PublicKey,
 };
 use quinn_proto::{Dir, ReadError, StreamId};
 use rustls::pki_types::CertificateDer;
 
+use super::{congestion, settings};
 use crate::link::outbox::{CHANNELS, Channel, Outbox};
+
+/// By then the search has reached the interface's MTU, if the path takes that. A search that
+/// fails goes on for longer.
+const MTU_SEARCH: Duration = Duration::from_secs(2);
 
 pub struct Connection {
     pub quic: quinn_proto::Connection,
@@ -46,6 +55,22 @@ impl Connection {
     pub fn peer_key(&self) -> Option<PublicKey> {
         let presented = self.quic.crypto_session().peer_identity()?;
         paceline_identity::peer_key(presented.downcast_ref::<Vec<CertificateDer<'static>>>()?)
+    }
+
+    pub fn state(&self, now: Instant, peer: SocketAddr) -> LinkState {
+        let (path, headers) = (self.quic.stats().path, if peer.is_ipv4() { 28 } else { 48 });
+        let has_searched = now > self.started + MTU_SEARCH;
+        let mtus = [path.current_mtu, settings::largest_payload(peer)]
+            .map(|bytes| u32::from(bytes) + headers);
+        LinkState {
+            rtt_seconds: congestion::least_rtt(self.quic.congestion_state())
+                .unwrap_or(path.rtt)
+                .as_secs_f64(),
+            sent_packets: path.sent_packets,
+            lost_packets: path.lost_packets,
+            mtus: has_searched.then_some(mtus.into()),
+            ..LinkState::default()
+        }
     }
 
     fn outgoing(&self, channel: Channel) -> StreamId {

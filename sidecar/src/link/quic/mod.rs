@@ -17,7 +17,7 @@ use std::{io, net::IpAddr, time::Instant};
 
 use paceline_core::PodIndex;
 use paceline_identity::{Identity, SERVER_NAME};
-use paceline_protocol::{peer::Frame, roster::Roster};
+use paceline_protocol::{insight::LinkState, peer::Frame, roster::Roster};
 use quinn_proto::{ConnectionHandle, DatagramEvent, EcnCodepoint, Endpoint, Event, Incoming};
 use rustc_hash::FxHashMap;
 use rustix::event::PollFd;
@@ -30,7 +30,7 @@ use self::{
 };
 use super::{
     Lane, LinkEvent,
-    peers::{HANDSHAKE_TIME, NOT_READING, Peers, Queued, STRANGERS},
+    peers::{HANDSHAKE_TIME, NOT_READING, Peers, Queued, STRANGERS, TOO_LONG},
 };
 
 /// Batches sent on each connection before the caller gets a turn.
@@ -161,6 +161,25 @@ impl Lane for QuicLane {
         self.transmit(now);
     }
 
+    fn states(&mut self, now: Instant) -> Vec<LinkState> {
+        self.peers.states(|handle, address| {
+            Some(
+                self.connections
+                    .get(&handle)
+                    .filter(|connection| connection.open)?
+                    .state(now, address),
+            )
+        })
+    }
+
+    fn udp(&self) -> Option<(bool, usize, usize)> {
+        Some((
+            self.socket.batch(MIN_PAYLOAD_BYTES) > 1,
+            self.socket.buffer_bytes.0,
+            self.socket.buffer_bytes.1,
+        ))
+    }
+
     #[cfg(test)]
     fn failed_attempts(&mut self, pod: PodIndex) -> Option<u32> {
         self.peers.get(pod).map(|peer| peer.failed_attempts)
@@ -287,7 +306,7 @@ impl QuicLane {
         if connection.timer.is_some_and(|at| at <= now) {
             connection.quic.handle_timeout(now);
             if handshake_deadline(connection).is_some_and(|at| at <= now) {
-                self.hang_up(now, handle, "the handshake took too long");
+                self.hang_up(now, handle, TOO_LONG);
             }
             self.attend(now, handle);
         }

@@ -66,14 +66,17 @@ impl Settings {
     }
 }
 
+/// What the interface towards a peer takes.
+pub fn largest_payload(peer: SocketAddr) -> u16 {
+    let interface_bytes = socket::route(peer).map_or(1452, |route| route.payload_bytes);
+    interface_bytes.clamp(MIN_PAYLOAD_BYTES.into(), MAX_PAYLOAD_BYTES.into()) as u16
+}
+
 fn transport(peer: SocketAddr) -> Arc<TransportConfig> {
     // An overlay network can take less than the interface shows, so the interface only bounds
     // the search, which starts from the size that always works.
-    let interface_bytes = socket::route(peer).map_or(1452, |route| route.payload_bytes);
     let mut discovery = MtuDiscoveryConfig::default();
-    discovery.upper_bound(
-        interface_bytes.clamp(MIN_PAYLOAD_BYTES.into(), MAX_PAYLOAD_BYTES.into()) as u16,
-    );
+    discovery.upper_bound(largest_payload(peer));
     let mut acks = AckFrequencyConfig::default();
     acks.max_ack_delay(Some(ACK_DELAY)).ack_eliciting_threshold(UNACKNOWLEDGED_PACKETS.into());
 

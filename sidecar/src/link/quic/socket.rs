@@ -40,6 +40,8 @@ pub struct Socket {
     socket: UdpSocket,
     state: UdpSocketState,
     pub port: u16,
+    /// Granted, and asked for.
+    pub buffer_bytes: (usize, usize),
     incoming: BytesMut,
     outgoing: Vec<u8>,
     /// A batch in `outgoing` that the kernel had no room for.
@@ -54,17 +56,12 @@ impl Socket {
         sockopt::set_socket_send_buffer_size(&socket, buffer_bytes)?;
         // The kernel reports twice what it granted.
         let granted_bytes = sockopt::socket_recv_buffer_size(&socket)? / 2;
-        if granted_bytes < buffer_bytes {
-            tracing::info!(
-                granted_bytes,
-                "a larger net.core.rmem_max on the node would speed up large calls"
-            );
-        }
         let port = socket.local_addr()?.port();
         Ok(Self {
             socket,
             state,
             port,
+            buffer_bytes: (granted_bytes, buffer_bytes),
             incoming: BytesMut::new(),
             outgoing: Vec::new(),
             blocked: None,

@@ -5,6 +5,7 @@
 //! answers. Only the dialler may give up in between.
 
 mod connection;
+mod info;
 
 use std::{
     io,
@@ -18,6 +19,7 @@ use std::{
 use paceline_core::PodIndex;
 use paceline_identity::{Identity, SERVER_NAME};
 use paceline_protocol::{
+    insight::LinkState,
     peer::Frame,
     roster::{PublicKey, Roster},
 };
@@ -35,7 +37,7 @@ use rustls::{ClientConnection, ServerConfig, ServerConnection};
 use self::connection::{Connection, Ended};
 use super::{
     Lane, LinkEvent,
-    peers::{HANDSHAKE_TIME, NOT_READING, Peers, Queued, STRANGERS},
+    peers::{HANDSHAKE_TIME, NOT_READING, Peers, Queued, STRANGERS, TOO_LONG},
 };
 
 const LISTENER: u64 = 0;
@@ -112,7 +114,7 @@ impl Lane for TcpLane {
 
     fn transmit(&mut self, now: Instant) -> bool {
         while let Some((id, _)) = { self.deadlines.extract_if(|_, at| *at <= now).next() } {
-            self.hang_up(now, id, "the handshake took too long");
+            self.hang_up(now, id, TOO_LONG);
         }
         while let Some(pod) = self.peers.take_due_dial(now) {
             self.dial(now, pod);
@@ -148,6 +150,10 @@ impl Lane for TcpLane {
 
     fn hang_up_all(&mut self) {
         self.connections.clear();
+    }
+
+    fn states(&mut self, _: Instant) -> Vec<LinkState> {
+        self.peers.states(|id, _| info::read(&self.connections.get(&id).filter(|c| c.open)?.stream))
     }
 
     #[cfg(test)]

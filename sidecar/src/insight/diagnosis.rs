@@ -1,0 +1,186 @@
+//! All pods' states, put together. This is a pure function.
+
+use paceline_core::{PodIndex, RankSet};
+use paceline_protocol::{
+    insight::{self, Finding, FindingKind, PERIODS, PodState, RankRow, RankState, Setup, Status},
+    roster::Roster,
+};
+
+use super::{links, stragglers, waits};
+
+/// Less than this slows large calls down on a busy network.
+const AMPLE_BUFFER_BYTES: usize = 1 << 20;
+const THROTTLED: f64 = 0.05;
+
+pub fn finding(kind: FindingKind, ranks: &RankSet, detail: String) -> Finding {
+    Finding { kind, ranks: ranks.iter().collect(), detail }
+}
+
+pub fn diagnose(roster: &Roster, mut pods: Vec<PodState>) -> Status {
+    pods.retain(|state| is_sound(roster, state));
+    pods.sort_by_key(|state| state.pod);
+    pods.dedup_by_key(|state| state.pod);
+    let ranks: Vec<&RankState> = pods.iter().flat_map(|state| &state.ranks).collect();
+    let links: Vec<_> = pods.iter().flat_map(|state| state.links.iter().cloned()).collect();
+    let (waits, lateness) = (waits::find(&ranks), stragglers::measure(&ranks));
+
+    let mut findings = Vec::new();
+    if let Some(verdict) = pods.iter().find_map(|state| state.verdict.clone()) {
+        findings.push(finding(FindingKind::Failed, &RankSet::default(), verdict));
+    }
+    let has_answered =
+        |pod: &&PodIndex| pods.binary_search_by_key(&Some(**pod), |state| state.pod).is_ok();
+    let silent = roster
+        .ranks_of_all(roster.members.iter().map(|pod| &pod.index).filter(|pod| !has_answered(pod)));
+    if !silent.is_empty() {
+        let detail = format!(
+            "no word from the sidecar of {}: it is frozen or gone, or the coordinator is down",
+            roster.describe(&silent)
+        );
+        findings.push(finding(FindingKind::Silent, &silent, detail));
+    }
+    findings.extend(waits::judge(roster, &waits, &ranks));
+    findings.extend(stragglers::judge(roster, &ranks, &lateness));
+    findings.extend(links::judge(roster, &links));
+
+    let row = |(state, late): (&&RankState, &stragglers::Lateness)| {
+        let last = &state.periods[0];
+        RankRow {
+            rank: state.rank,
+            pod: roster.home(state.rank).name.clone(),
+            has_ended: state.has_ended,
+            call: state.open.first().map(|open| (open.call.clone(), open.seconds)),
+            calls_per_second: last.iter().map(|period| period.calls as f64).sum::<f64>()
+                / PERIODS as f64,
+            bytes_per_second: last.iter().map(|period| period.bytes as f64).sum::<f64>()
+                / PERIODS as f64,
+            lateness: late.share,
+        }
+    };
+    let awaited: RankSet = waits.iter().flat_map(|wait| wait.waiting_for.iter().copied()).collect();
+    let late = findings.iter().filter(|finding| finding.kind == FindingKind::Straggler);
+    Status {
+        version: insight::VERSION,
+        epoch: roster.epoch,
+        size: roster.size(),
+        waiting_for: awaited.iter().collect(),
+        stragglers: late.flat_map(|finding| finding.ranks.iter().copied()).collect(),
+        ranks: ranks.iter().zip(&lateness).map(row).collect(),
+        advice: advise(roster, &pods).chain(links::advise(roster, &links)).collect(),
+        waits,
+        links,
+        findings,
+    }
+}
+
+/// After this, every rank and pod that it names is on the roster.
+fn is_sound(roster: &Roster, state: &PodState) -> bool {
+    let own = state.pod.map(|pod| roster.ranks_of(pod)).unwrap_or_default();
+    let open = || state.ranks.iter().flat_map(|rank| &rank.open);
+    own.iter().eq(state.ranks.iter().map(|rank| rank.rank))
+        && open().all(|open| open.partners.fits(roster.size()))
+        && state
+            .links
+            .iter()
+            .all(|link| Some(link.from) == state.pod && roster.member(link.to).is_some())
+}
+
+fn advise<'a>(roster: &'a Roster, pods: &'a [PodState]) -> impl Iterator<Item = Finding> + 'a {
+    type Rule = (FindingKind, fn(&Setup) -> bool, &'static str);
+    let rules: [Rule; 3] = [
+        (
+            FindingKind::NoOffload,
+            |setup| setup.udp.is_some_and(|(offloads, ..)| !offloads),
+            "has no UDP segmentation offload (GSO), which makes large calls three times slower; \
+             use a kernel from 4.18 and no sandbox runtime, or the transport tcp",
+        ),
+        (
+            FindingKind::SmallBuffer,
+            |setup| {
+                setup.udp.is_some_and(|(_, granted, asked)| granted < asked.min(AMPLE_BUFFER_BYTES))
+            },
+            "was granted a socket buffer below 1 MiB; set net.core.rmem_max and net.core.wmem_max to \
+             4194304 on its node",
+        ),
+        (
+            FindingKind::Throttled,
+            |setup| setup.throttled > THROTTLED,
+            "is throttled by its CPU limit; raise or remove the limit in sidecarResources",
+        ),
+    ];
+    rules.into_iter().filter_map(|(kind, applies, text)| {
+        let hit = pods
+            .iter()
+            .filter(|state| applies(&state.setup))
+            .filter_map(|state| state.pod.as_ref());
+        let ranks = Some(roster.ranks_of_all(hit)).filter(|ranks| !ranks.is_empty())?;
+        Some(finding(kind, &ranks, format!("the sidecar of {} {text}", roster.describe(&ranks))))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use paceline_core::Rank;
+    use paceline_protocol::{
+        Epoch,
+        insight::LinkState,
+        roster::{Member, PublicKey},
+    };
+
+    use super::*;
+
+    /// The kinds and ranks of what is found in three pods, of which `change` alters the second.
+    fn found(change: impl Fn(&mut PodState)) -> Vec<(FindingKind, Vec<u32>)> {
+        let (pods, address) = (|| (0..3).map(PodIndex), [127, 0, 0, 1].into());
+        let member = |index: PodIndex| {
+            let (name, node, ports) = Default::default();
+            Member { index, name, node, address, ports, key: PublicKey([0; 32]) }
+        };
+        let roster = Roster {
+            epoch: Epoch(1),
+            ranks_per_pod: 1,
+            restarts: 0,
+            members: pods().map(member).collect(),
+        };
+        let state = |pod: PodIndex| PodState {
+            pod: Some(pod),
+            ranks: vec![RankState { rank: Rank(pod.0), ..RankState::default() }],
+            setup: Setup { udp: Some((true, 4 << 20, 4 << 20)), ..Setup::default() },
+            ..PodState::default()
+        };
+        let mut states: Vec<_> = pods().map(state).collect();
+        change(&mut states[1]);
+        let Status { findings, advice, .. } = diagnose(&roster, states);
+        let brief =
+            |finding: Finding| (finding.kind, finding.ranks.iter().map(|rank| rank.0).collect());
+        findings.into_iter().chain(advice).map(brief).collect()
+    }
+
+    #[test]
+    fn each_fault_of_a_node_is_named_alone() {
+        assert_eq!(found(|_| ()), []);
+        assert_eq!(found(|pod| pod.setup.throttled = 0.3), [(FindingKind::Throttled, vec![1])]);
+        assert_eq!(
+            found(|pod| pod.setup.udp = Some((false, 1, 1))),
+            [(FindingKind::NoOffload, vec![1])]
+        );
+        assert_eq!(
+            found(|pod| pod.setup.udp = Some((true, 212_992, 4 << 20))),
+            [(FindingKind::SmallBuffer, vec![1])]
+        );
+    }
+
+    #[test]
+    fn a_pod_that_speaks_of_strangers_counts_as_silent() {
+        let silent = [(FindingKind::Silent, vec![1])];
+        assert_eq!(found(|pod| pod.ranks[0].rank = Rank(9)), silent);
+        assert_eq!(
+            found(|pod| pod.links.push(LinkState {
+                from: PodIndex(1),
+                to: PodIndex(9),
+                ..Default::default()
+            })),
+            silent
+        );
+    }
+}

@@ -1,0 +1,129 @@
+//! Links that are slow, lossy or blocked.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use paceline_core::PodIndex;
+use paceline_protocol::{
+    insight::{Finding, FindingKind, LinkState},
+    roster::Roster,
+};
+
+use super::diagnosis::finding;
+
+const PERIOD: Duration = Duration::from_secs(10);
+/// The worst of a pod's links that it tells of, and that a job has findings for.
+const SHOWN: usize = 32;
+const NAMED: usize = 8;
+const SLOW_RTT_SECONDS: f64 = 0.01;
+/// How many times the usual round trip a slow one takes.
+const SLOWER: f64 = 4.0;
+/// Congestion control alone loses about 0.6% on a full link with a short queue.
+const LOSSY: f64 = 0.008;
+const FEWEST_LOSSES: u64 = 10;
+/// The search for an MTU stops within this of the true one.
+const MTU_SLACK_BYTES: u32 = 40;
+
+/// Turns counts from a connection's start into those of the last one or two periods.
+pub struct RecentLinks {
+    /// Packets sent and lost, at the start of the period before and of this one.
+    counts: [BTreeMap<PodIndex, (u64, u64)>; 2],
+    pub period_ends: Instant,
+}
+
+impl RecentLinks {
+    pub fn new(now: Instant) -> Self {
+        Self { counts: Default::default(), period_ends: now + PERIOD }
+    }
+
+    pub fn begin_period(&mut self, now: Instant, links: Vec<LinkState>) {
+        self.counts.swap(0, 1);
+        self.counts[1] =
+            links.iter().map(|link| (link.to, (link.sent_packets, link.lost_packets))).collect();
+        self.period_ends = now + PERIOD;
+    }
+
+    /// The worst come first.
+    pub fn recent(&self, from: PodIndex, mut links: Vec<LinkState>) -> Vec<LinkState> {
+        for link in &mut links {
+            // Lower counts are those of a new connection.
+            let before =
+                self.counts[0].get(&link.to).filter(|(sent, _)| *sent <= link.sent_packets);
+            let (sent, lost) = before.copied().unwrap_or_default();
+            (link.from, link.sent_packets) = (from, link.sent_packets - sent);
+            link.lost_packets = link.lost_packets.saturating_sub(lost);
+        }
+        let badness = |link: &LinkState| {
+            (link.failure.is_some(), is_lossy(link), (link.rtt_seconds * 1e6) as u64)
+        };
+        links.sort_by_key(|link| std::cmp::Reverse(badness(link)));
+        links.truncate(SHOWN);
+        links
+    }
+}
+
+pub fn loss(link: &LinkState) -> f64 {
+    link.lost_packets as f64 / link.sent_packets.max(1) as f64
+}
+
+fn is_lossy(link: &LinkState) -> bool {
+    link.lost_packets >= FEWEST_LOSSES && loss(link) >= LOSSY
+}
+
+/// One finding for each pair of pods of which `fault` says something. That completes "the link ...".
+fn name(
+    roster: &Roster,
+    links: &[LinkState],
+    kind: FindingKind,
+    fault: impl Fn(&LinkState) -> Option<String>,
+) -> Vec<Finding> {
+    let pairs = links.iter().filter_map(|link| {
+        Some(([link.from.min(link.to), link.from.max(link.to)], (link, fault(link)?)))
+    });
+    let describe = |(ends, (link, fault)): ([PodIndex; 2], (&LinkState, String))| {
+        let [from, to] = [link.from, link.to].map(|pod| roster.describe(&roster.ranks_of(pod)));
+        finding(kind, &roster.ranks_of_all(&ends), format!("the link from {from} to {to} {fault}"))
+    };
+    pairs.collect::<BTreeMap<_, _>>().into_iter().take(NAMED).map(describe).collect()
+}
+
+pub fn judge(roster: &Roster, links: &[LinkState]) -> Vec<Finding> {
+    let mut rtts: Vec<f64> =
+        links.iter().filter(|link| link.failure.is_none()).map(|link| link.rtt_seconds).collect();
+    rtts.sort_by(f64::total_cmp);
+    // Where all links are long, that is the job's own choice. Two pods have nothing to compare with.
+    let usual =
+        rtts.get(rtts.len() / 4).filter(|_| roster.members.len() > 2).copied().unwrap_or(0.0);
+    let blocked = name(roster, links, FindingKind::Unreachable, |link| {
+        Some(format!(
+            "cannot connect ({}). Both pods reach the coordinator, so a NetworkPolicy, a service mesh or a \
+             firewall may block it: allow all ports between the job's pods, or if only UDP is blocked, \
+             choose the transport tcp",
+            link.failure.as_ref()?
+        ))
+    });
+    let slow = name(roster, links, FindingKind::SlowLink, |link| {
+        let (ms, is_slow) =
+            (link.rtt_seconds * 1e3, link.rtt_seconds > SLOW_RTT_SECONDS.max(SLOWER * usual));
+        is_slow.then(|| format!("has a round trip of {ms:.0} ms, which each call pays at least half of; place the pods closer"))
+    });
+    let lossy = name(roster, links, FindingKind::LossyLink, |link| {
+        let percent = loss(link) * 100.0;
+        is_lossy(link).then(|| format!("loses {percent:.1}% of its packets; check the nodes' interfaces, and what else loads the path"))
+    });
+    [blocked, slow, lossy].concat()
+}
+
+pub fn advise(roster: &Roster, links: &[LinkState]) -> Vec<Finding> {
+    name(roster, links, FindingKind::PathMtu, |link| {
+        let (path, interface) = link
+            .mtus
+            .filter(|(path, interface)| path.saturating_add(MTU_SLACK_BYTES) < *interface)?;
+        Some(format!(
+            "takes packets of at least {path} bytes, but the interface's MTU is {interface}; raise the path's, \
+             or lower the interface's in the network plugin"
+        ))
+    })
+}

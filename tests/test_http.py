@@ -240,7 +240,7 @@ def test_the_openapi_document_is_valid_current_and_names_only_real_routes(comm):
     python_only = {"allreduce_many", "reduce_scatter_many", "allgather_many", "group", "empty"}
     public = {name for name in vars(paceline.Communicator) if not name.startswith("_")}
     assert {call.replace("-", "_") for call in calls} == public - python_only
-    others = {"/v1/self", "/v1/session", "/openapi.json"}
+    others = {"/v1/self", "/v1/session", "/openapi.json", "/v1/status", "/v1/trace", "/metrics"}
     assert set(document["paths"]) == others | {f"/v1/groups/{{group}}/{call}" for call in calls}
     for path, methods in document["paths"].items():
         for method in methods:

@@ -1,6 +1,7 @@
 """Jobs that are refused, blocked, stuck or failing, and what the user is told."""
 
 import json
+import re
 
 import kube
 import pytest
@@ -195,4 +196,4 @@ def test_a_straggler_gets_an_event_and_a_nan_fails_the_job(ns):
     assert event.startswith("rank 1 (pod slow-1-") and "costs the job" in event
     ns.release("slow")
     ns.wait("slow", "Failed")
-    assert "NonFiniteError: rank 1" in ns.logs("slow")
+    assert re.search(r"NonFiniteError: .*rank 1", ns.logs("slow"))

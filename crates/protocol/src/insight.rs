@@ -8,6 +8,8 @@ use crate::{Epoch, GroupId, Seq};
 
 /// Of [`Status`] and [`Trace`], which users keep.
 pub const VERSION: u32 = 1;
+/// A container that is stopped in a larger share of its scheduler periods counts as throttled.
+pub const THROTTLED: f64 = 0.05;
 /// Lateness must show in this many periods in a row, of one of these lengths.
 pub const PERIODS: usize = 4;
 pub const PERIOD_SECONDS: [u64; 3] = [1, 8, 64];

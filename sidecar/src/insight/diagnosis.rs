@@ -10,7 +10,6 @@ use super::{links, stragglers, waits};
 
 /// Less than this slows large calls down on a busy network.
 const AMPLE_BUFFER_BYTES: usize = 1 << 20;
-const THROTTLED: f64 = 0.05;
 
 pub fn finding(kind: FindingKind, ranks: &RankSet, detail: String) -> Finding {
     Finding { kind, ranks: ranks.iter().collect(), detail }
@@ -104,7 +103,7 @@ fn advise<'a>(roster: &'a Roster, pods: &'a [PodState]) -> impl Iterator<Item = 
         ),
         (
             FindingKind::Throttled,
-            |setup| setup.throttled > THROTTLED,
+            |setup| setup.throttled > insight::THROTTLED,
             "is throttled by its CPU limit; raise or remove the limit in sidecarResources",
         ),
     ];

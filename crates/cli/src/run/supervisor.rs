@@ -105,16 +105,11 @@ impl Supervisor {
         if let Some(stall) = view.summary.stall.as_ref().filter(|_| before.stall.is_none()) {
             say(format_args!("the job is stalled: {stall}"));
         }
-        for finding in view
-            .summary
-            .findings
-            .iter()
-            .filter(|finding| !self.told.iter().any(|told| told.is_like(finding)))
-            .cloned()
-            .collect::<Vec<_>>()
-        {
-            say(&finding.detail);
-            self.told.push(finding);
+        for finding in &view.summary.findings {
+            if !self.told.iter().any(|told| told.is_like(finding)) {
+                say(&finding.detail);
+                self.told.push(finding.clone());
+            }
         }
         // A loss that the job has outlived is not why it fails later.
         if let Some(roster) =

@@ -8,7 +8,7 @@ use std::{
 };
 
 use paceline_protocol::{
-    insight::{Finding, FindingKind, Status},
+    insight::{Finding, FindingKind, Status, THROTTLED},
     session::CpuQuota,
 };
 
@@ -65,7 +65,7 @@ pub fn run(status::Args { target, json }: &status::Args) -> anyhow::Result<ExitC
 /// What only a trainer's own container shows.
 fn this_container() -> impl Iterator<Item = Finding> {
     let throttled = CpuQuota::throttled();
-    let throttled = (throttled > 0.05).then(|| {
+    let throttled = (throttled > THROTTLED).then(|| {
         let detail = format!(
             "this container is throttled {:.0}% of the time; raise its CPU limit",
             throttled * 100.0

@@ -1,7 +1,7 @@
 # Each target sets up what it needs, in .venv and target. It takes Rust, a C compiler and Python,
 # and Docker for images and clusters.
 
-PYTHON ?= python3
+export PYTHON ?= python3
 VENV := .venv
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 IMAGE ?= paceline:$(VERSION)
@@ -9,11 +9,11 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 # Cargo would take --jobs for its own limit.
 unexport MAKEFLAGS MFLAGS
 
-SOURCES := Cargo.toml Cargo.lock pyproject.toml setup.cfg \
+SOURCES := Cargo.toml Cargo.lock pyproject.toml setup.py \
 	$(shell find crates sidecar clients -type f \( -name '*.rs' -o -name '*.py' -o -name '*.pyi' -o -name Cargo.toml \) -not -path '*/tests/*')
 STATIC := -- -C target-feature=+crt-static -C strip=symbols
 
-.PHONY: demo test test-local test-rust test-programs test-python test-transports test-torch-suite test-gpu gpu-kit test-kind lint \
+.PHONY: prerequisites licences dist test-dist fuzz demo test test-local test-rust test-programs test-python test-transports test-torch-suite test-gpu gpu-kit test-kind lint \
 	lint-rust lint-python format openapi manifests static-command binaries image example-images \
 	cluster cluster-down bench bench-gpu bench-kind soak clean
 
@@ -21,7 +21,8 @@ demo: $(VENV)/installed $(VENV)/group-demo
 	$(VENV)/bin/paceline run -n 4 -- python examples/digits.py
 
 # The first line's two halves run side by side, since the second keeps only one core busy.
-test:
+test: prerequisites
+	@tools/require.sh fmt clippy
 	$(MAKE) --jobs=2 test-rust test-programs
 	$(MAKE) lint-python test-python test-kind
 
@@ -78,8 +79,35 @@ openapi: $(VENV)/installed
 		| $(VENV)/bin/python -m json.tool --indent 1 > docs/openapi.json
 
 manifests: binaries
+	tools/stamp.sh $(VERSION)
 	target/image/paceline-operator crds > charts/paceline/templates/crds.yaml
 	e2e/manifests.sh manifests
+
+licences:
+	@tools/require.sh deny
+	cargo deny --locked check licenses sources
+
+# The wheel is built from the sdist, which shows that that is whole.
+dist: licences $(VENV)/group-dist
+	@tools/require.sh docker
+	rm -rf build dist
+	$(VENV)/bin/python -m build
+	$(MAKE) image
+	docker save --output dist/paceline-image-$(VERSION).tar $(IMAGE)
+	bash -ec 'source e2e/common.sh; install_tools; helm package charts/paceline --destination dist \
+		--version $(VERSION) --app-version $(VERSION)'
+
+test-dist: dist
+	tools/try-packages.sh
+
+FUZZ_TARGETS ?= arrays frames roster session
+FUZZ_SECONDS ?= 600
+fuzz:
+	@tools/require.sh rust c++ fuzz
+	for target in $(FUZZ_TARGETS); do \
+		cargo fuzz run --dev --sanitizer none --features libfuzzer $$target -- \
+			-max_total_time=$(FUZZ_SECONDS) -max_len=8192 -len_control=20 -timeout=10 || exit; \
+	done
 
 static-command: $(VENV)/installed
 	cargo rustc --locked --release -p paceline-cli --bin paceline $(STATIC)
@@ -126,7 +154,10 @@ soak: $(VENV)/installed
 clean:
 	rm -rf $(VENV) build dist target clients/python/*.egg-info
 
-$(VENV)/created:
+prerequisites:
+	@tools/require.sh linux python rust cc
+
+$(VENV)/created: | prerequisites
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet 'pip>=25.1'
 	@touch $@

@@ -41,6 +41,9 @@ def finish(ns, members, newcomers):
         for log in logs.values()
     }
     assert float(accuracy) >= 95
+    told = " ".join(ns.events(NAME, "EpochStarted"))
+    joined = [name for name in logs if re.search(f"joined: [^;]*{name}", told)]
+    assert len(joined) == newcomers, told
     first_steps = [int(re.search(r"from step (\d+)", log)[1]) for log in logs.values()]
     assert sum(step > 0 for step in first_steps) == newcomers, logs
     assert not any("starting it again" in log for log in logs.values())

@@ -60,6 +60,27 @@ def test_a_root_shell_with_curl_takes_part_beside_a_container_that_never_ends(ns
     until(lambda: not ns.pods("curl", "Running"))
 
 
+def test_jobs_on_the_hosts_network_share_nodes_and_can_choose_an_interface(ns):
+    jobs = {
+        "usual": job("usual", "place", pods=3),
+        "chosen": job("chosen", "place", interface="eth0"),
+    }
+    for made in jobs.values():
+        made["spec"]["template"]["spec"]["hostNetwork"] = True
+    trainer(jobs["chosen"])["env"] = [{"name": "MASTER_PORT", "value": "29611"}]
+    ns.apply(*jobs.values())
+    for name, size, port in ("usual", 3, 29500), ("chosen", 2, 29611):
+        ns.wait(name, "Complete")
+        assert ns.logs(name) == f"{size} {ns.pods(name)[0]['status']['hostIP']} {port}\n" * size
+
+
+def test_a_deletion_in_the_foreground_waits_for_the_pods(ns):
+    ns.apply(job("gone", "count", pods=1))
+    ns.wait_for_log("gone", "counting")
+    ns.kubectl("delete", "cjob", "gone", "--cascade=foreground")
+    assert ns.get("pods") == []
+
+
 def test_an_injected_job_completes_and_can_be_applied_again(ns):
     ns.apply(sample("injected"))
     ns.apply(sample("injected"))

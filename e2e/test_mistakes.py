@@ -25,6 +25,7 @@ def test_a_wrong_job_is_refused_at_apply_with_the_cause(ns):
         (job("a", "once", container="trainor"), "no container named trainor"),
         (job("a", "once", minPods=3), "minPods must not exceed pods"),
         (job("a", "once", transport="udp"), "transport is quic, tcp or tcp-plain"),
+        (job("a", "once", interface="10.0.0.0/33"), "interface is a name"),
         (job("a", "once", pods=0), "spec.pods"),
         (job("a", "once", pods=4096, ranksPerPod=8), "at most 16384 ranks"),
         (job("a", "once", rankPerPod=2), "unknown field .*rankPerPod"),
@@ -33,6 +34,11 @@ def test_a_wrong_job_is_refused_at_apply_with_the_cause(ns):
             ns.apply(made)
 
     ns.kubectl("apply", "--dry-run=server", "-f", kube.ROOT / "manifests/examples/gpu.yaml")
+    [manual] = re.findall(
+        r"```yaml\n(.*?)```", (kube.ROOT / "docs/kubernetes.md").read_text(), re.DOTALL
+    )
+    for text in manual, (kube.ROOT / "operator/fixtures/job-v1alpha1.json").read_text():
+        ns.kubectl("apply", "--dry-run=server", "--filename=-", text=text)
     ns.apply(job("a", "once", suspend=True))
     for made, cause in [
         (job("a", "once", pods=3), "pods can change only in a job with minPods"),

@@ -24,11 +24,13 @@ def test_the_chart_checks_its_values_and_has_its_options():
     values = "podMonitor.enabled=true,podMonitor.labels.a=b"
     values += ",alerts.enabled=true,dashboard.enabled=true"
     values += ",networkPolicy.enabled=true,webhook.enabled=false"
+    values += ",networkPolicy.coordinatorFrom[0].ipBlock.cidr=10.0.0.0/8"
     made = {
         each["kind"]: each
         for each in filter(None, yaml.safe_load_all(kube.helm("template", chart, "--set", values)))
     }
     assert "MutatingWebhookConfiguration" not in made
+    assert made["NetworkPolicy"]["spec"]["ingress"][0]["from"][1]["ipBlock"]["cidr"] == "10.0.0.0/8"
     assert made["PodMonitor"]["metadata"]["labels"]["a"] == "b"
     assert made["PrometheusRule"]["spec"] == yaml.safe_load(
         (chart / "files/alerts.yaml").read_text()

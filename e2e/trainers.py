@@ -30,6 +30,11 @@ def once():
     print("sum", paceline.connect().allreduce(1))
 
 
+def place():
+    total = paceline.connect().allreduce(1)
+    print(total, os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"])
+
+
 def clock():
     """When the container started, and when the first allreduce ended. Nodes share a kernel."""
     paceline.connect().allreduce(1)

@@ -139,7 +139,9 @@ def test_json_keeps_values_exact_however_it_is_saved(comm):
         assert value(post(f"allreduce?dtype={name}", "[0.1]")) == [float(np.dtype(name).type(0.1))]
     assert value(post("allreduce", "\ufeff[[1,\r\n2]]\r\n".encode())) == [[1, 2]]
     assert value(post("allreduce", iter([b"[1,", b"2]"]))) == [1, 2]
-    assert value(post("allreduce", "[[], []]")) == [[], []]
+    for shape in (0,), (2, 0), (1, 2, 0), (1, 1, 1), (3, 1, 2), (7, 11, 1000):
+        nested = np.arange(np.prod(shape)).reshape(shape).tolist()
+        assert value(post("allreduce", json.dumps(nested))) == nested
 
 
 @on_ranks((2, 1))
@@ -222,10 +224,15 @@ def test_bad_requests_name_the_cause_and_the_choices(comm):
     )
     problem(request("GET", "/v1/groups/world/allreduce"), 405)
     problem(request("GET", "/v2"), 404)
-    assert (
-        "paceline-session/2"
-        in problem(request("GET", "/v1/session", None, {"Upgrade": "x/9"}), 426)["detail"]
-    )
+    for offer, advice in [
+        ("x/9", "needs Upgrade: paceline-session/2"),
+        ("paceline-session/1", "upgrade the client library"),
+        ("paceline-session/1, Paceline-Session/9", "upgrade the sidecar"),
+    ]:
+        answer = problem(request("GET", "/v1/session", None, {"Upgrade": offer}), 426)
+        assert advice in answer["detail"]
+    both = {"Connection": "upgrade", "Upgrade": "paceline-session/9, paceline-session/2"}
+    assert request("GET", "/v1/session", None, both).getheader("Upgrade") == "paceline-session/2"
     assert value(post("allreduce", "[1]")) == [1]
 
 

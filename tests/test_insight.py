@@ -29,6 +29,7 @@ from jobs import (
     passed,
     run,
 )
+
 from tools import ask, first, named, tool, train
 
 needs_nft = pytest.mark.skipif(

@@ -13,6 +13,7 @@ import faults
 import network
 import pytest
 from jobs import ROOT, check, finish, marker, needs_namespaces, run, wait_until
+
 from tools import train
 
 PATH = f"{Path(sys.prefix, 'prometheus/usr/bin')}:{os.environ['PATH']}"

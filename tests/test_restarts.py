@@ -112,3 +112,16 @@ def others_regroup(comm, what):
 def test_the_others_may_regroup_and_keep_their_processes(what):
     flags = ["--max-restarts", "1", "--grace", "0"]
     check(run(others_regroup, 3, flags=flags, arguments=(what,)), range(3))
+
+
+def opens_format_1(comm):
+    """The step, and then the arrays in the order of their names."""
+    saved = bytes.fromhex("0700000000000000 0100 0200 0000c03f")
+    comm.save("paceline.elastic/1/1", np.frombuffer(saved, np.uint8))
+    state = {"b": np.zeros(1, np.float32), "a": np.zeros(2, np.int16)}
+    assert paceline.elastic.Training(state, save_every=1).step == 7
+    assert (state["a"].tolist(), state["b"].tolist()) == ([1, 2], [1.5])
+
+
+def test_a_saved_training_of_format_1_opens():
+    check(run(opens_format_1, 1), [0])

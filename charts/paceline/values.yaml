@@ -52,5 +52,7 @@ dashboard:
 networkPolicy:
   # Lets only pods with a sidecar reach the coordinator.
   enabled: false
+  # Who else may, as a NetworkPolicy's `from`. Jobs with hostNetwork need their nodes' ipBlock here.
+  coordinatorFrom: []
   # Who may scrape the operator, as a NetworkPolicy's `from`. Anybody, if empty.
   metricsFrom: []

@@ -9,7 +9,10 @@ use k8s_openapi::api::{
 };
 use kube::{Api, ResourceExt, api::PostParams, runtime::reflector::ObjectRef};
 use paceline_coordinator::{Admission, Authenticator, Denial, Outcome};
-use paceline_protocol::roster::{Closing, PublicKey};
+use paceline_protocol::{
+    launch::JOB_HAS_FAILED,
+    roster::{Closing, PublicKey},
+};
 
 use crate::{
     context::{Context, owner},
@@ -113,7 +116,7 @@ impl Pods {
             Denial::Over(if succeeded {
                 Closing::Finished
             } else {
-                Closing::Failed("the job has failed".into())
+                Closing::Failed(JOB_HAS_FAILED.into())
             })
         };
         if let Some(status) = cx

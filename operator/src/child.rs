@@ -1,6 +1,7 @@
 //! The Indexed Job of a `CollectiveJob`.
 
 use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
 
@@ -62,6 +63,9 @@ pub fn build(job: &CollectiveJob, sidecar: &Sidecar) -> anyhow::Result<Value> {
     labels.remove(INJECT);
     labels.insert(LABEL.into(), "true".into());
     annotations.insert(SUSPEND.into(), spec.suspend.to_string());
+    // With this, a deletion in the foreground waits for the pods.
+    let owner = (job.controller_owner_ref(&()))
+        .map(|owner| OwnerReference { block_owner_deletion: Some(true), ..owner });
     Ok(json!({
         "apiVersion": "batch/v1",
         "kind": "Job",
@@ -69,7 +73,7 @@ pub fn build(job: &CollectiveJob, sidecar: &Sidecar) -> anyhow::Result<Value> {
             "name": name(job),
             "labels": labels,
             "annotations": annotations,
-            "ownerReferences": [job.controller_owner_ref(&())],
+            "ownerReferences": [owner],
         },
         "spec": {
             "completionMode": "Indexed",

@@ -59,6 +59,7 @@ pub const PODS: u32 = 4096;
     validation = fixed("timeoutSeconds"),
     validation = fixed("maxSavedBytes"),
     validation = fixed("transport"),
+    validation = fixed("interface"),
     validation = fixed("checkFinite"),
     validation = fixed("replaceGloo"),
     validation = fixed("providePythonPackage"),
@@ -101,6 +102,11 @@ pub struct Spec {
     #[x_kube(validation = Rule::new("self.lowerAscii() in ['quic', 'tcp', 'tcp-plain']")
         .message("transport is quic, tcp or tcp-plain"))]
     pub transport: Option<String>,
+    /// The network between pods, where they have several: an interface's name, or a subnet.
+    #[schemars(length(max = 43))]
+    #[x_kube(validation = Rule::new("self.matches('^[A-Za-z0-9_.-]{1,15}$') || isCIDR(self)")
+        .message("interface is a name, such as net1, or a subnet, such as 10.1.0.0/16"))]
+    pub interface: Option<String>,
     /// Fails a reduction to which a rank gives a NaN or an infinity, and names that rank.
     #[serde(default)]
     pub check_finite: bool,
@@ -250,4 +256,20 @@ fn trainer_has_command() -> Rule {
          || c.name != (has(self.container) ? self.container : self.template.spec.containers[0].name))",
     )
     .message("the trainer must set command: Paceline runs it once for each rank, and cannot see an image's entrypoint")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stored_job_of_v1alpha1_opens_whole() {
+        let stored: Value = include_str!("../fixtures/job-v1alpha1.json").parse().unwrap();
+        let read = serde_json::json!(CollectiveJob::deserialize(&stored).unwrap());
+        for part in ["spec", "status"] {
+            for (name, value) in stored[part].as_object().unwrap() {
+                assert_eq!(&read[part][name], value, "{part}.{name}");
+            }
+        }
+    }
 }

@@ -63,9 +63,9 @@ struct Args {
     #[arg(long)]
     replica: String,
 
-    /// The address to listen on
-    #[arg(long)]
-    address: IpAddr,
+    /// This pod's addresses, with commas, and its primary one first
+    #[arg(long, required = true, value_delimiter = ',')]
+    address: Vec<IpAddr>,
 
     #[arg(long, value_name = "IMAGE")]
     sidecar_image: String,
@@ -125,8 +125,12 @@ async fn run(args: Args) -> anyhow::Result<()> {
         coordinator: (address, COORDINATOR_PORT).into(),
         coordinator_key: keys.coordinator.public_key(),
     };
-    let listen = async |port| {
-        TcpListener::bind((args.address, port))
+    // With two families, the Service's may not be the one on which the kubelet probes.
+    let primary = args.address[0];
+    let served = args.address.iter().find(|own| own.is_ipv4() == address.is_ipv4());
+    let served = *served.unwrap_or(&primary);
+    let listen = async |address: IpAddr, port| {
+        TcpListener::bind((address, port))
             .await
             .with_context(|| format!("cannot listen on port {port}"))
     };
@@ -145,13 +149,17 @@ async fn run(args: Args) -> anyhow::Result<()> {
             register().await;
         }
     };
-    let webhook =
-        webhook::serve(listen(WEBHOOK_PORT).await?, keys.webhook, sidecar.clone(), metrics.clone());
+    let webhook = webhook::serve(
+        listen(served, WEBHOOK_PORT).await?,
+        keys.webhook,
+        sidecar.clone(),
+        metrics.clone(),
+    );
     let scraped = metrics.clone();
     let health = Router::new()
         .route("/healthz", get(async || "ok\n"))
         .route("/metrics", get(async move || scraped.text()));
-    let health = axum::serve(listen(HEALTH_PORT).await?, health).into_future();
+    let health = axum::serve(listen(primary, HEALTH_PORT).await?, health).into_future();
 
     let api = Api::default_namespaced(client.clone());
     let election = Election { api, lease: name, replica: &args.replica };
@@ -160,7 +168,7 @@ async fn run(args: Args) -> anyhow::Result<()> {
         tracing::info!("this replica leads");
         metrics.leader.set(1);
         // Until now the port was closed, so that sidecars would try another replica.
-        let listener = listen(COORDINATOR_PORT).await?;
+        let listener = listen(served, COORDINATOR_PORT).await?;
         tokio::select! {
             () = leader::lead(client.clone(), sidecar, metrics.clone(), listener, keys.coordinator) => bail!("a watch has ended"),
             () = election.hold(since) => bail!("this replica could not renew its lease"),

@@ -12,7 +12,7 @@ use k8s_openapi::{
 };
 use kube::{Resource, ResourceExt};
 use paceline_core::PodIndex;
-use paceline_protocol::launch::FOLLOW_ON;
+use paceline_protocol::launch::{FOLLOW_ON, JOB_HAS_FAILED};
 
 use crate::template::TRAINER;
 
@@ -147,8 +147,7 @@ pub fn failures(pods: &[Arc<Pod>]) -> Vec<Failure<'_>> {
         End::Finished => None,
     };
     let mut failures: Vec<_> = pods.iter().map(Arc::as_ref).filter_map(failure).collect();
-    let follows =
-        |reason: &str| reason.contains(FOLLOW_ON) || reason.contains("the job has failed");
+    let follows = |reason: &str| reason.contains(FOLLOW_ON) || reason.contains(JOB_HAS_FAILED);
     failures.sort_by_key(|(at, failure)| {
         (follows(&failure.reason), at.clone(), failure.pod.name_any())
     });

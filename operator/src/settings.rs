@@ -6,12 +6,15 @@ use std::{collections::BTreeMap, ops::RangeInclusive};
 use anyhow::{Context, ensure};
 use paceline_coordinator::{Shape, Spares};
 use paceline_core::{NamedGrouping, check_groups, list, unit_pods};
-use paceline_protocol::{limits, peer::Transport};
+use paceline_protocol::{
+    limits,
+    peer::{Interface, Transport},
+};
 
 use crate::crd::{self, Spec};
 
 const PREFIX: &str = "paceline.dev/";
-const NAMES: [&str; 11] = [
+const NAMES: [&str; 12] = [
     "ranks-per-pod",
     "groups",
     "container",
@@ -23,6 +26,7 @@ const NAMES: [&str; 11] = [
     "provide-python-package",
     "transport",
     "check-finite",
+    "interface",
 ];
 
 #[derive(Debug, Clone, PartialEq)]
@@ -38,6 +42,7 @@ pub struct Settings {
     pub provide_python_package: bool,
     pub transport: Option<Transport>,
     pub check_finite: bool,
+    pub interface: Option<Interface>,
 }
 
 impl From<&Spec> for Settings {
@@ -63,6 +68,7 @@ impl From<&Spec> for Settings {
             replace_gloo: spec.replace_gloo,
             provide_python_package: spec.provide_python_package,
             transport: spec.transport.as_ref().and_then(|name| name.parse().ok()),
+            interface: spec.interface.as_ref().and_then(|name| name.parse().ok()),
         }
     }
 }
@@ -108,6 +114,8 @@ impl Settings {
             provide_python_package: flag("provide-python-package")?,
             transport: (text("transport").map(str::parse).transpose())
                 .map_err(|cause| anyhow::anyhow!("{PREFIX}transport: {cause}"))?,
+            interface: (text("interface").map(str::parse).transpose())
+                .map_err(|cause| anyhow::anyhow!("{PREFIX}interface: {cause}"))?,
         })
     }
 
@@ -137,6 +145,7 @@ impl Settings {
             self.provide_python_package.then(|| "true".into()),
             self.transport.map(|transport| transport.to_string()),
             self.check_finite.then(|| "true".into()),
+            self.interface.as_ref().map(Interface::to_string),
         ];
         NAMES
             .iter()
@@ -194,9 +203,11 @@ mod tests {
             ("replace-gloo", "True"),
             ("check-finite", "true"),
             ("transport", "TCP-plain\n"),
+            ("interface", " FD00:1::/64\r\n"),
         ])
         .unwrap();
         assert_eq!(typed.transport, Some(Transport::TcpPlain));
+        assert_eq!(list(&typed.interface), "fd00:1::/64");
         assert!(typed.replace_gloo && typed.check_finite && !typed.provide_python_package);
         assert_eq!(
             (typed.ranks_per_pod, typed.min_pods, list(&typed.groups)),
@@ -213,6 +224,7 @@ mod tests {
             ("groups", "tensor", "NAME=[SIZE][:STRIDE]"),
             ("replace-gloo", "1", "replace-gloo must be true or false, not \"1\""),
             ("transport", "udp", "the choices are quic, tcp, tcp-plain"),
+            ("interface", "$(POD_IP)", "neither an interface's name"),
             ("ranksPerPod", "2", "unknown annotation paceline.dev/ranksPerPod"),
         ] {
             let error = format!("{:#}", read(&[(name, value)]).unwrap_err());

@@ -42,7 +42,9 @@ impl Stored {
             "the stored roster has format {}, from a newer operator",
             self.format
         );
-        Ok(serde_json::from_str(&self.roster)?)
+        let roster: Roster = serde_json::from_str(&self.roster)?;
+        roster.check()?;
+        Ok(roster)
     }
 }
 

@@ -16,6 +16,7 @@ use kube::{
         reflector::ObjectRef,
     },
 };
+use paceline_protocol::roster::Roster;
 
 use crate::{
     context::{Context, LONGEST_WAIT},
@@ -49,7 +50,10 @@ pub async fn supervise(job: Arc<Job>, cx: Arc<Context>) -> anyhow::Result<Action
     }
     if let Some(roster) = summary.roster.as_ref().filter(|_| summary.roster != told.roster) {
         cx.metrics.epochs.inc();
-        let note = format!("epoch {epoch} has {}", roster.extent());
+        let mut note = format!("epoch {epoch} has {}", roster.extent());
+        if let Some(old) = &told.roster {
+            note += &(only_in(old, roster, "left") + &only_in(roster, old, "joined"));
+        }
         cx.tell(&about, Normal, "EpochStarted", format!("Epoch{epoch}"), &note).await;
     }
     if let Some(stall) = summary.stall.as_ref().filter(|_| told.stall.is_none()) {
@@ -104,4 +108,12 @@ pub async fn supervise(job: Arc<Job>, cx: Arc<Context>) -> anyhow::Result<Action
     }
     cx.worlds.retain(|other| *other != ObjectRef::from_obj(&*job));
     Ok(Action::await_change())
+}
+
+/// Such as "; left: digits-1-x7k2p", or nothing.
+fn only_in(roster: &Roster, other: &Roster, label: &str) -> String {
+    let members = roster.members.iter();
+    let alone = members.filter(|pod| other.member(pod.index).is_none_or(|it| it.name != pod.name));
+    let names = paceline_core::list(alone.map(|pod| &pod.name));
+    if names.is_empty() { names } else { format!("; {label}: {names}") }
 }

@@ -5,7 +5,7 @@
 use std::net::SocketAddr;
 
 use anyhow::{Context, ensure};
-use paceline_protocol::roster::PublicKey;
+use paceline_protocol::{launch::POD_FOLDER as FOLDER, roster::PublicKey};
 use serde_json::{Value, json};
 
 use crate::settings::Settings;
@@ -17,7 +17,6 @@ pub const SIDECAR: &str = "paceline";
 pub const TRAINER: &str = "paceline.dev/trainer";
 /// The sidecar's token is good for the coordinator alone.
 pub const AUDIENCE: &str = "paceline.dev/coordinator";
-const FOLDER: &str = "/run/paceline";
 const LAUNCHER: &str = "/run/paceline/paceline";
 const TOKEN_FOLDER: &str = "/run/paceline-token";
 const IMAGE_USER: u32 = 65532;
@@ -157,6 +156,7 @@ impl Sidecar {
         args.extend(settings.groups.iter().map(|group| format!("--group={group}")));
         args.extend(settings.timeout_seconds.map(|seconds| format!("--timeout={seconds}")));
         args.extend(settings.transport.map(|transport| format!("--transport={transport}")));
+        args.extend(settings.interface.iter().map(|interface| format!("--interface={interface}")));
         args.extend(settings.max_saved_bytes.map(|bytes| format!("--max-saved-bytes={bytes}")));
         args.extend(settings.check_finite.then(|| "--check-finite".into()));
         args.extend([format!("--metrics-port={METRICS_PORT}"), "--name=$(JOB_NAME)".into()]);

@@ -104,6 +104,14 @@ fn answer(
         None => {
             Settings::check_names(job.annotations())?;
             inject(&mut after, &Settings::read(job.annotations())?, sidecar)?;
+            // The tools find pods by this label, which Kubernetes sets only with its own selector.
+            if before["spec"]["manualSelector"] == true {
+                let label =
+                    entry(&mut after, &["spec", "template", "metadata", "labels", "job-name"])?;
+                if label.is_null() {
+                    *label = job.name_any().trim_end_matches('-').into();
+                }
+            }
             if before["spec"]["template"]["spec"]["restartPolicy"] == "OnFailure" {
                 response.warnings = Some(vec![
                     "Paceline has set restartPolicy to Never: the Job replaces failed pods instead"

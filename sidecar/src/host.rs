@@ -3,32 +3,27 @@
 
 use std::{
     io,
-    os::unix::net::UnixStream,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::Arc,
     thread,
     time::{Duration, Instant, UNIX_EPOCH},
 };
 
-use paceline_core::PodIndex;
-use paceline_engine::{Call, CallId, ClientId, Engine, Event};
+use paceline_engine::{CallId, ClientId, Engine, Event};
 use paceline_protocol::{
-    Fault, GroupId, LocalRank, Reply,
+    CpuQuota, Fault, Reply,
     insight::{PodTrace, Setup},
     launch::{Direction, Ending, Exit, News},
-    peer::Transport,
-    roster::{Closing, Progress, Report, Roster},
-    session::{CpuQuota, Notice, Side, spin_time},
+    roster::{Report, Roster},
+    session::{Notice, Side, spin_time},
 };
 use rustc_hash::FxHashMap;
 use rustix::event::{PollFd, PollFlags};
-use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::{
     Config,
-    insight::{RecentLinks, Snapshot},
+    command::{Command, Snapshot, new_client},
+    insight::RecentLinks,
     link::{LinkEvent, Links},
     queue::{self, Receiver, Sender},
     session::{Ended, Session},
@@ -38,34 +33,6 @@ use crate::{
 const SOCKET_CHECK: Duration = Duration::from_millis(2);
 /// How long a stopping sidecar keeps sending.
 const LINGER: Duration = Duration::from_secs(5);
-
-pub enum Command {
-    /// With this pod's index, if it is on the roster.
-    Roster(Arc<Roster>, Option<PodIndex>),
-    Progress(Progress),
-    Over(Closing),
-    CoordinatorLost,
-    Call(Box<Call>, oneshot::Sender<Result<Reply, Fault>>),
-    /// An HTTP caller has hung up.
-    HangUp(ClientId),
-    Refuse(LocalRank, GroupId),
-    Close(LocalRank, GroupId),
-    Session(LocalRank, UnixStream, Arc<OwnedSemaphorePermit>),
-    Attach(mpsc::UnboundedSender<Direction>),
-    News(News),
-    Detach,
-    /// Answered, to show that the host is alive.
-    Probe(oneshot::Sender<()>),
-    Inspect(oneshot::Sender<Snapshot>),
-    /// At most so many calls of each rank.
-    Trace(usize, oneshot::Sender<PodTrace>),
-    Stop,
-}
-
-pub fn new_client() -> ClientId {
-    static NEXT: AtomicU64 = AtomicU64::new(0);
-    ClientId(NEXT.fetch_add(1, Relaxed))
-}
 
 pub struct Host {
     engine: Engine,
@@ -79,7 +46,6 @@ pub struct Host {
     roster: Option<Arc<Roster>>,
     /// This pod's, on the last roster that it was on.
     name: String,
-    transport: Transport,
     recent_links: RecentLinks,
     /// Epochs that this pod was in, and those that had a verdict.
     epochs: (u64, u64),
@@ -105,7 +71,7 @@ impl Host {
         );
         let ((sender, commands), (done, ended)) = (queue::queue()?, oneshot::channel());
         let (sessions, replies, launcher, stopping, roster, name, epochs) = Default::default();
-        let (transport, recent_links) = (config.links.transport, RecentLinks::new(Instant::now()));
+        let recent_links = RecentLinks::new(Instant::now());
         let host = Self {
             engine,
             links,
@@ -117,7 +83,6 @@ impl Host {
             stopping,
             roster,
             name,
-            transport,
             recent_links,
             epochs,
         };
@@ -257,8 +222,7 @@ impl Host {
 
     fn snapshot(&mut self) -> Snapshot {
         let mut state = self.engine.state();
-        let (transport, throttled) = (self.transport.to_string(), CpuQuota::throttled());
-        state.setup = Setup { transport, udp: self.links.udp(), throttled };
+        state.setup = Setup { udp: self.links.udp(), throttled: CpuQuota::throttled() };
         state.links = self
             .recent_links
             .recent(state.pod.unwrap_or_default(), self.links.states(Instant::now()));

@@ -14,7 +14,7 @@ use tokio::{
     time::timeout,
 };
 
-use crate::{Socket, host::Command, queue::Sender};
+use crate::{Socket, command::Command, queue::Sender};
 
 const LINE_BYTES: usize = 64 << 10;
 const CONNECTIONS: usize = 16;

@@ -5,7 +5,9 @@
 //! each. Everything that is not urgent (HTTP, the roster stream, the launcher) runs on tokio and
 //! talks to the host through a queue.
 
+mod address;
 mod api;
+mod command;
 mod host;
 mod insight;
 mod launcher;
@@ -28,6 +30,7 @@ use paceline_identity::Identity;
 use paceline_protocol::{
     LocalRank,
     launch::{launcher_socket, rank_socket},
+    peer::Interface,
     roster::PublicKey,
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -37,16 +40,24 @@ use tokio::{
     task::JoinSet,
 };
 
-use crate::host::{Command, Host};
+use crate::{command::Command, host::Host};
 pub use crate::{link::LinkConfig, log::log_fields};
+
+/// What reads bytes from other processes.
+#[cfg(feature = "fuzz")]
+pub mod parsers {
+    pub use crate::{api::Format, insight::diagnose, session::Session};
+}
 
 #[derive(Debug, Clone)]
 pub struct Config {
     /// The folder to bind the Unix sockets in.
     pub sockets: PathBuf,
     pub ranks_per_pod: u32,
-    /// Where other pods reach this one. By default, the address that leads to the coordinator.
+    /// The pod's own. By default, the address that leads to the coordinator.
     pub address: Option<IpAddr>,
+    /// Where other pods reach this one, if not on that address.
+    pub interface: Option<Interface>,
     pub coordinator: SocketAddr,
     pub coordinator_key: PublicKey,
     pub token_file: PathBuf,
@@ -86,10 +97,9 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
     log::set(config.job.as_deref(), None);
     let identity = Identity::generate()?;
-    let address = config
-        .address
-        .map_or_else(|| link::route(config.coordinator).map(|route| route.source), Ok)?;
-    let links = link::Links::bind(address, config.links, &identity)?;
+    let address = address::usual(&config)?;
+    let chosen = config.interface.as_ref().map(|name| address::on(name, address)).transpose()?;
+    let links = link::Links::bind(chosen.unwrap_or(address), config.links, &identity)?;
     let ports = links.ports();
     let (report_sender, report) = watch::channel(Default::default());
     let (host, mut host_ended) = Host::spawn(&config, links, report_sender)?;
@@ -104,13 +114,13 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
             Err(error) => tracing::warn!(port, %error, "cannot serve metrics"),
         }
     }
-    let uploads = api::Uploads::default();
+    let room = api::Room::default();
     for rank in (0..config.ranks_per_pod).map(LocalRank) {
         let socket = Socket::bind(rank_socket(&config.sockets, rank))?;
         let door = api::Door {
             rank,
             host: host.clone(),
-            uploads: uploads.clone(),
+            room: room.clone(),
             timeout: config.timeout,
             check_finite: config.check_finite,
             insight: insight.clone(),
@@ -125,6 +135,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
         config: &config,
         identity,
         ports,
+        address: chosen,
         host: &host,
         report,
         was_member: false,

@@ -1,6 +1,12 @@
 //! The stream from the coordinator. If it breaks, the job keeps working while it is made anew.
 
-use std::{convert::Infallible, io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 use paceline_identity::{Identity, SERVER_NAME};
 use paceline_protocol::{
@@ -15,7 +21,7 @@ use tokio::{
 };
 use tokio_rustls::TlsConnector;
 
-use crate::{Config, Error, host::Command, insight::Insight, queue::Sender};
+use crate::{Config, Error, command::Command, insight::Insight, queue::Sender};
 
 const CONNECT_TIME: Duration = Duration::from_secs(3);
 /// What all ranks together keep of a failure.
@@ -27,6 +33,8 @@ pub struct Stream<'a> {
     pub config: &'a Config,
     pub identity: Identity,
     pub ports: Vec<u16>,
+    /// That of the chosen interface.
+    pub address: Option<IpAddr>,
     pub host: &'a Sender<Command>,
     pub report: watch::Receiver<Report>,
     /// Once it has been in an epoch, nothing that the coordinator refuses stops its ranks' calls.
@@ -95,7 +103,9 @@ impl Stream<'_> {
         };
         let mut lines = Lines::new(timeout(CONNECT_TIME, connect).await??, limits::LINE_BYTES);
         let (token, ports) = (token.trim().into(), self.ports.clone());
-        lines.send(&Registration { version: roster::VERSION, token, ports }).await?;
+        lines
+            .send(&Registration { version: roster::VERSION, token, ports, address: self.address })
+            .await?;
         self.report.mark_changed();
         let mut recorded = None;
         loop {
@@ -132,6 +142,7 @@ impl Stream<'_> {
     }
 
     fn heed(&mut self, roster: Arc<Roster>) -> Result<(), Failure> {
+        roster.check().map_err(io::Error::other)?;
         let (ours, theirs) = (self.config.ranks_per_pod, roster.ranks_per_pod);
         if ours != theirs {
             let reason =

@@ -12,6 +12,9 @@ spec:
         - namespaceSelector: {}
           podSelector:
             matchLabels: {paceline.dev/sidecar: "true"}
+        {{- with .Values.networkPolicy.coordinatorFrom }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
     # The API server has no address that a chart could know.
     - ports: [{port: webhook}]
     - ports: [{port: metrics}]

@@ -56,7 +56,7 @@ spec:
           args:
             - --name={{ include "paceline.name" . }}
             - --replica=$(POD_NAME)
-            - --address=$(POD_IP)
+            - --address=$(POD_IPS)
             - --log={{ .Values.operator.logLevel }}
             - {{ printf "--sidecar-image=%s" (include "paceline.image" .) | quote }}
             - --sidecar-pull-policy={{ .Values.image.pullPolicy }}
@@ -67,8 +67,8 @@ spec:
           env:
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
-            - name: POD_IP
-              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - name: POD_IPS
+              valueFrom: {fieldRef: {fieldPath: status.podIPs}}
           ports:
             - {name: coordinator, containerPort: 7700}
             - {name: webhook, containerPort: 9443}

@@ -10,6 +10,8 @@ rules:
   # It deletes a job whose ttlSecondsAfterFinished has passed.
   - {apiGroups: [paceline.dev], resources: [collectivejobs], verbs: [list, watch, delete]}
   - {apiGroups: [paceline.dev], resources: [collectivejobs/status], verbs: [patch]}
+  # Some clusters ask for this before a Job may hold up its owner's deletion.
+  - {apiGroups: [paceline.dev], resources: [collectivejobs/finalizers], verbs: [update]}
   - {apiGroups: [paceline.dev], resources: [collectiverosters], verbs: [get, create, update]}
   - {apiGroups: [paceline.dev], resources: [collectivetraces], verbs: [create, patch]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create, patch, delete]}

@@ -137,7 +137,7 @@ impl<'a> RollCall<'a> {
     }
 
     pub fn explain(&self, error: Error) -> Failure {
-        let cause = error.detail.split_once(" failed: ").map_or(&*error.detail, |(_, cause)| cause);
+        let cause = error.cause();
         Failure::Common(Error {
             detail: format!("{} failed on the GPUs: {cause}", self.job.name),
             ..error

@@ -27,7 +27,7 @@ pub fn type_name(alias: &str) -> PyResult<&'static str> {
 }
 
 fn rank(name: &str, value: i64, size: u32) -> PyResult<Rank> {
-    Operation::rank_argument(name, value, size).map_err(raise)
+    raw::rank_argument(name, value, size).map_err(raise)
 }
 
 fn method((op, reproducible, compress): How) -> PyResult<Method> {

@@ -13,8 +13,6 @@ use rustc_hash::FxHashMap;
 
 use crate::{Error, ErrorKind, Result, entry::Entry};
 
-pub const TIMEOUT: Duration = Duration::from_secs(30 * 60);
-
 /// Messages to oneself, and the receives that came before theirs.
 #[derive(Default)]
 struct Mailbox {

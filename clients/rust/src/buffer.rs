@@ -1,16 +1,14 @@
-//! Arrays that the library makes: results whose size is learned late, and shared memory.
+//! Results that the library makes, since their size is learned late.
 #![allow(unsafe_code)]
 
 use std::{
     marker::PhantomData,
     ops::{Deref, DerefMut},
-    sync::{Arc, Weak},
 };
 
 use paceline_core::{ArraySpec, Layout, Scalar};
-use paceline_protocol::session::Shared;
 
-use crate::{Error, Result, session::Session, view::View};
+use crate::{Error, Result, view::View};
 
 /// A result of any type.
 #[derive(Debug)]
@@ -71,55 +69,5 @@ impl<T: Scalar> Deref for Array<T> {
 impl<T: Scalar> DerefMut for Array<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         bytemuck::cast_slice_mut(self.0.bytes_mut())
-    }
-}
-
-/// Elements in memory that the sidecar maps too, so that calls on them copy nothing.
-#[derive(Debug)]
-pub struct SharedArray<T> {
-    memory: Shared,
-    len: usize,
-    session: Weak<Session>,
-    element: PhantomData<T>,
-}
-
-impl<T: Scalar> SharedArray<T> {
-    pub(crate) fn new(session: Option<&Arc<Session>>, len: usize) -> Result<Self> {
-        let bytes = len.saturating_mul(size_of::<T>());
-        let (memory, memfd) = Shared::create(bytes).map_err(|error| {
-            Error::limit(format!("cannot make {bytes} bytes of shared memory: {error}"))
-        })?;
-        session.map_or(Ok(()), |session| session.share(&memory, memfd))?;
-        Ok(Self {
-            memory,
-            len,
-            session: session.map(Arc::downgrade).unwrap_or_default(),
-            element: PhantomData,
-        })
-    }
-}
-
-impl<T: Scalar> Deref for SharedArray<T> {
-    type Target = [T];
-
-    fn deref(&self) -> &[T] {
-        bytemuck::cast_slice(self.memory.read(0, self.len * size_of::<T>()))
-    }
-}
-
-impl<T: Scalar> DerefMut for SharedArray<T> {
-    fn deref_mut(&mut self) -> &mut [T] {
-        let first = self.memory.pointer(0, self.len * size_of::<T>());
-        // SAFETY: the mapping is page-aligned and holds `len` elements, for which any bits are
-        // valid. The sidecar touches them only during a call, which holds this borrow.
-        unsafe { std::slice::from_raw_parts_mut(first.cast(), self.len) }
-    }
-}
-
-impl<T> Drop for SharedArray<T> {
-    fn drop(&mut self) {
-        if let Some(session) = self.session.upgrade() {
-            session.unshare(&self.memory);
-        }
     }
 }

@@ -17,11 +17,12 @@ use rustc_hash::FxHashMap;
 
 use crate::{
     Error, Result, SharedArray,
-    alone::{self, Alone},
-    device::Offer,
+    alone::Alone,
     entry::Entry,
+    fused::Expanded,
     pending::{Pending, Started},
-    request::{Expanded, Piece, Request, Work},
+    piece::Piece,
+    request::{Offer, Request, Work},
     session::Session,
 };
 
@@ -35,7 +36,7 @@ impl Backend {
     fn timeout(&self) -> Duration {
         match self {
             Self::Sidecar(session) => session.job.timeout,
-            Self::Alone(_) => alone::TIMEOUT,
+            Self::Alone(_) => Duration::from_secs(limits::USUAL_TIMEOUT_SECONDS),
         }
     }
 

@@ -6,7 +6,12 @@ use std::{ops::Range, sync::Arc};
 use paceline_core::ArraySpec;
 use paceline_protocol::{Operation, Reply};
 
-use crate::{Result, buffer::OwnedArray, device::Device, request::Destination, view::View};
+use crate::{
+    Result,
+    buffer::OwnedArray,
+    request::Destination,
+    view::{Device, View},
+};
 
 /// A call's arrays, and its result once it has one.
 pub struct Entry {

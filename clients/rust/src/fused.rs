@@ -7,7 +7,8 @@ use paceline_protocol::{GroupInfo, Movement, Operation, Target};
 use crate::{
     Error, ErrorKind, Result,
     buffer::OwnedArray,
-    request::{Destination, Expanded, Operand, Piece, check_writable},
+    piece::{Piece, check_writable},
+    request::{Destination, Operand},
     view::View,
 };
 
@@ -15,6 +16,14 @@ use crate::{
 const ARRAYS_SHOWN: usize = 8;
 /// In a rank's header, for an output that it has not made.
 const NO_OUT: u64 = u64::MAX;
+
+#[derive(Default)]
+pub(crate) struct Expanded {
+    pub pieces: Vec<Piece>,
+    /// The arrays of a fused call, as its signature names them.
+    pub fused: Option<String>,
+    pub unpack: Option<Unpack>,
+}
 
 /// Names a list in a call's signature.
 fn describe(arrays: &[&ArraySpec], noun: &str) -> String {

@@ -16,23 +16,26 @@
 mod alone;
 mod buffer;
 mod communicator;
-mod device;
 mod entry;
+mod expand;
 mod fused;
 mod handshake;
 mod pending;
+mod piece;
 mod pump;
 mod request;
 mod session;
+mod shared_array;
 mod typed;
 mod view;
 
-pub use buffer::{Array, SharedArray};
+pub use buffer::Array;
 pub use communicator::{Communicator, connect};
 pub use paceline_core::{
     Complex32, Complex64, DType, Grouping, Method, Op, Rank, RankSet, Scalar, bf16, f16,
 };
 pub use paceline_protocol::{Agreement, Fault as Error, FaultKind as ErrorKind};
+pub use shared_array::SharedArray;
 pub use typed::Handle;
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -41,15 +44,15 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub mod raw {
     pub use paceline_core::{ArraySpec, Element, Layout, Shape, schedule::Piece};
     pub use paceline_protocol::{
-        GroupInfo, Handover, Movement, Operation, Resolved, Target, timeout_from_seconds,
+        GroupInfo, Handover, Movement, Operation, Resolved, Target, rank_argument,
+        timeout_from_seconds,
     };
 
     pub use crate::{
         buffer::OwnedArray,
         communicator::start_connect,
-        device::{Device, Handed, Offer},
         pending::{Outcome, Pending},
-        request::{Destination, Operand, Request, Work},
-        view::View,
+        request::{Destination, Handed, Offer, Operand, Request, Work},
+        view::{Device, View},
     };
 }

@@ -10,7 +10,7 @@ use paceline_protocol::{Agreement, Reply, session::Request};
 
 use crate::{
     Communicator, Error, ErrorKind, Result, buffer::OwnedArray, communicator::Backend,
-    device::Handed, entry::Entry, fused::Unpack, pump::State, session::Session,
+    entry::Entry, fused::Unpack, pump::State, request::Handed, session::Session,
 };
 
 /// The sidecar keeps the timeouts. If it says nothing for this long past one, it has stopped.

@@ -26,7 +26,7 @@ use paceline_protocol::{
 use rustc_hash::FxHashMap;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use crate::{Error, ErrorKind, Result, device::Device, entry::Entry};
+use crate::{Error, ErrorKind, Result, entry::Entry, view::Device};
 
 /// How often a device that is not ready is asked again.
 const DEVICE_POLL: Duration = Duration::from_micros(100);

@@ -1,13 +1,38 @@
 //! A caller's array, with any strides, and the copies in and out of it.
 #![allow(unsafe_code)]
 
-use std::{ops::Range, ptr::copy_nonoverlapping, slice, sync::Arc};
+use std::{any::Any, fmt, ops::Range, ptr::copy_nonoverlapping, slice, sync::Arc};
 
 use paceline_core::{DType, Layout, schedule::TILE_BYTES};
 use paceline_protocol::limits;
 use smallvec::{SmallVec, smallvec};
 
-use crate::{Result, device::Device};
+use crate::Result;
+
+/// One call's access to a GPU. Its arrays stream through the window like any others, with the
+/// device's copy engine in place of `memcpy`.
+pub trait Device: fmt::Debug + Send + Sync {
+    /// Whether the work that the caller queued before the call is done, or has failed.
+    fn is_ready(&self) -> bool;
+
+    /// Starts a copy, after waiting until the device is ready.
+    ///
+    /// # Safety
+    /// Both ranges must be valid, on the device or the host, until [`settle`](Self::settle) returns.
+    unsafe fn copy(&self, from: *const u8, to: *mut u8, len: usize);
+
+    /// Waits for the copies, and fails if any of the call's has.
+    fn settle(&self) -> Result<()>;
+
+    /// Makes the device copy the view, as part of getting ready. The copy lives as long as `self`.
+    fn snapshot(&self, view: &View) -> Result<*mut u8>;
+
+    /// Lets the device reach host memory directly, for as long as the result lives.
+    ///
+    /// # Safety
+    /// The memory must outlive the result.
+    unsafe fn pin(&self, start: *mut u8, len: usize) -> Box<dyn Any + Send>;
+}
 
 /// Some of one array's bytes, counted in C order.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -53,10 +53,8 @@ struct Answer {
 }
 
 pub async fn run(Args { protocol, job }: Args) -> anyhow::Result<ExitCode> {
-    ensure!(
-        protocol == VERSION,
-        "the Python package speaks version {protocol} of `attach`, and this command {VERSION}"
-    );
+    let versions = [("the Python package", protocol), ("the paceline command", VERSION)];
+    ensure!(protocol == VERSION, paceline_protocol::version_mismatch("attach", versions));
     let (own, invitations) = match serde_json::from_reader(io::stdin()).context("the order")? {
         Order::Join(invitation) => (invitation, Vec::new()),
         Order::Lead { address, nodes } => {

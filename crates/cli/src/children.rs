@@ -82,10 +82,14 @@ impl Children {
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]).envs(variables.iter().cloned()).process_group(0);
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        // SAFETY: the closure makes one system call, which is safe between fork and exec.
-        unsafe {
-            command.pre_exec(|| Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?))
+        let parent = process::getpid();
+        let die_with_parent = move || {
+            process::set_parent_process_death_signal(Some(Signal::KILL))?;
+            // No signal comes for a parent that has died already.
+            (process::getppid() == Some(parent)).then_some(()).ok_or(io::ErrorKind::Other.into())
         };
+        // SAFETY: the closure only makes system calls, which is safe between fork and exec.
+        unsafe { command.pre_exec(die_with_parent) };
         let mut child = command.spawn()?;
         let (pid, (sender, ending)) = (Pid::from_child(&child), oneshot::channel());
         self.waiting.borrow_mut().insert(pid, sender);

@@ -30,9 +30,9 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     termination_log: Option<PathBuf>,
 
-    /// The ranks' MASTER_PORT
-    #[arg(long, value_name = "PORT", default_value_t = 29500)]
-    master_port: u16,
+    /// The ranks' MASTER_PORT; by default this process's own, or else 29500
+    #[arg(long, value_name = "PORT")]
+    master_port: Option<u16>,
 
     #[command(flatten)]
     torch: TorchArgs,
@@ -57,6 +57,9 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         python_path,
         command,
     } = args;
+    // A Service named "master" makes Kubernetes set the variable to a URL.
+    let inherited = || std::env::var("MASTER_PORT").ok()?.trim().parse().ok();
+    let master_port = master_port.or_else(inherited).unwrap_or(29500);
     let (children, sweeper) = Children::new()?;
     let (mut signals, (sender, mut orders)) = (stop_signals()?, mpsc::unbounded_channel());
     let launcher = Launcher {

@@ -12,10 +12,10 @@ use anyhow::{Context, ensure};
 use futures_util::future::OptionFuture;
 use paceline_protocol::{
     LocalRank,
-    launch::{self, Assignment, Direction, Ending, Exit, Hello, News},
+    launch::{self, Direction, Ending, Exit, Hello, News},
     limits,
     lines::Lines,
-    roster::Closing,
+    roster::{Assignment, Closing},
 };
 use rustix::process::Signal;
 use tokio::{
@@ -86,10 +86,8 @@ pub async fn greet(
     let (mut sidecar, ours) = (Lines::new(stream, limits::LINE_BYTES), launch::VERSION);
     sidecar.send(&Hello { version: ours, probe }).await.context(NOT_STARTED)?;
     let Hello { version, .. } = sidecar.receive().await.context(NOT_STARTED)?;
-    ensure!(
-        version == ours,
-        "the launcher speaks version {ours}, and the sidecar version {version}"
-    );
+    let versions = [("the launcher", ours), ("the sidecar", version)];
+    ensure!(version == ours, paceline_protocol::version_mismatch("launch", versions));
     Ok(sidecar)
 }
 

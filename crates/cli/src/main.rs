@@ -13,9 +13,9 @@ mod run;
 mod sidecar;
 mod tools;
 
-use std::{process::ExitCode, time::Duration};
+use std::{io::Write, process::ExitCode, time::Duration};
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
 // Tiles are allocated and freed at the network's speed, and glibc would hand their pages back to
@@ -49,6 +49,11 @@ enum Command {
     Trace(tools::trace::Args),
     /// Check a job's links and nodes, and say what to change
     Doctor(tools::status::Args),
+    /// Print a script that completes this command in a shell
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
     /// Start one pod's ranks beside its sidecar
     Launch(launch::Args),
     /// Serve one pod's ranks
@@ -70,6 +75,7 @@ fn main() -> ExitCode {
         Command::Top(args) => tools::top::run(&args),
         Command::Trace(args) => tools::trace::run(&args),
         Command::Doctor(args) => tools::doctor::run(&args),
+        Command::Completions { shell } => print_completions(shell),
         Command::Launch(args) => block_on(launch::run(args)),
         Command::Probe(args) => block_on(launch::probe(args)),
         Command::Attach(args) => block_on(attach::run(args)),
@@ -79,6 +85,14 @@ fn main() -> ExitCode {
         output::say(format_args!("{error:#}"));
         ExitCode::FAILURE
     })
+}
+
+fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<ExitCode> {
+    // `generate` would panic at a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "paceline", &mut script);
+    std::io::stdout().write_all(&script)?;
+    Ok(ExitCode::SUCCESS)
 }
 
 /// One thread, which matters to `children`: a child dies with the thread that started it.

@@ -13,7 +13,11 @@ use std::{
 use anyhow::Context;
 use clap::value_parser;
 use paceline_core::{NamedGrouping, check_group_names};
-use paceline_protocol::{limits, peer::Transport, roster::PublicKey, session::CpuQuota};
+use paceline_protocol::{
+    CpuQuota, limits,
+    peer::{Interface, Transport},
+    roster::PublicKey,
+};
 use paceline_sidecar::{Config, LinkConfig};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -30,7 +34,7 @@ pub struct JobArgs {
     pub groups: Vec<NamedGrouping>,
 
     /// How long a call waits for other ranks, unless it sets its own timeout
-    #[arg(long, value_name = "SECONDS", default_value = "1800", value_parser = crate::positive_seconds)]
+    #[arg(long, value_name = "SECONDS", default_value = limits::USUAL_TIMEOUT_SECONDS.to_string(), value_parser = crate::positive_seconds)]
     pub timeout: Duration,
 
     /// How long a sidecar may be silent before its pod counts as lost
@@ -40,6 +44,11 @@ pub struct JobArgs {
     /// What carries data between pods: quic, tcp, or tcp-plain, which does not encrypt
     #[arg(long, value_name = "NAME", env = "PACELINE_TRANSPORT", default_value_t)]
     pub transport: Transport,
+
+    /// The network between pods, as an interface's name or a subnet; by default, the one that leads
+    /// to the coordinator
+    #[arg(long, value_name = "NAME|SUBNET", env = "PACELINE_INTERFACE")]
+    pub interface: Option<Interface>,
 
     /// Connections between two pods, each with its own thread; by default, as the cores allow
     #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=limits::LANES as i64))]
@@ -150,6 +159,7 @@ impl Args {
         ]
         .into_iter()
         .chain(self.job.lanes.map(|lanes| format!("--lanes={lanes}")))
+        .chain(self.job.interface.as_ref().map(|interface| format!("--interface={interface}")))
         .chain(self.job.check_finite.then(|| "--check-finite".into()))
         .chain(self.job.no_recorder.then(|| "--no-recorder".into()))
         .chain(self.job.metrics_port.map(|port| format!("--metrics-port={port}")))
@@ -218,6 +228,7 @@ pub async fn serve(args: Args, done: impl Future<Output = ()>) -> anyhow::Result
         no_recorder,
         metrics_port,
         name,
+        interface,
         ..
     } = job;
     let config = Config {
@@ -231,6 +242,7 @@ pub async fn serve(args: Args, done: impl Future<Output = ()>) -> anyhow::Result
         timeout,
         peer_timeout,
         address,
+        interface,
         max_saved_bytes,
         check_finite,
         records: !no_recorder,

@@ -27,8 +27,6 @@ use crate::Job;
 /// Connections that have not yet proved who they are, and how long they have to do so.
 const STRANGERS: usize = 512;
 const REGISTRATION_TIME: Duration = Duration::from_secs(10);
-/// Room for a token, or for a report that names every pod several times.
-const LINE_BYTES: usize = 512 << 10;
 
 /// Who a sidecar is. None of it comes from the sidecar's own word.
 pub struct Admission {
@@ -102,7 +100,7 @@ async fn connection(
             .peer_certificates()
             .and_then(peer_key)
             .ok_or(io::ErrorKind::InvalidData)?;
-        let mut lines = Lines::new(stream, LINE_BYTES);
+        let mut lines = Lines::new(stream, limits::REPORT_BYTES);
         let answer = match register(lines.receive().await?, key, from, authenticator).await {
             Ok(seat) => return Ok(Some((lines, seat))),
             Err(Denial::Later(cause)) => return Err(io::Error::other(cause)),
@@ -140,19 +138,17 @@ async fn register(
     from: IpAddr,
     authenticator: &impl Authenticator,
 ) -> Result<Registered, Denial> {
-    let Registration { version, token, ports } = registration;
+    let Registration { version, token, ports, address: chosen } = registration;
     if version != roster::VERSION {
-        let ours = roster::VERSION;
-        return Err(Denial::Refused(format!(
-            "the sidecar speaks version {version} of the roster protocol, and the coordinator {ours}"
-        )));
+        let versions = [("the sidecar", version), ("the coordinator", roster::VERSION)];
+        return Err(Denial::Refused(paceline_protocol::version_mismatch("roster", versions)));
     }
     if !(1..=limits::LANES).contains(&ports.len()) {
         return Err(Denial::Refused(format!("a sidecar has 1 to {} lanes", limits::LANES)));
     }
     let Admission { job, index, name, node, address } =
         authenticator.admit(&token, key, from).await?;
-    let member = Member { index, name, node, address, ports, key };
+    let member = Member { index, name, node, address: chosen.unwrap_or(address), ports, key };
     job.change(|membership| membership.register(member, Instant::now()))
         .map_err(Denial::Refused)?;
     Ok(Registered { job, key })

@@ -30,9 +30,9 @@ pub enum Input {
 
 pub enum Output {
     Nothing,
-    /// In the reply. A larger result fails this call alone.
+    /// In the reply, if `reserve` finds room for so many bytes. If not, this call alone fails.
     Returned {
-        limit_bytes: u64,
+        reserve: Box<dyn FnMut(u64) -> bool + Send>,
     },
     Shared(Box<dyn Memory>),
     /// Through the client's window, or in the reply if it is small.

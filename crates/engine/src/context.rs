@@ -146,7 +146,7 @@ impl Context {
             if fault.kind == FaultKind::PeerLost
                 && !matches!(operation, Operation::Join | Operation::Regroup)
             {
-                fault.detail = format!("{operation} failed: {}", fault.detail);
+                fault.name_call(operation);
             }
         }
         (rank.open_calls, rank.active_at) = (rank.open_calls - 1, Some(self.now));
@@ -158,12 +158,12 @@ impl Context {
 
     /// Readies a call's output, now that its size is known, for a transfer to write.
     pub fn expect_output(&mut self, open: &mut Open, array: &ArraySpec) {
-        let limit_bytes = match open.call.output {
-            Output::Returned { limit_bytes } => limit_bytes,
-            Output::Streamed => limits::INLINE_BYTES,
+        let fits = match &mut open.call.output {
+            Output::Returned { reserve } => reserve(array.bytes()),
+            Output::Streamed => array.bytes() <= limits::INLINE_BYTES,
             Output::Nothing | Output::Shared(_) => return,
         };
-        if array.bytes() <= limit_bytes {
+        if fits {
             open.gathered = Some(vec![0; array.bytes() as usize]);
         } else if matches!(open.call.output, Output::Streamed) {
             self.events.push_back(Event::Output(open.call.id, array.clone()));
@@ -175,9 +175,11 @@ impl Context {
         let data = open.gathered.take().map(Bytes::from);
         let result = match open.call.output {
             Output::Nothing => Ok(Reply::Nothing),
-            Output::Returned { limit_bytes } if data.is_none() => Err(Fault::limit(format!(
-                "the result, {array}, is larger than the {limit_bytes} bytes that a reply may \
-                 hold; use a client library"
+            Output::Returned { .. } if data.is_none() => Err(Fault::limit(format!(
+                "there is no room for the result, {array}: a reply may hold {} GiB, and a pod's \
+                 unfinished requests and replies {} GiB in all; use a client library",
+                limits::BODY_BYTES >> 30,
+                limits::ALL_BODIES_BYTES >> 30
             ))),
             _ => Ok(Reply::Array { array: array.clone(), sender, data }),
         };

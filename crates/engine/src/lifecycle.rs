@@ -6,8 +6,8 @@
 use paceline_core::{PodIndex, RankSet};
 use paceline_protocol::{
     Epoch, Fault, FaultKind, LocalRank, Operation,
-    launch::{Assignment, Direction},
-    roster::{Closing, Progress, Report, Standing, Wait},
+    launch::Direction,
+    roster::{Assignment, Closing, Progress, Report, Standing, Wait},
 };
 
 use crate::{

@@ -51,7 +51,7 @@ impl World {
         let unheard = format!("pod {observer} has heard nothing from there for {time:?}");
         let advice = if cx.epoch == Epoch(1) && !cx.contacts.has_heard_anyone() {
             "; it has never heard another pod, though it reaches the coordinator, so a NetworkPolicy, \
-             a service mesh or a firewall may block UDP: allow it, or choose the transport tcp"
+             a service mesh or a firewall may block them: allow all ports, or if only UDP is blocked, choose the transport tcp"
         } else {
             ""
         };
@@ -59,7 +59,7 @@ impl World {
         match silence {
             Silence::Pods(pods) => {
                 let cause = format!(
-                    "{unheard}; check that the pod and its node run, and that UDP can reach it"
+                    "{unheard}; check that the pod and its node run, and that other pods can reach it"
                 );
                 self.lose_pods(cx, &pods, &cause);
             }
@@ -78,7 +78,7 @@ impl World {
             Silence::Everyone(pods) => {
                 // If the others get this, they are alive, and the fault is here.
                 let detail = format!(
-                    "lost {}: it has heard no other pod for {time:?}; check that UDP can reach it",
+                    "lost {}: it has heard no other pod for {time:?}; check that they can reach it",
                     roster.describe(&own)
                 );
                 let fault = Fault::new(FaultKind::PeerLost, own, detail);

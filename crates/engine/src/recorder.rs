@@ -55,7 +55,8 @@ impl Record {
             group: call.group,
             seq: open.seq,
             name: call.operation.name(),
-            array: call.operation.array().cloned(),
+            // That of a refused call can have a description or a shape of any length.
+            array: call.operation.array().filter(|array| array.check().is_ok()).cloned(),
             label: call.remarks.label.as_deref().map(shorten),
             times: [open.began(), open.moving_since.unwrap_or(now), now],
             result: None,

@@ -3,6 +3,8 @@
 use paceline_core::{Invalid, RankSet};
 use serde::{Deserialize, Serialize};
 
+const BEFORE_CAUSE: &str = " failed: ";
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum FaultKind {
@@ -42,6 +44,16 @@ impl Fault {
 
     pub fn limit(detail: impl Into<String>) -> Self {
         Self::new(FaultKind::Limit, RankSet::default(), detail)
+    }
+
+    /// Puts the call in front of a cause that ended calls of all kinds.
+    pub fn name_call(&mut self, call: impl std::fmt::Display) {
+        self.detail = format!("{call}{BEFORE_CAUSE}{}", self.detail);
+    }
+
+    /// The detail, without what [`name_call`](Self::name_call) added.
+    pub fn cause(&self) -> &str {
+        self.detail.split_once(BEFORE_CAUSE).map_or(&self.detail, |(_, cause)| cause)
     }
 
     /// Whether the caller's own arguments were the cause.

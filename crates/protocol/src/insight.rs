@@ -78,7 +78,6 @@ pub struct LinkState {
 
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub struct Setup {
-    pub transport: String,
     /// For QUIC: whether the kernel cuts batches up, and the socket buffer granted and asked for.
     pub udp: Option<(bool, usize, usize)>,
     /// The share of scheduler periods in which the sidecar's CPU limit stopped it.
@@ -112,6 +111,10 @@ pub struct Finding {
 }
 
 impl Finding {
+    pub fn new(kind: FindingKind, ranks: &RankSet, detail: String) -> Self {
+        Self { kind, ranks: ranks.iter().collect(), detail }
+    }
+
     /// Whether the two differ at most in their figures.
     pub fn is_like(&self, other: &Self) -> bool {
         (self.kind, &self.ranks) == (other.kind, &other.ranks)

@@ -6,19 +6,25 @@
 
 use std::{
     fmt,
-    net::IpAddr,
     path::{Path, PathBuf},
 };
 
 use paceline_core::Rank;
 use serde::{Deserialize, Serialize};
 
-use crate::{Fault, LocalRank, roster::Closing};
+use crate::{
+    Fault, LocalRank,
+    roster::{Assignment, Closing},
+};
 
 pub const VERSION: u32 = 2;
 
 /// In a launcher's termination message, this shows that its rank's failure followed from another.
 pub const FOLLOW_ON: &str = ", after its last call ended with: ";
+/// And so do these words of the coordinator.
+pub const JOB_HAS_FAILED: &str = "the job has failed";
+/// Where a training container on Kubernetes has the sockets and the launcher.
+pub const POD_FOLDER: &str = "/run/paceline";
 
 pub fn launcher_socket(folder: &Path) -> PathBuf {
     folder.join("launcher.sock")
@@ -34,19 +40,6 @@ pub struct Hello {
     /// The caller only checks that the sidecar is alive.
     #[serde(default)]
     pub probe: bool,
-}
-
-/// A pod's place in the epoch that it is in, or is expected to be in next.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Assignment {
-    pub first_rank: Rank,
-    pub ranks_per_pod: u32,
-    pub world_size: u32,
-    /// The restarts that the job has used, and those that it may.
-    pub restarts: u32,
-    pub max_restarts: u32,
-    /// The address of rank 0's pod.
-    pub master_address: IpAddr,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

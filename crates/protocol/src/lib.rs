@@ -9,9 +9,12 @@
 //! | [`insight`] | sidecars and the tools | JSON |
 //!
 //! Each has a `VERSION`. Postcard writes fields and variants by position, so within a version
-//! their order is fixed.
+//! their order is fixed. `fixtures` holds each version's messages, which later releases must read.
 
+mod arguments;
+mod bounded;
 mod call;
+mod cpu;
 mod fault;
 pub mod insight;
 pub mod launch;
@@ -24,10 +27,12 @@ pub mod peer;
 pub mod roster;
 pub mod session;
 
+pub use arguments::rank_argument;
 pub use call::{
     Agreement, Epoch, GroupId, GroupInfo, Handover, LocalRank, Remarks, Reply, Seq, Subgroup,
     ranks_per_pod, timeout_from_seconds,
 };
+pub use cpu::CpuQuota;
 pub use fault::{Fault, FaultKind};
 pub use movement::{Misfit, Movement, Resolved, Shard};
 pub use operation::{Operation, Target};
@@ -41,6 +46,16 @@ impl From<postcard::Error> for Malformed {
     fn from(error: postcard::Error) -> Self {
         Self(format!("a message that does not decode ({error})"))
     }
+}
+
+/// Says which of two parties to upgrade. Each comes with the version that it speaks.
+pub fn version_mismatch(protocol: &str, parties: [(&str, u32); 2]) -> String {
+    let [(one, ones), (other, others)] = parties;
+    let older = if ones < others { one } else { other };
+    format!(
+        "{one} speaks version {ones} of the {protocol} protocol, and {other} version {others}; \
+         upgrade {older}"
+    )
 }
 
 /// Appends a message to `buffer`.

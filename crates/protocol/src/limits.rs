@@ -20,7 +20,16 @@ pub const OPEN_GROUPS: usize = 4096;
 pub const SHARED_BUFFERS: usize = 4096;
 /// Arrays up to this size travel inside the message that announces them.
 pub const INLINE_BYTES: u64 = 32 << 10;
+/// The array in an HTTP request or reply. Larger ones need a client library, which streams them.
+pub const BODY_BYTES: u64 = 1 << 30;
+/// All of a pod's unfinished HTTP requests and replies.
+pub const ALL_BODIES_BYTES: u64 = 4 << 30;
+/// For calls that set none, unless the job does.
+pub const USUAL_TIMEOUT_SECONDS: u64 = 1800;
 /// A longer timeout, infinity included, means this one.
 pub const TIMEOUT: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
-/// One message of a protocol made of JSON lines.
+/// One line from a sidecar to the coordinator: room for a token, or for a report that names every
+/// pod several times.
+pub const REPORT_BYTES: usize = 512 << 10;
+/// One line from the coordinator to a sidecar, or from that to its launcher.
 pub const LINE_BYTES: usize = 32 << 20;

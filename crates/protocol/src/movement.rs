@@ -11,7 +11,11 @@ use paceline_core::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Fault, Operation, limits, operation::check_counts};
+use crate::{
+    Fault,
+    arguments::{check_counts, rank_argument},
+    limits,
+};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Movement {
@@ -123,7 +127,7 @@ impl Movement {
         size: u32,
     ) -> Result<(), Fault> {
         if let Self::Gather { root } | Self::Scatter { root } = self {
-            Operation::rank_argument("root", root.0, size)?;
+            rank_argument("root", root.0, size)?;
         }
         out.map_or(Ok(()), ArraySpec::check)?;
         let array = match (self, array) {

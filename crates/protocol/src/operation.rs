@@ -5,7 +5,11 @@ use std::{fmt, ops::Range};
 use paceline_core::{ArraySpec, DType, Method, Rank, RankSet, list, schedule};
 use serde::{Deserialize, Serialize};
 
-use crate::{Fault, Movement, limits};
+use crate::{
+    Fault, Movement,
+    arguments::{check_counts, rank_argument},
+    limits,
+};
 
 /// Ranks in arguments count within the group.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -106,21 +110,6 @@ impl Target {
     }
 }
 
-/// Refuses counts that do not cut `rows` rows into one run for each rank.
-pub(crate) fn check_counts(counts: &[u64], rows: u64, size: u32) -> Result<(), Fault> {
-    let total: u128 = counts.iter().map(|count| u128::from(*count)).sum();
-    if counts.len() != size as usize {
-        Err(Fault::usage(format!(
-            "counts has {} entries, but there are {size} ranks",
-            counts.len()
-        )))
-    } else if total != rows.into() {
-        Err(Fault::usage(format!("counts add up to {total}, but x has {rows} rows")))
-    } else {
-        Ok(())
-    }
-}
-
 impl Operation {
     pub fn name(&self) -> &'static str {
         match self {
@@ -201,7 +190,7 @@ impl Operation {
 
     /// Refuses what is wrong whatever the other ranks do.
     pub fn check(&self, rank: Rank, size: u32) -> Result<(), Fault> {
-        let in_group = |name, rank: &Rank| Self::rank_argument(name, rank.0, size).map(drop);
+        let in_group = |name, rank: &Rank| rank_argument(name, rank.0, size).map(drop);
         self.array().map_or(Ok(()), ArraySpec::check)?;
         match self {
             Self::Reduce { array, method, to } => {
@@ -235,16 +224,6 @@ impl Operation {
             }
             _ => Ok(()),
         }
-    }
-
-    /// Reads the argument `name` as a rank of a group of `size`.
-    pub fn rank_argument<T>(name: &str, value: T, size: u32) -> Result<Rank, Fault>
-    where
-        T: TryInto<u32> + fmt::Display + Copy,
-    {
-        value.try_into().ok().filter(|rank| *rank < size).map(Rank).ok_or_else(|| {
-            Fault::usage(format!("{name} must be a rank from 0 to {}, not {value}", size - 1))
-        })
     }
 
     /// The arguments after the array, as their user wrote them.

@@ -9,7 +9,7 @@ use paceline_core::{PodIndex, Rank, RankSet};
 use rustix::net::sockopt;
 use serde::{Deserialize, Serialize};
 
-use crate::{Epoch, LocalRank, insight::Finding, launch::Assignment};
+use crate::{Epoch, LocalRank, Malformed, insight::Finding, limits};
 
 pub const VERSION: u32 = 3;
 
@@ -59,6 +59,14 @@ pub struct Roster {
 }
 
 impl Roster {
+    /// Refuses what no coordinator announces. The other methods count on it.
+    pub fn check(&self) -> Result<(), Malformed> {
+        let size = self.members.len() as u64 * u64::from(self.ranks_per_pod);
+        let is_sound = (1..=limits::RANKS.into()).contains(&size)
+            && self.members.is_sorted_by(|a, b| a.index < b.index);
+        is_sound.then_some(()).ok_or_else(|| Malformed("a roster that makes no sense".into()))
+    }
+
     pub fn size(&self) -> u32 {
         self.members.len() as u32 * self.ranks_per_pod
     }
@@ -118,6 +126,9 @@ pub struct Registration {
     /// Proof of which pod this is.
     pub token: String,
     pub ports: Vec<u16>,
+    /// Where its links are, if that is not the pod's usual address.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub address: Option<IpAddr>,
 }
 
 /// Where a pod stands on the next epoch.
@@ -226,6 +237,19 @@ pub enum Closing {
     Drained,
     /// The job has failed, or has given this pod up.
     Failed(String),
+}
+
+/// A pod's place in the epoch that it is in, or is expected to be in next.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Assignment {
+    pub first_rank: Rank,
+    pub ranks_per_pod: u32,
+    pub world_size: u32,
+    /// The restarts that the job has used, and those that it may.
+    pub restarts: u32,
+    pub max_restarts: u32,
+    /// The address of rank 0's pod.
+    pub master_address: IpAddr,
 }
 
 /// What stands between an epoch and the next.

@@ -15,11 +15,11 @@ use serde_json::{Map, json};
 
 use super::{
     Door, Problem, Request,
-    body::Upload,
     catalogue::{CALLS, Takes},
     parameters::{Parameters, required},
+    upload::Upload,
 };
-use crate::host::Command;
+use crate::command::Command;
 
 pub async fn describe_self(State(door): State<Door>) -> Result<Response, Problem> {
     Ok(describe(&door, &join(&door, GroupId::WORLD).await?))
@@ -69,7 +69,7 @@ pub async fn call(
     let (head, body) = request.into_parts();
     // The body is read before anything is refused, or a client that is still sending would see
     // a broken pipe instead of the reason.
-    let upload = door.uploads.read(&head.headers, body).await;
+    let upload = Upload::read(&door.room, &head.headers, body).await;
     let name = name.to_ascii_lowercase().replace('_', "-");
     // These need no epoch, so a rank that has started again can make them at once.
     let private = ["save", "load"].contains(&name.as_str());

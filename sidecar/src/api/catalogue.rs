@@ -1,70 +1,30 @@
 //! Every route, call and parameter. The router, the checks of a query and the OpenAPI document are
 //! all made from these tables, so they cannot drift apart.
 
-use axum::{
-    Json,
-    extract::State,
-    routing::{MethodRouter, get, post},
-};
 use paceline_protocol::session;
 
-use super::{Door, calls, openapi, upgrade};
-
-pub const METRICS: &str = "/metrics";
-
-pub struct Route {
-    pub path: &'static str,
-    pub handler: MethodRouter<Door>,
-    pub kind: RouteKind,
-}
-
-pub enum RouteKind {
-    /// A GET, with its summary and its status on success.
-    Get(&'static str, u16),
-    /// A POST for each of [`CALLS`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Route {
+    Own,
+    /// A POST for each of [`CALLS`]. The others are GETs.
     Calls,
+    Status,
+    Trace,
+    Metrics,
+    Session,
+    Document,
 }
 
-pub fn routes() -> [Route; 7] {
-    let read = |path, handler, summary, status| Route {
-        path,
-        handler,
-        kind: RouteKind::Get(summary, status),
-    };
-    [
-        read(
-            "/v1/self",
-            get(calls::describe_self),
-            "This rank's place in the job and in its named groups",
-            200,
-        ),
-        Route {
-            path: "/v1/groups/{group}/{call}",
-            handler: post(calls::call),
-            kind: RouteKind::Calls,
-        },
-        read(
-            "/v1/status",
-            get(async |State(door): State<Door>| Json(door.insight.status().await)),
-            "Who waits for whom in the whole job, and what slows it down",
-            200,
-        ),
-        read(
-            "/v1/trace",
-            get(async |State(door): State<Door>| Json(door.insight.trace().await)),
-            "The recent calls of all ranks",
-            200,
-        ),
-        read(
-            METRICS,
-            get(async |State(door): State<Door>| door.insight.metrics().await),
-            "This pod's Prometheus metrics",
-            200,
-        ),
-        read(session::PATH, get(upgrade::to_session), "Upgrade to a client library's session", 101),
-        read("/openapi.json", get(async || Json(openapi::document())), "This document", 200),
-    ]
-}
+/// Each with its path and its summary.
+pub const ROUTES: [(Route, &str, &str); 7] = [
+    (Route::Own, "/v1/self", "This rank's place in the job and in its named groups"),
+    (Route::Calls, "/v1/groups/{group}/{call}", ""),
+    (Route::Status, "/v1/status", "Who waits for whom in the whole job, and what slows it down"),
+    (Route::Trace, "/v1/trace", "The recent calls of all ranks"),
+    (Route::Metrics, "/metrics", "This pod's Prometheus metrics"),
+    (Route::Session, session::PATH, "Upgrade to a client library's session"),
+    (Route::Document, "/openapi.json", "This document"),
+];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Takes {

@@ -1,6 +1,6 @@
 //! Arrays as nested JSON lists. Integers stay exact, and a value that does not fit is refused.
 
-use std::fmt;
+use std::{fmt, iter::repeat_n, ops::Range};
 
 use bytemuck::{bytes_of, pod_read_unaligned};
 use bytes::Bytes;
@@ -10,6 +10,7 @@ use serde::de::{self, DeserializeSeed, Deserializer, SeqAccess, Visitor};
 
 /// A reply with more values, or more empty lists, comes as `.npy`.
 const REPLY_VALUES: u64 = 128 << 20;
+const CHUNK_BYTES: usize = 64 << 10;
 
 fn text(body: &[u8]) -> &[u8] {
     body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)
@@ -183,36 +184,47 @@ impl<'de> Visitor<'de> for Level<'_> {
     }
 }
 
-/// Returns `None` for an array that JSON cannot hold.
-pub fn write(array: &ArraySpec, data: &[u8]) -> Option<Vec<u8>> {
-    let dtype = array.element.number().ok().filter(|dtype| !dtype.is_complex())?;
-    if array.shape.iter().take_while(|len| **len > 0).product::<u64>() > REPLY_VALUES {
-        return None;
-    }
-    let mut json = Vec::new();
-    write_level(&mut json, dtype, &array.shape, &mut data.chunks_exact(dtype.bytes()))?;
-    json.push(b'\n');
-    Some(json)
+/// Makes the text a chunk at a time, since all of it can take twelve times the array's size.
+pub struct Writer {
+    dtype: DType,
+    data: Bytes,
+    /// For each level of lists down to the first that is empty, how many leaves such a list holds.
+    spans: Vec<u64>,
+    /// The values, or else the empty lists, that are still to write.
+    leaves: Range<u64>,
 }
 
-fn write_level<'a>(
-    json: &mut Vec<u8>,
-    dtype: DType,
-    shape: &[u64],
-    values: &mut impl Iterator<Item = &'a [u8]>,
-) -> Option<()> {
-    let Some((len, inner)) = shape.split_first() else {
-        return write_value(json, dtype, values.next()?);
-    };
-    json.push(b'[');
-    for index in 0..*len {
-        if index > 0 {
-            json.push(b',');
-        }
-        write_level(json, dtype, inner, values)?;
+impl Writer {
+    /// Returns `None` for an array that JSON cannot hold.
+    pub fn new(array: &ArraySpec, data: Bytes) -> Option<Self> {
+        let dtype = array.element.number().ok().filter(|dtype| !dtype.is_complex())?;
+        let lengths = array.shape.split(|len| *len == 0).next()?;
+        let spans: Vec<u64> = (0..lengths.len()).map(|at| lengths[at..].iter().product()).collect();
+        let leaves = 0..spans.first().copied().unwrap_or(1);
+        (leaves.end <= REPLY_VALUES).then_some(Self { dtype, data, spans, leaves })
     }
-    json.push(b']');
-    Some(())
+}
+
+impl Iterator for Writer {
+    type Item = Bytes;
+
+    fn next(&mut self) -> Option<Bytes> {
+        let (mut json, size) = (Vec::new(), self.dtype.bytes());
+        let lists_between =
+            |at: u64| self.spans.iter().rev().take_while(|span| at.is_multiple_of(**span)).count();
+        while json.len() < CHUNK_BYTES
+            && let Some(at) = self.leaves.next()
+        {
+            json.extend(repeat_n(b'[', lists_between(at)));
+            match self.data.chunks_exact(size).nth(at as usize) {
+                Some(value) => write_value(&mut json, self.dtype, value)?,
+                None => json.extend(b"[]"),
+            }
+            json.extend(repeat_n(b']', lists_between(at + 1)));
+            json.push(if self.leaves.is_empty() { b'\n' } else { b',' });
+        }
+        (!json.is_empty()).then(|| json.into())
+    }
 }
 
 fn write_value(json: &mut Vec<u8>, dtype: DType, bytes: &[u8]) -> Option<()> {

@@ -1,21 +1,20 @@
 //! The HTTP API on one rank's Unix socket. `docs/http.md` describes it.
 
-mod body;
 mod calls;
 mod catalogue;
+mod format;
 mod json;
 mod npy;
 mod openapi;
 mod parameters;
 mod problem;
+mod room;
+mod routes;
 mod upgrade;
+mod upload;
 
 use std::{sync::Arc, time::Duration};
 
-use axum::{
-    Router,
-    http::{Method, StatusCode, Uri},
-};
 use hyper::server::conn::http1;
 use hyper_util::{rt::TokioIo, service::TowerToHyperService};
 use paceline_core::{NamedGrouping, is_finite};
@@ -27,11 +26,13 @@ use tokio::{
     task::JoinSet,
 };
 
-pub use self::body::Uploads;
+#[cfg(feature = "fuzz")]
+pub use self::format::Format;
 use self::problem::Problem;
+pub use self::room::Room;
 use crate::{
     Socket,
-    host::{Command, new_client},
+    command::{Command, new_client},
     insight::Insight,
     queue::Sender,
 };
@@ -44,7 +45,7 @@ const CONNECTIONS: usize = 256;
 pub struct Door {
     pub rank: LocalRank,
     pub host: Sender<Command>,
-    pub uploads: Uploads,
+    pub room: Room,
     pub timeout: Duration,
     pub groups: Arc<[NamedGrouping]>,
     pub check_finite: bool,
@@ -56,18 +57,7 @@ pub struct Door {
 struct Connection(Arc<OwnedSemaphorePermit>);
 
 pub async fn serve(socket: Socket, door: Door) {
-    let router = (catalogue::routes().into_iter())
-        .fold(Router::new(), |router, route| router.route(route.path, route.handler))
-        .fallback(async |uri: Uri| {
-            no_route(StatusCode::NOT_FOUND, format!("there is no {}", uri.path()))
-        })
-        .method_not_allowed_fallback(async |method: Method, uri: Uri| {
-            no_route(
-                StatusCode::METHOD_NOT_ALLOWED,
-                format!("{} does not take {method}", uri.path()),
-            )
-        })
-        .with_state(door);
+    let router = routes::router(door);
     let (connections, mut tasks) = (Arc::new(Semaphore::new(CONNECTIONS)), JoinSet::new());
     loop {
         let mut stream = socket.accept().await;
@@ -89,10 +79,6 @@ pub async fn serve(socket: Socket, door: Door) {
     }
 }
 
-fn no_route(status: StatusCode, cause: String) -> Problem {
-    Problem::new(status, format!("{cause}; try GET /v1/self or POST /v1/groups/world/allreduce"))
-}
-
 /// A call apart from who makes it.
 struct Request {
     operation: Operation,
@@ -110,9 +96,10 @@ impl From<Operation> for Request {
 impl Door {
     async fn submit(&self, group: GroupId, request: Request) -> Result<Reply, Fault> {
         let Request { operation, remarks, timeout, input } = request;
+        let (returned, share) = self.room.for_reply();
         let output = match operation {
             Operation::Send { .. } | Operation::Save { .. } => Output::Nothing,
-            _ => Output::Returned { limit_bytes: body::BODY_BYTES as u64 },
+            _ => returned,
         };
         let floats = operation.reduced_floats().filter(|_| self.check_finite);
         let not_finite = matches!((floats, &input), (Some(dtype), Input::Owned(data)) if !is_finite(dtype, data));
@@ -136,9 +123,9 @@ impl Door {
         let mut guard = HangUpGuard(&self.host, Some(id.client));
         let result = reply.await;
         guard.1 = None;
-        result.unwrap_or_else(|_| {
-            Err(Fault::new(FaultKind::PeerLost, Default::default(), "the sidecar is stopping"))
-        })
+        let stopping =
+            || Fault::new(FaultKind::PeerLost, Default::default(), "the sidecar is stopping");
+        result.map_err(|_| stopping())?.map(|reply| share.attach(reply))
     }
 }
 

@@ -174,7 +174,8 @@ fn to_c_order(array: &ArraySpec, data: &[u8]) -> Vec<u8> {
     packed
 }
 
-pub fn write(array: &ArraySpec, data: &[u8]) -> Vec<u8> {
+/// All of the file that comes before the data.
+pub fn header(array: &ArraySpec) -> Vec<u8> {
     let descr = match &array.element {
         Element::Number(dtype) => describe_number(*dtype),
         Element::Opaque { description, .. } => description.clone(),
@@ -190,6 +191,5 @@ pub fn write(array: &ArraySpec, data: &[u8]) -> Vec<u8> {
             .concat();
     file.resize(end - 1, b' ');
     file.push(b'\n');
-    file.extend_from_slice(data);
     file
 }

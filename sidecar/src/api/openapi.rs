@@ -5,32 +5,27 @@ use paceline_protocol::limits;
 use serde_json::{Map, Value, json};
 
 use super::{
-    body::Format,
-    catalogue::{self, CALLS, CallKind, Gives, RouteKind, Takes},
+    catalogue::{CALLS, CallKind, Gives, ROUTES, Route, Takes},
+    format::Format,
     problem,
 };
 
 pub fn document() -> Value {
     let mut paths = Map::new();
-    for route in catalogue::routes() {
-        match route.kind {
-            RouteKind::Get(summary, status) => {
-                let content = (status == 200).then(|| match route.path {
-                    catalogue::METRICS => json!({"text/plain": {"schema": {"type": "string"}}}),
-                    _ => json!({"application/json": {"schema": {"type": "object"}}}),
-                });
-                let responses = json!({status.to_string(): response(summary, content), "default": reference("responses", "Problem")});
-                paths.insert(
-                    route.path.into(),
-                    json!({"get": {"summary": summary, "responses": responses}}),
-                );
-            }
-            RouteKind::Calls => {
+    for (route, path, summary) in ROUTES {
+        let (status, content) = match route {
+            Route::Calls => {
                 paths.extend(CALLS.iter().map(|call| {
-                    (route.path.replace("{call}", call.name), json!({"post": operation(call)}))
+                    (path.replace("{call}", call.name), json!({"post": operation(call)}))
                 }));
+                continue;
             }
-        }
+            Route::Session => ("101", None),
+            Route::Metrics => ("200", Some(json!({"text/plain": {"schema": {"type": "string"}}}))),
+            _ => ("200", Some(json!({"application/json": {"schema": {"type": "object"}}}))),
+        };
+        let responses = json!({status: response(summary, content), "default": reference("responses", "Problem")});
+        paths.insert(path.into(), json!({"get": {"summary": summary, "responses": responses}}));
     }
     let names = CALLS
         .iter()
@@ -161,7 +156,7 @@ fn responses() -> Value {
         "Paceline-Shape": header("The result's lengths, with commas"),
         "Paceline-Sender": header("The rank that sent the message"),
     });
-    let statuses = "400 for usage, 409 for a mismatch, 410 if the job no longer needs this rank, 413 past a limit, 502 for a lost peer, 504 for a stall";
+    let statuses = "400 for usage, 409 for a mismatch, 410 if the job no longer needs this rank, 413 past a limit, 422 for a non-finite input, 502 for a lost peer, 504 for a stall";
     json!({
         "Array": array,
         "Group": response("This rank's place in the group", Some(json!({"application/json": {"schema": reference("schemas", "Group")}}))),

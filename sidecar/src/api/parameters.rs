@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt::Display, str::FromStr};
 
 use axum::{extract::Query, http::Uri};
 use paceline_core::{Rank, list};
-use paceline_protocol::{Fault, Operation};
+use paceline_protocol::{Fault, rank_argument};
 
 pub struct Parameters(BTreeMap<String, String>);
 
@@ -56,7 +56,7 @@ impl Parameters {
 
     pub fn rank(&self, name: &str, size: u32) -> Result<Option<Rank>, Fault> {
         let value: Option<i64> = self.number(name, &format!("a rank from 0 to {}", size - 1))?;
-        value.map(|value| Operation::rank_argument(name, value, size)).transpose()
+        value.map(|value| rank_argument(name, value, size)).transpose()
     }
 
     pub fn flag(&self, name: &str) -> Result<bool, Fault> {

@@ -10,13 +10,16 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use hyper_util::rt::TokioIo;
-use paceline_protocol::session::{
-    CHECK_FINITE_HEADER, GROUPS_HEADER, TIMEOUT_HEADER, VERSION, upgrade_token,
+use paceline_protocol::{
+    session::{
+        CHECK_FINITE_HEADER, GROUPS_HEADER, TIMEOUT_HEADER, VERSION, upgrade_token, upgrade_version,
+    },
+    version_mismatch,
 };
 use tokio::net::UnixStream;
 
 use super::{Connection, Door, Problem};
-use crate::host::Command;
+use crate::command::Command;
 
 pub async fn to_session(
     State(door): State<Door>,
@@ -26,12 +29,15 @@ pub async fn to_session(
     let ours = upgrade_token(VERSION);
     let offered =
         request.headers().get(UPGRADE).and_then(|value| value.to_str().ok()).unwrap_or_default();
-    if !offered.split(',').any(|token| token.trim().eq_ignore_ascii_case(&ours)) {
-        let release = env!("CARGO_PKG_VERSION");
-        let detail = format!(
-            "this sidecar (Paceline {release}) speaks {ours}, and the client offered {offered:?}; \
-             upgrade whichever has the lower number"
-        );
+    if !offered.split(',').any(|token| upgrade_version(token) == Some(VERSION)) {
+        let newest = offered.split(',').filter_map(upgrade_version).max();
+        let sidecar = concat!("the sidecar (Paceline ", env!("CARGO_PKG_VERSION"), ")");
+        let detail = match newest {
+            Some(theirs) => {
+                version_mismatch("session", [(sidecar, VERSION), ("the client library", theirs)])
+            }
+            None => format!("this route is for client libraries, and needs Upgrade: {ours}"),
+        };
         return ([(UPGRADE, ours)], Problem::new(StatusCode::UPGRADE_REQUIRED, detail))
             .into_response();
     }

@@ -11,10 +11,6 @@ use super::{links, stragglers, waits};
 /// Less than this slows large calls down on a busy network.
 const AMPLE_BUFFER_BYTES: usize = 1 << 20;
 
-pub fn finding(kind: FindingKind, ranks: &RankSet, detail: String) -> Finding {
-    Finding { kind, ranks: ranks.iter().collect(), detail }
-}
-
 pub fn diagnose(roster: &Roster, mut pods: Vec<PodState>) -> Status {
     pods.retain(|state| is_sound(roster, state));
     pods.sort_by_key(|state| state.pod);
@@ -25,7 +21,7 @@ pub fn diagnose(roster: &Roster, mut pods: Vec<PodState>) -> Status {
 
     let mut findings = Vec::new();
     if let Some(verdict) = pods.iter().find_map(|state| state.verdict.clone()) {
-        findings.push(finding(FindingKind::Failed, &RankSet::default(), verdict));
+        findings.push(Finding::new(FindingKind::Failed, &RankSet::default(), verdict));
     }
     let has_answered =
         |pod: &&PodIndex| pods.binary_search_by_key(&Some(**pod), |state| state.pod).is_ok();
@@ -36,7 +32,7 @@ pub fn diagnose(roster: &Roster, mut pods: Vec<PodState>) -> Status {
             "no word from the sidecar of {}: it is frozen or gone, or the coordinator is down",
             roster.describe(&silent)
         );
-        findings.push(finding(FindingKind::Silent, &silent, detail));
+        findings.push(Finding::new(FindingKind::Silent, &silent, detail));
     }
     findings.extend(waits::judge(roster, &waits, &ranks));
     findings.extend(stragglers::judge(roster, &ranks, &lateness));
@@ -113,7 +109,11 @@ fn advise<'a>(roster: &'a Roster, pods: &'a [PodState]) -> impl Iterator<Item = 
             .filter(|state| applies(&state.setup))
             .filter_map(|state| state.pod.as_ref());
         let ranks = Some(roster.ranks_of_all(hit)).filter(|ranks| !ranks.is_empty())?;
-        Some(finding(kind, &ranks, format!("the sidecar of {} {text}", roster.describe(&ranks))))
+        Some(Finding::new(
+            kind,
+            &ranks,
+            format!("the sidecar of {} {text}", roster.describe(&ranks)),
+        ))
     })
 }
 

@@ -11,8 +11,6 @@ use paceline_protocol::{
     roster::Roster,
 };
 
-use super::diagnosis::finding;
-
 const PERIOD: Duration = Duration::from_secs(10);
 /// The worst of a pod's links that it tells of, and that a job has findings for.
 const SHOWN: usize = 32;
@@ -84,7 +82,11 @@ fn name(
     });
     let describe = |(ends, (link, fault)): ([PodIndex; 2], (&LinkState, String))| {
         let [from, to] = [link.from, link.to].map(|pod| roster.describe(&roster.ranks_of(pod)));
-        finding(kind, &roster.ranks_of_all(&ends), format!("the link from {from} to {to} {fault}"))
+        Finding::new(
+            kind,
+            &roster.ranks_of_all(&ends),
+            format!("the link from {from} to {to} {fault}"),
+        )
     };
     pairs.collect::<BTreeMap<_, _>>().into_iter().take(NAMED).map(describe).collect()
 }

@@ -16,10 +16,10 @@ use std::{
     time::Duration,
 };
 
-use paceline_engine::Totals;
 use paceline_protocol::{
     insight::{self, Finding, FindingKind, PodState, PodTrace, Status, Trace},
-    roster::{Message, Roster, Topic},
+    limits,
+    roster::{Message, Topic},
 };
 use serde::de::DeserializeOwned;
 use tokio::{
@@ -27,26 +27,19 @@ use tokio::{
     time::{Instant, sleep, timeout_at},
 };
 
-pub use self::links::RecentLinks;
-use crate::{host::Command, queue::Sender};
+pub use self::{diagnosis::diagnose, links::RecentLinks};
+use crate::{
+    command::{Command, Snapshot},
+    queue::Sender,
+};
 
 /// How long the other pods have to answer.
 const PATIENCE: Duration = Duration::from_secs(3);
 const SURVEYS: usize = 4;
-/// The coordinator reads lines of 512 KiB.
-const ANSWER_BYTES: usize = 500 << 10;
+/// Leaves room for the message around it.
+const ANSWER_BYTES: usize = limits::REPORT_BYTES - 1024;
 /// Between the first pod's own surveys, for each 64 pods.
 const WATCH_PERIOD: Duration = Duration::from_secs(5);
-
-/// What the host says of its pod.
-#[derive(Default)]
-pub struct Snapshot {
-    pub state: PodState,
-    pub roster: Option<Arc<Roster>>,
-    pub totals: Vec<Totals>,
-    /// Epochs that it was in, and those of them that had a verdict.
-    pub epochs: (u64, u64),
-}
 
 pub struct Insight {
     host: Sender<Command>,
@@ -105,11 +98,9 @@ impl Insight {
     }
 
     pub fn hear(&self, id: u64, json: String) {
-        lock(&self.surveys)
-            .1
-            .get(&id)
-            .into_iter()
-            .for_each(|survey| drop(survey.try_send(json.clone())));
+        if let Some(survey) = lock(&self.surveys).1.get(&id) {
+            let _ = survey.try_send(json);
+        }
     }
 
     /// The answers of up to `others` pods for which `counts` holds.
@@ -148,7 +139,7 @@ impl Insight {
         let others = roster.members.len() - usize::from(is_member(&state));
         let mut pods = self.survey(Topic::State, others, is_member).await;
         pods.extend(Some(state).filter(is_member));
-        diagnosis::diagnose(&roster, pods)
+        diagnose(&roster, pods)
     }
 
     pub async fn trace(&self) -> Trace {

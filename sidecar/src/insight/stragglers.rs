@@ -10,8 +10,6 @@ use paceline_protocol::{
     roster::Roster,
 };
 
-use super::diagnosis::finding;
-
 /// The share of the time that a straggler must cost, in each period.
 const NOTICEABLE: f64 = 0.1;
 /// Ranks that get a finding of their own.
@@ -64,7 +62,7 @@ pub fn judge(roster: &Roster, ranks: &[&RankState], lateness: &[Lateness]) -> Ve
              look at its input, its GPU and the load of its node",
             roster.describe(&rank)
         );
-        finding(FindingKind::Straggler, &rank, detail)
+        Finding::new(FindingKind::Straggler, &rank, detail)
     };
     ranks.iter().zip(lateness).filter(|(_, late)| late.is_steady).map(name).take(NAMED).collect()
 }

@@ -8,12 +8,14 @@ use paceline_protocol::{
     roster::Roster,
 };
 
-use super::diagnosis::finding;
-
 /// The pods are not all looked at in the same instant, so a shorter wait may not be one.
 const WAITING_SECONDS: f64 = 0.1;
 /// A shorter wait is how any job goes.
 const STUCK_SECONDS: f64 = 2.0;
+
+fn state_of<'a>(ranks: &[&'a RankState], rank: &Rank) -> Option<&'a RankState> {
+    ranks.binary_search_by_key(rank, |state| state.rank).ok().map(|at| ranks[at])
+}
 
 /// `ranks` are in order. The longest wait comes first.
 pub fn find(ranks: &[&RankState]) -> Vec<Waiting> {
@@ -29,9 +31,8 @@ pub fn find(ranks: &[&RankState]) -> Vec<Waiting> {
         }
     }
     let holds_up = |open: &OpenCall, rank: &Rank| {
-        let Ok(at) = ranks.binary_search_by_key(rank, |state| state.rank) else { return true };
-        let (own, made) =
-            (ranks[at].open.iter().find(|own| own.group == open.group), &ranks[at].made);
+        let Some(RankState { open: own, made, .. }) = state_of(ranks, rank) else { return true };
+        let own = own.iter().find(|own| own.group == open.group);
         let has_made = |seq| made.iter().any(|(group, next)| *group == open.group && *next > seq);
         own.is_some_and(|own| own.has_stopped) || !open.seq.is_some_and(has_made)
     };
@@ -55,8 +56,8 @@ pub fn find(ranks: &[&RankState]) -> Vec<Waiting> {
 pub fn judge(roster: &Roster, waits: &[Waiting], ranks: &[&RankState]) -> Option<Finding> {
     // A rank that keeps making calls is not stuck, whatever receive it has left open.
     let is_idle = |rank: &Rank| {
-        let state = ranks.binary_search_by_key(rank, |state| state.rank).map(|at| ranks[at]);
-        state.is_ok_and(|state| state.periods[0].last().is_some_and(|period| period.calls == 0))
+        let last = state_of(ranks, rank).and_then(|state| state.periods[0].last());
+        last.is_some_and(|period| period.calls == 0)
     };
     let is_stuck =
         |wait: &&Waiting| wait.seconds >= STUCK_SECONDS && wait.ranks.iter().all(is_idle);
@@ -75,15 +76,14 @@ pub fn judge(roster: &Roster, waits: &[Waiting], ranks: &[&RankState]) -> Option
         // The two halves of a long message look the same.
         let is_moving = |state: &&RankState| state.open.iter().any(|open| open.is_moving);
         return (!ranks.iter().any(is_moving))
-            .then(|| finding(FindingKind::Deadlock, &awaited, detail));
+            .then(|| Finding::new(FindingKind::Deadlock, &awaited, detail));
     }
     // Nothing is known of a rank whose sidecar is silent, and that has a finding of its own.
-    let absent =
-        absent.iter().filter(|rank| ranks.binary_search_by_key(rank, |state| state.rank).is_ok());
+    let absent = absent.iter().filter(|rank| state_of(ranks, rank).is_some());
     let absent = Some(absent.collect::<RankSet>()).filter(|absent| !absent.is_empty())?;
     let detail = format!(
         "{} has kept the job waiting for {seconds:.0} s; look at the log there, or at its stack with py-spy or gdb",
         roster.describe(&absent)
     );
-    Some(finding(FindingKind::Absent, &absent, detail))
+    Some(Finding::new(FindingKind::Absent, &absent, detail))
 }

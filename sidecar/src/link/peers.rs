@@ -21,7 +21,7 @@ use super::{LinkEvent, outbox::Outbox};
 
 /// An attempt to connect is given up after this, and made again if there is something to send.
 pub const HANDSHAKE_TIME: Duration = Duration::from_secs(2);
-/// Connections whose peer is not known yet.
+/// Connections whose peer is not known yet. As many again are kept for the roster's addresses.
 pub const STRANGERS: usize = 1024;
 /// Between attempts. A peer refuses us until it has the roster that names our key.
 const REDIAL: (Duration, Duration) = (Duration::from_millis(5), Duration::from_millis(500));
@@ -69,6 +69,11 @@ impl<C: Copy> Peers<C> {
     pub fn trust(&self) -> impl Fn(&PublicKey) -> bool + Send + Sync + use<C> {
         let keys = self.by_key.clone();
         move |key| keys.read().is_ok_and(|keys| keys.contains_key(key))
+    }
+
+    pub fn has_room_for(&self, from: SocketAddr, strangers: usize) -> bool {
+        let is_listed = || self.all().any(|peer| peer.address.ip() == from.ip());
+        strangers < STRANGERS || (strangers < 2 * STRANGERS && is_listed())
     }
 
     /// Returns the pods whose keys have left. They must lose their connections.

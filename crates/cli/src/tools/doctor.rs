@@ -8,8 +8,8 @@ use std::{
 };
 
 use paceline_protocol::{
+    CpuQuota,
     insight::{Finding, FindingKind, Status, THROTTLED},
-    session::CpuQuota,
 };
 
 use super::{list_findings, print, print_json, status};

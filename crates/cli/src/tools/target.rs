@@ -10,11 +10,12 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
-use paceline_protocol::{LocalRank, launch::rank_socket};
+use paceline_protocol::{
+    LocalRank,
+    launch::{POD_FOLDER, rank_socket},
+};
 use serde::de::DeserializeOwned;
 
-/// Where a training container has the sockets and this program.
-const POD_FOLDER: &str = "/run/paceline";
 const ANSWER_TIME: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]

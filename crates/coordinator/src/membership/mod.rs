@@ -31,6 +31,9 @@ pub use self::{
 };
 use crate::Shape;
 
+/// A sidecar has one, besides broken ones that have not timed out yet.
+const STREAMS: u32 = 16;
+
 #[derive(Debug)]
 pub struct Membership {
     shape: Shape,
@@ -100,6 +103,9 @@ impl Membership {
         if let Some(pod) = self.pods.get_mut(&member.key) {
             if pod.member != member {
                 return Err("another pod has registered with this key".into());
+            }
+            if pod.streams >= STREAMS {
+                return Err(format!("a sidecar may have {STREAMS} roster streams"));
             }
             pod.streams += 1;
             return Ok(());

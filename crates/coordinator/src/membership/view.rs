@@ -10,8 +10,8 @@ use paceline_core::{PodIndex, Rank, RankSet};
 use paceline_protocol::{
     Epoch,
     insight::Finding,
-    launch::Assignment,
-    roster::{Closing, Member, Progress, PublicKey, Roster, Standing, Wait},
+    launch::JOB_HAS_FAILED,
+    roster::{Assignment, Closing, Member, Progress, PublicKey, Roster, Standing, Wait},
 };
 
 use super::{
@@ -113,7 +113,7 @@ impl Membership {
                 Some(Closing::Failed(format!("the job has given up on this pod: {}", out.reason())))
             }
             (_, Some(Outcome::Failed(cause))) => {
-                Some(Closing::Failed(format!("the job has failed: {cause}")))
+                Some(Closing::Failed(format!("{JOB_HAS_FAILED}: {cause}")))
             }
             (None, Some(Outcome::Complete)) => Some(Closing::Finished),
             _ => None,

@@ -103,10 +103,9 @@ impl Decoder {
         }
         let version = u16::from_le_bytes([self.head[6], self.head[7]]);
         if version != VERSION {
-            return Err(Malformed(format!(
-                "version {version} of the peer protocol, where this sidecar speaks {VERSION}; \
-                 give all pods of a job the same release"
-            )));
+            let versions = [("this sidecar", VERSION.into()), ("the sender", version.into())];
+            let cause = crate::version_mismatch("peer", versions);
+            return Err(Malformed(format!("frames of another release: {cause}")));
         }
         self.head.clear();
         self.greeted = true;
@@ -135,12 +134,13 @@ fn fill(buffer: &mut Vec<u8>, len: usize, chunk: &mut &[u8]) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use paceline_core::Rank;
     use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 
     use super::*;
     use crate::{
-        Epoch, GroupId, Seq,
-        peer::{Body, Flow, GroupBody},
+        Epoch, GroupId, Seq, limits,
+        peer::{Body, Flow, GroupBody, Note, Summary},
     };
 
     fn decode_all(bytes: &[u8], chunk_bytes: usize) -> Result<Vec<Frame>, Malformed> {
@@ -180,9 +180,22 @@ mod tests {
     #[test]
     fn another_version_and_an_oversized_frame_are_named() {
         let error = decode_all(b"PACELN\x09\x00", 8).unwrap_err();
-        assert!(error.0.contains("version 9"), "{error}");
+        assert!(error.0.ends_with("the sender version 9; upgrade this sidecar"), "{error}");
         let error = decode_all(&[&PREAMBLE[..], &[0xff; 8]].concat(), 8).unwrap_err();
         assert!(error.0.contains("4294967295"), "{error}");
+    }
+
+    #[test]
+    fn a_check_with_more_notes_than_a_job_has_ranks_is_refused() {
+        let decodes = |count: u32| {
+            let note = (Rank(0), Note::Color { color: None, key: None });
+            let summary = Summary { notes: vec![note; count as usize], ..Summary::default() };
+            let body = Body::Group(GroupId::WORLD, GroupBody::Check { seq: Seq(0), summary });
+            let mut bytes = PREAMBLE.to_vec();
+            Frame { epoch: Epoch(1), body, payload: Default::default() }.encode_head(&mut bytes);
+            decode_all(&bytes, 4096).is_ok()
+        };
+        assert_eq!([limits::RANKS, limits::RANKS + 1].map(decodes), [true, false]);
     }
 
     proptest! {

@@ -1,15 +1,24 @@
 //! What sidecars tell each other.
 
 mod codec;
+mod interface;
 mod transport;
 
 use bytes::Bytes;
 pub use codec::{Decoder, PREAMBLE, VERSION, wire_bytes};
+pub use interface::Interface;
 use paceline_core::{ArraySpec, Method, PodIndex, Rank, RankSet, number};
 use serde::{Deserialize, Serialize};
 pub use transport::Transport;
 
-use crate::{Agreement, Epoch, Fault, GroupId, Movement, Remarks, Seq, Shard, Target};
+use crate::{
+    Agreement, Epoch, Fault, GroupId, Movement, Remarks, Seq, Shard, Target, bounded::at_most,
+    limits,
+};
+
+const RANKS: usize = limits::RANKS as usize;
+/// The groups of one rank, with those of groupings.
+const TALLIES: usize = 1 << 20;
 
 number! {
     /// Counts the messages that one pod has offered in one group.
@@ -110,7 +119,9 @@ pub struct Offer {
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Summary {
     /// One for each different signature.
+    #[serde(deserialize_with = "at_most::<RANKS, _, _>")]
     pub claims: Vec<(Signature, RankSet)>,
+    #[serde(deserialize_with = "at_most::<RANKS, _, _>")]
     pub notes: Vec<(Rank, Note)>,
     /// The partial result of a small reduction, while all pods so far have enclosed theirs.
     pub partial: Option<Bytes>,
@@ -196,6 +207,7 @@ pub struct Departure {
     pub manner: Manner,
     /// The error that made it leave, which others then get instead of blaming it.
     pub cause: Option<Fault>,
+    #[serde(deserialize_with = "at_most::<TALLIES, _, _>")]
     pub tallies: Vec<Tally>,
 }
 

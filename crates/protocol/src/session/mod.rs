@@ -20,7 +20,7 @@ pub use ring::{Channel, Side};
 use serde::{Deserialize, Serialize};
 pub use shared::Shared;
 pub use socket::{Heard, listen, pass, wake};
-pub use spin::{CpuQuota, spin_time};
+pub use spin::spin_time;
 
 use crate::{Epoch, Fault, GroupId, Operation, Remarks, Reply};
 
@@ -36,6 +36,10 @@ pub const CHECK_FINITE_HEADER: &str = "paceline-check-finite";
 /// A client's `Upgrade` header lists all the versions that it speaks, and the sidecar picks one.
 pub fn upgrade_token(version: u32) -> String {
     format!("paceline-session/{version}")
+}
+
+pub fn upgrade_version(token: &str) -> Option<u32> {
+    token.trim().to_ascii_lowercase().strip_prefix("paceline-session/")?.parse().ok()
 }
 
 pub const WINDOW_SLOTS: usize = 16;

@@ -10,6 +10,9 @@ use std::{
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 
+/// Older kernels undo all of an allocation at a signal, so under a profiler a large one would never end.
+const PIECE_BYTES: usize = 1 << 20;
+
 /// A mapping of a memfd that cannot shrink, so no access to it can fault.
 #[derive(Debug)]
 pub struct Shared(MmapRaw);
@@ -23,9 +26,11 @@ impl Shared {
             return Err(io::Error::new(io::ErrorKind::OutOfMemory, "more than the machine has"));
         }
         let fd = fs::memfd_create("paceline", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        rustix::io::retry_on_intr(|| {
-            fs::fallocate(&fd, FallocateFlags::empty(), 0, bytes.max(1) as u64)
-        })?;
+        let end = bytes.max(1) as u64;
+        for start in (0..end).step_by(PIECE_BYTES) {
+            let len = (end - start).min(PIECE_BYTES as u64);
+            rustix::io::retry_on_intr(|| fs::fallocate(&fd, FallocateFlags::empty(), start, len))?;
+        }
         fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         Ok((Self(MmapOptions::new().populate().map_raw(fd.as_raw_fd())?), fd))
     }

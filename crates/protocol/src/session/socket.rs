@@ -9,8 +9,8 @@ use std::{
 use rustix::{
     io::{Errno, retry_on_intr},
     net::{
-        self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-        SendAncillaryMessage, SendFlags,
+        self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+        SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
     },
 };
 
@@ -44,6 +44,8 @@ pub fn listen(socket: impl AsFd) -> Heard {
     let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
     match net::recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags) {
         Err(Errno::AGAIN | Errno::INTR) => Heard::Nothing,
+        // The memfd was dropped, as at the limit of open files, so the session cannot go on.
+        Ok(message) if message.flags.contains(ReturnFlags::CTRUNC) => Heard::Closed,
         Ok(message) if message.bytes > 0 => match control.drain().next() {
             Some(RecvAncillaryMessage::ScmRights(mut fds)) => {
                 fds.next().map_or(Heard::Wake, Heard::Memfd)

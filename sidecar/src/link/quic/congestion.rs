@@ -26,14 +26,17 @@ const HEAVY_LOSS: u64 = 32;
 /// Packets that may be lost together before the rate of loss counts.
 const BURST_PACKETS: u64 = 8;
 
-pub struct Factory;
+pub struct Factory {
+    /// The most that flow control allows in flight.
+    pub ample_bytes: u64,
+}
 
 impl ControllerFactory for Factory {
     fn build(self: Arc<Self>, now: Instant, mtu: u16) -> Box<dyn Controller> {
         let mut config = CubicConfig::default();
         config.initial_window(INITIAL_WINDOW_BYTES);
         let cubic = Cubic::new(Arc::new(config), now, mtu);
-        Box::new(Tolerant { cubic, signs: Signs::new(mtu, now) })
+        Box::new(Tolerant { cubic, signs: Signs::new(mtu, now), ample_bytes: self.ample_bytes })
     }
 }
 
@@ -93,6 +96,7 @@ impl Signs {
 struct Tolerant {
     cubic: Cubic,
     signs: Signs,
+    ample_bytes: u64,
 }
 
 impl Controller for Tolerant {
@@ -106,7 +110,7 @@ impl Controller for Tolerant {
     ) {
         self.signs.acknowledged(bytes, now - sent);
         // Flow control allows no more than this, and a loss must still be able to slow us down.
-        let is_ample = self.cubic.window() > super::settings::STREAM_WINDOW_BYTES.into();
+        let is_ample = self.cubic.window() > self.ample_bytes;
         self.cubic.on_ack(now, sent, bytes, app_limited || is_ample, rtt);
     }
 

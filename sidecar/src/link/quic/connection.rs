@@ -22,6 +22,9 @@ use crate::link::outbox::{CHANNELS, Channel, Outbox};
 /// By then the search has reached the interface's MTU, if the path takes that. A search that
 /// fails goes on for longer.
 const MTU_SEARCH: Duration = Duration::from_secs(2);
+/// In a blackout QUIC doubles the pause between its probes, and with a full window it sends nothing
+/// else. Unless that pause has a limit, 3 s of blackout can look like 6 s of a silent pod.
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 pub struct Connection {
     pub quic: quinn_proto::Connection,
@@ -35,6 +38,7 @@ pub struct Connection {
     pub unread: bool,
     pub timer: Option<Instant>,
     pub started: Instant,
+    pub last_sent: Instant,
     decoders: [Decoder; 2],
 }
 
@@ -48,6 +52,7 @@ impl Connection {
             unread: false,
             timer: None,
             started,
+            last_sent: started,
             decoders: Default::default(),
         }
     }
@@ -71,6 +76,24 @@ impl Connection {
             mtus: has_searched.then_some(mtus.into()),
             ..LinkState::default()
         }
+    }
+
+    fn pause_ends(&self) -> Option<Instant> {
+        self.open.then(|| self.last_sent + LONGEST_PAUSE.max(8 * self.quic.rtt()))
+    }
+
+    pub fn next_timeout(&mut self) -> Option<Instant> {
+        let due = self.quic.poll_timeout()?;
+        Some(self.pause_ends().map_or(due, |end| end.min(due)))
+    }
+
+    pub fn handle_timeout(&mut self, mut now: Instant) {
+        if self.pause_ends().is_some_and(|end| end <= now) {
+            // quinn has no setting for this, so it is told that its next timer is due.
+            self.last_sent = now;
+            now = now.max(self.quic.poll_timeout().unwrap_or(now));
+        }
+        self.quic.handle_timeout(now);
     }
 
     fn outgoing(&self, channel: Channel) -> StreamId {

@@ -30,7 +30,7 @@ use self::{
 };
 use super::{
     Lane, LinkEvent,
-    peers::{HANDSHAKE_TIME, NOT_READING, Peers, Queued, STRANGERS, TOO_LONG},
+    peers::{HANDSHAKE_TIME, NOT_READING, Peers, Queued, TOO_LONG},
 };
 
 /// Batches sent on each connection before the caller gets a turn.
@@ -38,6 +38,8 @@ const BURST: usize = 4;
 /// Small datagrams, or as many bytes, read before the caller gets a turn. Without GRO, a count of
 /// batches would have us acknowledge every few packets.
 const BURST_DATAGRAMS: usize = 200;
+/// The bit that marks the packets of a handshake.
+const LONG_HEADER: u8 = 0x80;
 
 pub struct QuicLane {
     socket: Socket,
@@ -83,10 +85,18 @@ impl Lane for QuicLane {
             && let Some((meta, mut batch)) = self.socket.receive()
         {
             datagrams += 1.max(batch.len() / MIN_PAYLOAD_BYTES as usize);
+            // A reply to port 0 fails with an error that quinn takes for the end of GSO.
+            if meta.addr.port() == 0 {
+                continue;
+            }
             let ecn = meta.ecn.and_then(|ecn| EcnCodepoint::from_bits(ecn as u8));
             let mut reply = Vec::new();
             while !batch.is_empty() {
-                let datagram = batch.split_to(meta.stride.clamp(1, batch.len()));
+                let mut datagram = batch.split_to(meta.stride.clamp(1, batch.len()));
+                // quinn keeps pieces of a stranger's handshake, and each would hold on to a batch.
+                if datagram[0] & LONG_HEADER != 0 {
+                    datagram = datagram[..].into();
+                }
                 reply.clear();
                 match self.endpoint.handle(now, meta.addr, meta.dst_ip, ecn, datagram, &mut reply) {
                     Some(DatagramEvent::ConnectionEvent(handle, event)) => {
@@ -201,9 +211,8 @@ impl QuicLane {
 
     fn accept(&mut self, now: Instant, incoming: Incoming) {
         let from = incoming.remote_address();
-        if self.connections.values().filter(|connection| connection.pod.is_none()).count()
-            >= STRANGERS
-        {
+        let strangers = self.connections.values().filter(|connection| connection.pod.is_none());
+        if !self.peers.has_room_for(from, strangers.count()) {
             return self.endpoint.ignore(incoming);
         }
         let mut reply = Vec::new();
@@ -304,7 +313,7 @@ impl QuicLane {
     fn run_timers(&mut self, now: Instant, handle: ConnectionHandle) {
         let Some(connection) = self.connections.get_mut(&handle) else { return };
         if connection.timer.is_some_and(|at| at <= now) {
-            connection.quic.handle_timeout(now);
+            connection.handle_timeout(now);
             if handshake_deadline(connection).is_some_and(|at| at <= now) {
                 self.hang_up(now, handle, TOO_LONG);
             }
@@ -336,8 +345,11 @@ impl QuicLane {
                 self.socket.send(|buffer| connection.quic.poll_transmit(now, datagrams, buffer));
             batches += usize::from(connection.dirty);
         }
+        if batches > 0 {
+            connection.last_sent = now;
+        }
         connection.timer =
-            connection.quic.poll_timeout().into_iter().chain(handshake_deadline(connection)).min();
+            connection.next_timeout().into_iter().chain(handshake_deadline(connection)).min();
         batches > 0
     }
 }

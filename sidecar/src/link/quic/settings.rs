@@ -18,11 +18,13 @@ const MAX_PAYLOAD_BYTES: u16 = 16_376;
 pub const MIN_PAYLOAD_BYTES: u16 = 1200;
 /// quinn closes a connection whose stream has over 1,024 gaps, which a window of this size cannot
 /// have even if every second packet is lost.
-pub const STREAM_WINDOW_BYTES: u32 = 2 << 20;
+const STREAM_WINDOW_BYTES: u32 = 2 << 20;
 /// A loss at the end of a call is noticed only after this, and QUIC's default is 25 ms.
 const ACK_DELAY: Duration = Duration::from_millis(1);
 /// The acknowledgement of a small call rides on the next one, which saves a packet each way.
 const UNACKNOWLEDGED_PACKETS: u8 = 9;
+/// After a path has shrunk, packets have the least size for this long. The default is a minute.
+const SEARCH_AGAIN: Duration = Duration::from_secs(2);
 
 pub struct Settings {
     identity: Identity,
@@ -76,14 +78,16 @@ fn transport(peer: SocketAddr) -> Arc<TransportConfig> {
     // An overlay network can take less than the interface shows, so the interface only bounds
     // the search, which starts from the size that always works.
     let mut discovery = MtuDiscoveryConfig::default();
-    discovery.upper_bound(largest_payload(peer));
+    discovery.upper_bound(largest_payload(peer)).black_hole_cooldown(SEARCH_AGAIN);
     let mut acks = AckFrequencyConfig::default();
     acks.max_ack_delay(Some(ACK_DELAY)).ack_eliciting_threshold(UNACKNOWLEDGED_PACKETS.into());
 
     let mut config = TransportConfig::default();
     config
         .mtu_discovery_config(Some(discovery))
-        .congestion_controller_factory(Arc::new(congestion::Factory))
+        .congestion_controller_factory(Arc::new(congestion::Factory {
+            ample_bytes: STREAM_WINDOW_BYTES.into(),
+        }))
         .ack_frequency_config(Some(acks))
         .initial_rtt(Duration::from_millis(10))
         // The engine judges silence. Unlike this timer, it discounts its own pauses.

@@ -4,6 +4,7 @@
 use std::{
     io::{self, IoSliceMut},
     net::{IpAddr, SocketAddr, UdpSocket},
+    os::fd::AsRawFd,
 };
 
 use bytes::BytesMut;
@@ -20,7 +21,7 @@ const RECEIVE_BYTES: usize = 1 << 16;
 
 pub struct Route {
     pub source: IpAddr,
-    /// The largest UDP payload that the route's interface takes.
+    /// The largest UDP payload that the route's interface takes, or less if ICMP has said so.
     pub payload_bytes: u32,
 }
 
@@ -34,6 +35,16 @@ pub fn route(to: SocketAddr) -> io::Result<Route> {
         SocketAddr::V6(_) => sockopt::ipv6_mtu(&probe)?.saturating_sub(40 + 8),
     };
     Ok(Route { source: probe.local_addr()?.ip(), payload_bytes })
+}
+
+/// quinn asks for them, and has no room for a timestamp, a batch's stride and its ECN mark together.
+fn stop_timestamps(socket: &UdpSocket) -> io::Result<()> {
+    let (off, fd): (libc::c_int, _) = (0, socket.as_raw_fd());
+    let (value, len) = ((&raw const off).cast(), size_of_val(&off) as libc::socklen_t);
+    // SAFETY: the descriptor is open, and the value is an `int` of the given length.
+    let result =
+        unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_TIMESTAMPNS, value, len) };
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
 pub struct Socket {
@@ -52,6 +63,7 @@ impl Socket {
     pub fn bind(address: IpAddr, buffer_bytes: usize) -> io::Result<Self> {
         let socket = UdpSocket::bind((address, 0))?;
         let state = UdpSocketState::new((&socket).into())?;
+        stop_timestamps(&socket)?;
         sockopt::set_socket_recv_buffer_size(&socket, buffer_bytes)?;
         sockopt::set_socket_send_buffer_size(&socket, buffer_bytes)?;
         // The kernel reports twice what it granted.
@@ -131,5 +143,28 @@ impl Socket {
             src_ip: None,
         };
         self.state.try_send((&self.socket).into(), &batch)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use super::*;
+
+    #[test]
+    fn a_batch_keeps_its_ecn_mark() {
+        let mut socket = Socket::bind(Ipv4Addr::LOCALHOST.into(), 1 << 20).unwrap();
+        let segments = socket.batch(1200).min(4);
+        let transmit = Transmit {
+            destination: (Ipv4Addr::LOCALHOST, socket.port).into(),
+            ecn: Some(quinn_proto::EcnCodepoint::Ect0),
+            size: 1200 * segments,
+            segment_size: Some(1200),
+            src_ip: None,
+        };
+        socket.try_send(&transmit, &[7; 4800]).unwrap();
+        rustix::event::poll(&mut [socket.descriptor()], None).unwrap();
+        assert_eq!(socket.receive().unwrap().0.ecn, Some(quinn_udp::EcnCodepoint::Ect0));
     }
 }

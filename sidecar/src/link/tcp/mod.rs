@@ -213,7 +213,7 @@ impl TcpLane {
         for _ in 0..BURST {
             let Ok((stream, from)) = self.listener.accept() else { return };
             let strangers = self.connections.values().filter(|c| !c.open && !c.dialled).count();
-            if strangers < STRANGERS
+            if self.peers.has_room_for(from, strangers)
                 && let Err(error) = ServerConnection::new(self.server.clone())
                     .map_err(io::Error::other)
                     .and_then(|tls| self.add(now, stream, tls.into(), None))

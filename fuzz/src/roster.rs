@@ -1,0 +1,97 @@
+//! Lines of the roster stream, in both directions, and the states that pods tell each other through
+//! it. Each line goes to whoever can read it, from each pod in turn, and a second passes after it.
+
+use std::time::{Duration, Instant};
+
+use paceline_coordinator::{Membership, Shape, Spares};
+use paceline_core::{PodIndex, Rank};
+use paceline_engine::Engine;
+use paceline_protocol::{
+    Epoch, GroupId, Operation,
+    insight::PodState,
+    roster::{Announcement, Message, Registration},
+};
+use paceline_sidecar::parsers::diagnose;
+
+use crate::{Target, job};
+
+const PODS: u32 = 3;
+
+pub const TARGET: Target = Target { name: "roster", run, seeds };
+
+fn run(data: &[u8]) -> bool {
+    let mut now = Instant::now();
+    let (ranks_per_pod, spares) = (job::RANKS_PER_POD, Spares::WhileAnySurvives);
+    let shape =
+        Shape { pods: PODS, ranks_per_pod, min_pods: 1, unit_pods: 1, max_restarts: 1, spares };
+    let mut membership = Membership::restore(shape, job::roster(PODS), now);
+    (0..PODS).for_each(|pod| _ = membership.register(job::member(pod), now));
+    let (mut engine, mut states, mut read) = (job::engine(now), Vec::new(), 0);
+    engine.attach_launcher();
+    engine.set_roster(job::roster(PODS), Some(PodIndex(0)));
+
+    for (number, line) in (0..64).zip(data.split(|byte| *byte == b'\n')) {
+        let member = job::member(number % PODS);
+        if let Ok(message) = serde_json::from_slice(line) {
+            match message {
+                Message::Report(report) => membership.report(member.key, *report, now),
+                Message::Findings { findings } => membership.note_findings(member.key, findings),
+                Message::LastCalls { json } => membership.keep_last_calls(member.key, json),
+                Message::Ask { .. } | Message::Answer { .. } => {}
+            }
+            read += 1;
+        }
+        if serde_json::from_slice::<Registration>(line).is_ok() {
+            membership.disconnect(member.key);
+            let key = job::member(number + PODS).key;
+            let _ = membership.register(paceline_protocol::roster::Member { key, ..member }, now);
+        }
+        if let Ok(announcement) = serde_json::from_slice(line) {
+            heed(&mut engine, announcement, number);
+            read += 1;
+        }
+        states.extend(serde_json::from_slice::<PodState>(line).ok());
+
+        now += Duration::from_secs(1);
+        engine.tick(now);
+        while engine.poll().is_some() {}
+        if let Some(roster) = membership.decide(now) {
+            assert_eq!(roster.check(), Ok(()));
+            membership.commit(roster, now);
+        }
+        let _ = (membership.view(now).progress(job::member(0).key), membership.next_deadline(now));
+    }
+    read + diagnose(&job::roster(PODS), states).ranks.len() > 0
+}
+
+fn heed(engine: &mut Engine, announcement: Announcement, number: u32) {
+    match announcement {
+        Announcement::Roster(roster)
+            if roster.check().is_ok() && roster.ranks_per_pod == job::RANKS_PER_POD =>
+        {
+            let own = roster.members.iter().find(|member| member.key == job::member(0).key);
+            engine.set_roster(roster.clone(), own.map(|member| member.index));
+        }
+        Announcement::Progress(progress) => engine.set_progress(progress),
+        Announcement::Over { closing } => engine.close(closing),
+        _ => {}
+    }
+    let operation = if number.is_multiple_of(2) { Operation::Barrier } else { Operation::Regroup };
+    engine.submit(job::call(number.into(), Rank(number / 2), GroupId::WORLD, &operation));
+}
+
+fn seeds() -> Vec<Vec<u8>> {
+    let ready =
+        r#"{"type":"report","epoch":1,"standing":{"type":"ready"},"suspects":[2],"warm":true}"#;
+    let roster = Announcement::Roster(job::roster(PODS));
+    let next = serde_json::json!(roster).to_string().replace(r#""epoch":1"#, r#""epoch":2"#);
+    let progress = serde_json::json!({"type": "progress", "epoch": Epoch(2), "waiting_for": [1]});
+    vec![
+        include_bytes!("../../crates/protocol/fixtures/roster-3-message.jsonl").into(),
+        include_bytes!("../../crates/protocol/fixtures/roster-3-announcement.jsonl").into(),
+        include_bytes!("../../crates/protocol/fixtures/roster-3-state.jsonl").into(),
+        format!("{ready}\n{ready}\n{{\"version\":3,\"token\":\"\",\"ports\":[]}}\n\n\n\n{ready}")
+            .into(),
+        format!("{next}\n{progress}\n\n\n\n").into(),
+    ]
+}

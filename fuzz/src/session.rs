@@ -1,0 +1,152 @@
+//! A pod's two clients send any requests, and write anywhere in their shared memory.
+
+use std::{
+    io,
+    os::{fd::AsFd, unix::net::UnixStream},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use paceline_core::{PodIndex, Rank};
+use paceline_engine::{ClientId, Engine, Event};
+use paceline_protocol::{
+    Epoch, GroupId, LocalRank, Operation, Remarks, limits,
+    session::{
+        self, CallRequest, Channel, Place, Request, SESSION_BYTES, Shared, Side, WINDOW_OFFSET,
+    },
+};
+use paceline_sidecar::parsers::Session;
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use serde::{Deserialize, Serialize};
+use tokio::sync::Semaphore;
+
+use crate::{Target, job, script};
+
+const BUFFER_BYTES: u32 = 1 << 17;
+
+pub const TARGET: Target = Target { name: "session", run, seeds };
+
+/// Each is taken by the clients whose bits are set.
+#[derive(PartialEq, Serialize, Deserialize)]
+enum Step {
+    Send(Request),
+    Memfd { bytes: u32 },
+    Scribble { at: u32, bytes: Vec<u8> },
+    Milliseconds(u16),
+}
+
+struct Client {
+    socket: UnixStream,
+    memory: Arc<Shared>,
+    channel: Channel,
+    /// The sidecar's side, until it closes that.
+    session: Option<Session>,
+}
+
+/// Unlike `Shared::create`, it takes no pages, which would be most of a run's time.
+fn share(socket: &UnixStream, bytes: usize) -> io::Result<Shared> {
+    let memfd = fs::memfd_create("fuzz", MemfdFlags::ALLOW_SEALING)?;
+    fs::ftruncate(&memfd, bytes as u64)?;
+    fs::fcntl_add_seals(&memfd, SealFlags::SHRINK)?;
+    session::pass(socket, memfd.as_fd())?;
+    Shared::open(memfd)
+}
+
+fn connect(rank: u32) -> io::Result<Client> {
+    let (socket, theirs) = UnixStream::pair()?;
+    let memory = Arc::new(share(&socket, SESSION_BYTES)?);
+    let permit = Arc::new(Semaphore::new(1)).try_acquire_owned().map_err(io::Error::other)?;
+    let mut session =
+        Session::new(ClientId(rank.into()), LocalRank(rank), theirs, Arc::new(permit));
+    session.listen();
+    let channel = Channel::new(memory.clone(), Side::Client);
+    Ok(Client { socket, memory, channel, session: Some(session) })
+}
+
+fn run(data: &[u8]) -> bool {
+    let mut now = Instant::now();
+    let (mut engine, mut results) = (job::engine(now), 0);
+    engine.set_roster(job::roster(1), Some(PodIndex(0)));
+    let mut clients = [0, 1].map(|rank| connect(rank).expect("the system has sockets and memory"));
+    for (chosen, step) in crate::steps::<(u8, Step)>(data) {
+        for (_, client) in (0..).zip(&mut clients).filter(|(rank, _)| chosen >> rank & 1 == 1) {
+            match &step {
+                Step::Send(request) => client.channel.send(request),
+                Step::Memfd { bytes } => drop(share(&client.socket, *bytes as usize % (1 << 20))),
+                Step::Scribble { at, bytes } => {
+                    client.memory.write(*at as usize % WINDOW_OFFSET, bytes)
+                }
+                Step::Milliseconds(count) => now += Duration::from_millis((*count).into()),
+            }
+        }
+        engine.tick(now);
+        results += (0..6).map(|_| turn(&mut engine, &mut clients)).sum::<usize>();
+    }
+    drop((engine.state(), engine.trace(0, 4)));
+    results >= clients.len()
+}
+
+/// Returns how many calls succeeded.
+fn turn(engine: &mut Engine, clients: &mut [Client; 2]) -> usize {
+    for (id, client) in (0..).map(ClientId).zip(&mut *clients) {
+        let _ = client.channel.flush();
+        if client.session.take_if(|session| session.serve(engine).is_err()).is_some() {
+            engine.close_client(id);
+        }
+    }
+    engine.work();
+    let mut results = 0;
+    while let Some(event) = engine.poll() {
+        match event {
+            Event::Copy(id, _) => clients[id.client.0 as usize].channel.send(&Request::Copied(1)),
+            Event::Finished(_, result) => results += usize::from(result.is_ok()),
+            _ => {}
+        }
+    }
+    results
+}
+
+fn request(call: u64, rank: u32, operation: &Operation, shared: bool) -> (u8, Step) {
+    let buffer = Place::Shared { buffer: 1, offset_bytes: 64 };
+    let input = match operation.input(Rank(rank)).map(|array| array.bytes()) {
+        None => Place::Nowhere,
+        Some(_) if shared => buffer.clone(),
+        Some(bytes @ ..=limits::INLINE_BYTES) => Place::Inline(vec![0; bytes as usize].into()),
+        Some(_) => Place::Private,
+    };
+    let output = match operation {
+        Operation::Send { .. } | Operation::Save { .. } => Place::Nowhere,
+        _ if shared && operation.output(Rank(rank), 2).is_some() => buffer,
+        _ => Place::Private,
+    };
+    let request = CallRequest {
+        call,
+        epoch: Epoch(1),
+        group: GroupId::WORLD,
+        operation: operation.clone(),
+        remarks: Remarks::default(),
+        timeout: None,
+        input,
+        output,
+        held: false,
+        offers: false,
+        not_finite: false,
+    };
+    (1 << rank, Step::Send(Request::Call(request.into())))
+}
+
+fn seeds() -> Vec<Vec<u8>> {
+    let seed = |operation: &Operation, shared| {
+        let map = [Step::Memfd { bytes: BUFFER_BYTES }, Step::Send(Request::Map { buffer: 1 })];
+        let mut steps = Vec::from(map.map(|step| (3, step)));
+        steps.extend([0, 1].map(|rank| request(0, rank, operation, shared)));
+        // A change to a call that both make is a change on both sides, so it passes the check.
+        if steps[2].1 == steps[3].1 {
+            steps.pop();
+            steps[2].0 = 3;
+        }
+        steps.extend(job::counterpart(operation).map(|second| request(1, 0, &second, false)));
+        script(&steps)
+    };
+    job::operations().iter().flat_map(|call| [seed(call, false), seed(call, true)]).collect()
+}

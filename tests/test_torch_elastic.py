@@ -4,7 +4,7 @@ import numpy as np
 import paceline
 import pytest
 import torch
-from jobs import check, expect, run
+from jobs import ROOT, check, expect, run
 from paceline.elastic import DataParallel
 from test_elastic import dies_once
 from torch import nn
@@ -77,3 +77,34 @@ def test_what_cannot_be_kept_is_refused():
     expect(paceline.UsageError, [], lambda: DataParallel(Network(), 3), "int has no state_dict")
     loose = torch.optim.SGD([nn.Parameter(torch.ones(1))])
     expect(paceline.UsageError, [], lambda: DataParallel(Network(), loose), "in none of the given")
+
+
+def test_a_restart_keeps_optimizer_state_that_is_wider_than_its_parameter():
+    check(run(restores_wide_state, 1), [0])
+
+
+def restores_wide_state(comm):
+    def start():
+        # Both are the first of their process, so the second finds the save of the first.
+        paceline.elastic._numbers = iter([1])
+        optimizer = torch.optim.NAdam((model := nn.Linear(2, 2).bfloat16()).parameters())
+        return model, optimizer, DataParallel(model, optimizer, save_every=3)
+
+    model, optimizer, training = start()
+    for _ in training.steps(lambda *_: model(model.bias).sum().backward(), until=3):
+        optimizer.step()
+    saved, restored = optimizer.state_dict()["state"], start()[1].state_dict()["state"]
+    assert saved[0]["mu_product"].dtype == torch.float32
+    assert_close(restored, saved, rtol=0, atol=0)
+
+
+def test_a_save_of_format_1_opens():
+    check(run(opens_format_1, 1), [0])
+
+
+def opens_format_1(comm):
+    saved = ROOT / "tests/fixtures/elastic-torch-1.bin"
+    comm.save("paceline.elastic.torch/1/1", np.fromfile(saved, np.uint8))
+    optimizer = torch.optim.SGD((model := nn.Linear(2, 1)).parameters(), momentum=0.5)
+    assert DataParallel(model, optimizer, save_every=1).step == 7
+    assert (model.weight.tolist(), optimizer.param_groups[0]["lr"]) == ([[1, 2]], 0.25)

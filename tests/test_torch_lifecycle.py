@@ -62,6 +62,19 @@ def test_processes_that_a_rank_starts_make_a_world_of_their_own(comm):
     torch.multiprocessing.start_processes(nested, nprocs=2, start_method="fork")
 
 
+@jobs.on_ranks((2, 1))
+def test_a_child_with_its_parents_rank_and_size_stays_out_of_its_parents_world(comm):
+    dist.init_process_group("paceline")
+    if comm.rank == 0:
+        work = dist.all_reduce(x := torch.ones(3), async_op=True)
+    child = "import torch; d = torch.distributed; d.init_process_group('paceline'); d.barrier()"
+    assert finish([sys.executable, "-c", child]).returncode == 0
+    if comm.rank == 1:
+        work = dist.all_reduce(x := torch.ones(3), async_op=True)
+    work.wait()
+    assert x.tolist() == [2, 2, 2]
+
+
 def misses_a_rank(rank):
     if rank == 0:
         expect(paceline.StallError, [1, 2, 3], lambda: initialize(0, seconds=1), "did not call")

@@ -132,6 +132,16 @@ def test_ddp_with_the_bfloat16_hook(rank):
 
 
 @on_ranks
+def test_ddp_with_a_hook_that_gathers_in_its_callbacks(rank):
+    from torch.distributed.algorithms.ddp_comm_hooks import quantization_hooks
+
+    model = DDP(network(), bucket_cap_mb=0.001)
+    model.register_comm_hook(None, quantization_hooks.quantization_pertensor_hook)
+    train(model, rank, steps=range(12))
+    check(model, train(network(), steps=range(12)), atol=0.02, rtol=0)
+
+
+@on_ranks
 def test_ddp_with_the_powersgd_hook(rank):
     """PowerSGD is linear, so it gives what it gives one process with the whole batch."""
     from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power

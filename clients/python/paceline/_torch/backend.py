@@ -21,7 +21,7 @@ def create(request: Any) -> Any:
         group = world.default(
             request.store, request.group_rank, request.group_size, request.timeout
         )
-    return _Backend(group) if torch.__version__ >= "2.14" else _ProcessGroup(request.store, group)
+    return _Backend(group) if torch.__version__ >= "2.16" else _ProcessGroup(request.store, group)
 
 
 class _Common(Calls):
@@ -85,7 +85,7 @@ class _Backend(_Common, c10d.Backend):
 
 
 class _ProcessGroup(_Common, dist.ProcessGroup):  # type: ignore[misc]
-    """Before 2.14, Python can only stand in for a whole group, under these older names."""
+    """Before 2.16, only a stand-in for a whole group gets all calls, some under older names."""
 
     _allgather_base: Any = Calls.all_gather_single
     allgather_into_tensor_coalesced: Any = Calls.all_gather_single_coalesced

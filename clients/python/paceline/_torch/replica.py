@@ -59,6 +59,8 @@ class Replica:
             states = torch.load(io.BytesIO(packed.data), map_location="cpu", weights_only=True)
         for part, state in zip(self._parts, states, strict=True):
             part.load_state_dict(state)
+            if isinstance(part, torch.optim.Optimizer):
+                _undo_casts(part, state)
 
     def _buffer_arrays(self) -> Arrays:
         buffers = {name: self._modules.get_buffer(name) for name in self._buffers}
@@ -92,6 +94,17 @@ class Replica:
         comm.allreduce_many(arrays, "mean", out=arrays, label="gradients")
         for parameter, gradient, share in zip(parameters, gradients, used, strict=True):
             parameter.grad = gradient if share else None
+
+
+def _undo_casts(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> None:
+    """torch casts what it loads to each parameter's type, which would round master weights."""
+    for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        for parameter, number in zip(group["params"], saved_group["params"], strict=True):
+            for key, value in saved["state"].get(number, {}).items():
+                loaded = _tensors(optimizer.state[parameter].get(key))
+                for cast, original in zip(loaded, _tensors(value), strict=False):
+                    if cast.dtype != original.dtype:
+                        cast.data = original.to(cast.device)
 
 
 def _tensors(tree: Any) -> Iterator[torch.Tensor]:

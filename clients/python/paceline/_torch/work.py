@@ -164,9 +164,9 @@ def _unwrap(
 def _waits_in_callbacks() -> bool:
     """Whether a future must be complete at once, so that its callbacks run where it was asked for.
 
-    One that a callback asks for should not queue behind that callback. PowerSGD's callbacks start
+    One that a callback asks for should not queue behind that callback. Those of two hooks start
     collectives, which would race with the next bucket's for their place in the order.
     """
     caller = sys._getframe(1).f_back
     module = caller.f_globals.get("__name__", "") if caller else ""
-    return Completer.is_calling() or module.endswith(".powerSGD_hook")
+    return Completer.is_calling() or module.endswith((".powerSGD_hook", ".quantization_hooks"))

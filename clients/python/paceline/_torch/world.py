@@ -21,6 +21,8 @@ from paceline._torch import sidecars
 
 # A member waits this much longer than the first, whose timeout names the rank that is missing.
 _MARGIN_SECONDS = 10
+# The process whose default group is the job's world. Its children inherit the variable.
+_OWNER = "PACELINE_WORLD_OWNER"
 
 
 class _World:
@@ -90,6 +92,9 @@ def _job(rank: int, size: int, timeout: timedelta | None) -> Communicator | None
     """The job's world, unless this process belongs to one that a rank has started inside it."""
     if not os.environ.get("PACELINE_SOCKET") or "TORCHELASTIC_RUN_ID" in os.environ:
         return None
+    # Such as the process in which `async_save` writes, which has its parent's rank and size.
+    if os.environ.get(_OWNER, str(os.getpid())) != str(os.getpid()):
+        return None
     comm, variables = connect(timeout=_seconds(timeout)), os.environ
     place = f"{variables.get('RANK', rank)}/{variables.get('WORLD_SIZE', size)}"
     # A program that starts processes of its own tells them their places in these variables.
@@ -126,6 +131,7 @@ def default(store: Store, rank: int, size: int, timeout: timedelta) -> Group:
     global _current
     if comm := _job(rank, size, timeout):
         _current = _World(comm, None)
+        os.environ[_OWNER] = str(os.getpid())
     else:
         path, lifeline = sidecars.start(store, rank, size, timeout)
         _current = _World(connect_to(path, timeout.total_seconds()), lifeline)

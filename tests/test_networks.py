@@ -96,8 +96,9 @@ def test_calls_take_the_chosen_interface(flags):
 
 def test_an_interface_that_a_pod_lacks_is_named_with_those_that_it_has():
     job = run(big_sum, 1, flags=["--interface=ib0"], mtu=1500)
-    assert job.returncode == 1 and "no address on ib0" in job.stderr
+    assert job.returncode == 1 and job.stderr.count("no address on ib0") == 1
     assert "eth0 (10.77.0.1)" in job.stderr
+    assert finish([PACELINE, "run", "-n", "1", "--interface=127.0.0.1", "true"]).returncode == 0
     job = finish([PACELINE, "run", "-n", "1", "--interface=10.0.0.0/33", "--", "true"])
     assert job.returncode == 2 and "nor a subnet" in job.stderr
 
@@ -181,6 +182,7 @@ def test_outgoing_udp_may_be_refused_for_half_a_second():
     check(run(walled, PODS, arguments=("output", 0.5), mtu=1500), range(PODS))
 
 
+@pytest.mark.alone
 @needs_nft
 @pytest.mark.parametrize("seconds", [5.5, 7.5])
 def test_a_blackout_that_is_shorter_than_the_peer_timeout_loses_nobody(seconds):

@@ -12,7 +12,7 @@ env/bin/pip install --quiet scikit-learn
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$work/target}
 for package in "$root"/dist/paceline-*.whl "$root"/dist/paceline-*.tar.gz "git+file://$root"; do
   env/bin/pip install --quiet --no-cache-dir "$package"
-  echo "$package: $(env/bin/paceline run -n 4 -- env/bin/python digits.py | tail -n 1)" |
-    grep -E 'accuracy: (9[5-9]|100)'
+  result=$(env/bin/paceline run -n 4 -- env/bin/python digits.py | tail -n 1)
+  echo "$package: $result" | grep -E 'accuracy: (9[5-9]|100)'
   env/bin/pip uninstall --quiet --yes paceline
 done

@@ -23,6 +23,8 @@ use tokio::sync::Semaphore;
 use crate::{Target, job, script};
 
 const BUFFER_BYTES: u32 = 1 << 17;
+/// A client makes no more, or a sound call on a huge array would take seconds.
+const COPIES: u32 = 20;
 
 pub const TARGET: Target = Target { name: "session", run, seeds };
 
@@ -39,6 +41,7 @@ struct Client {
     socket: UnixStream,
     memory: Arc<Shared>,
     channel: Channel,
+    copies: u32,
     /// The sidecar's side, until it closes that.
     session: Option<Session>,
 }
@@ -60,7 +63,7 @@ fn connect(rank: u32) -> io::Result<Client> {
         Session::new(ClientId(rank.into()), LocalRank(rank), theirs, Arc::new(permit));
     session.listen();
     let channel = Channel::new(memory.clone(), Side::Client);
-    Ok(Client { socket, memory, channel, session: Some(session) })
+    Ok(Client { socket, memory, channel, copies: 0, session: Some(session) })
 }
 
 fn run(data: &[u8]) -> bool {
@@ -98,7 +101,11 @@ fn turn(engine: &mut Engine, clients: &mut [Client; 2]) -> usize {
     let mut results = 0;
     while let Some(event) = engine.poll() {
         match event {
-            Event::Copy(id, _) => clients[id.client.0 as usize].channel.send(&Request::Copied(1)),
+            Event::Copy(id, _) => {
+                let client = &mut clients[id.client.0 as usize];
+                client.copies += 1;
+                client.channel.send(&Request::Copied((client.copies <= COPIES).into()));
+            }
             Event::Finished(_, result) => results += usize::from(result.is_ok()),
             _ => {}
         }

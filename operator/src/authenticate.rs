@@ -17,6 +17,7 @@ use paceline_protocol::{
 use crate::{
     context::{Context, owner},
     observe,
+    settings::Settings,
     template::{AUDIENCE, LABEL},
 };
 
@@ -152,6 +153,8 @@ impl Pods {
             name,
             node: observe::node(pod).into(),
             address,
+            may_choose_address: Settings::read(job.annotations())
+                .is_ok_and(|settings| settings.interface.is_some()),
         })
     }
 }

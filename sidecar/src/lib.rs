@@ -82,9 +82,9 @@ pub enum Error {
     Token { path: PathBuf, cause: io::Error },
     #[error("the coordinator refused this pod: {0}")]
     Refused(String),
-    #[error("cannot make a key: {0}")]
+    #[error("cannot make a key")]
     Key(#[from] rustls::Error),
-    #[error("cannot open the links to other pods: {0}")]
+    #[error("cannot open the links to other pods")]
     Links(#[from] io::Error),
     #[error("a part of the sidecar stopped unexpectedly")]
     Crashed,

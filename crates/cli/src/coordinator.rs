@@ -114,6 +114,7 @@ impl Authenticator for Tokens {
             name: index.to_string(),
             node: self.nodes[index].clone(),
             address: from,
+            may_choose_address: true,
         })
     }
 }

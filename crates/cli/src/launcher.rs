@@ -156,6 +156,8 @@ impl Launcher {
         let rank = assignment.first_rank.0 + local.0;
         let mut texts = vec![
             ("PACELINE_LAUNCHED_AS", format!("{rank}/{}", assignment.world_size)),
+            // The PyTorch backend sets it, and this job may have been started by a rank of another.
+            ("PACELINE_WORLD_OWNER", String::new()),
             ("PACELINE_RESTART_COUNT", restarts.to_string()),
             ("RANK", rank.to_string()),
             ("WORLD_SIZE", assignment.world_size.to_string()),

@@ -35,6 +35,8 @@ pub struct Admission {
     pub name: String,
     pub node: String,
     pub address: IpAddr,
+    /// Whether its links may be on another address, for which there is only its own word.
+    pub may_choose_address: bool,
 }
 
 pub enum Denial {
@@ -146,8 +148,11 @@ async fn register(
     if !(1..=limits::LANES).contains(&ports.len()) {
         return Err(Denial::Refused(format!("a sidecar has 1 to {} lanes", limits::LANES)));
     }
-    let Admission { job, index, name, node, address } =
+    let Admission { job, index, name, node, address, may_choose_address } =
         authenticator.admit(&token, key, from).await?;
+    if chosen.is_some() && !may_choose_address {
+        return Err(Denial::Refused("its job has chosen no interface".into()));
+    }
     let member = Member { index, name, node, address: chosen.unwrap_or(address), ports, key };
     job.change(|membership| membership.register(member, Instant::now()))
         .map_err(Denial::Refused)?;

@@ -59,7 +59,7 @@ class Replica:
             states = torch.load(io.BytesIO(packed.data), map_location="cpu", weights_only=True)
         for part, state in zip(self._parts, states, strict=True):
             part.load_state_dict(state)
-            if isinstance(part, torch.optim.Optimizer):
+            if isinstance(part, torch.optim.Optimizer) and {"state", "param_groups"} <= set(state):
                 _undo_casts(part, state)
 
     def _buffer_arrays(self) -> Arrays:
@@ -101,7 +101,7 @@ def _undo_casts(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> N
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         for parameter, number in zip(group["params"], saved_group["params"], strict=True):
             for key, value in saved["state"].get(number, {}).items():
-                loaded = _tensors(optimizer.state[parameter].get(key))
+                loaded = _tensors(optimizer.state.get(parameter, {}).get(key))
                 for cast, original in zip(loaded, _tensors(value), strict=False):
                     if cast.dtype != original.dtype:
                         cast.data = original.to(cast.device)

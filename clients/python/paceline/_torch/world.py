@@ -93,7 +93,7 @@ def _job(rank: int, size: int, timeout: timedelta | None) -> Communicator | None
     if not os.environ.get("PACELINE_SOCKET") or "TORCHELASTIC_RUN_ID" in os.environ:
         return None
     # Such as the process in which `async_save` writes, which has its parent's rank and size.
-    if os.environ.get(_OWNER, str(os.getpid())) != str(os.getpid()):
+    if os.environ.get(_OWNER, "") not in ("", str(os.getpid())):
         return None
     comm, variables = connect(timeout=_seconds(timeout)), os.environ
     place = f"{variables.get('RANK', rank)}/{variables.get('WORLD_SIZE', size)}"

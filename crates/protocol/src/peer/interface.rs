@@ -40,7 +40,8 @@ impl FromStr for Interface {
         let is_name = (1..=NAME_BYTES).contains(&text.len())
             && text.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c));
         let named = is_name.then(|| Self::Named(text.into()));
-        named.or(text.parse().ok().map(Self::InSubnet)).ok_or_else(|| {
+        let subnet = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+        subnet.ok().map(Self::InSubnet).or(named).ok_or_else(|| {
             format!("{text:?} is neither an interface's name, such as net1, nor a subnet, such as 10.1.0.0/16")
         })
     }

@@ -140,6 +140,14 @@ spec:
                   rule: >-
                     self.all(name, name.matches('^[A-Za-z0-9_-]{1,63}$') && name.lowerAscii() !=
                     'world')
+              interface:
+                description: "The network between pods, where they have several: an interface's name, or a subnet."
+                maxLength: 43
+                nullable: true
+                type: string
+                x-kubernetes-validations:
+                - message: interface is a name, such as net1, or a subnet, such as 10.1.0.0/16
+                  rule: self.matches('^[A-Za-z0-9_.-]{1,15}$') || isCIDR(self)
               maxRestarts:
                 default: 0
                 description: How often failed ranks start again. Ranks that fail together use one restart.
@@ -280,6 +288,8 @@ spec:
               rule: "has(self.maxSavedBytes) ? has(oldSelf.maxSavedBytes) && self.maxSavedBytes == oldSelf.maxSavedBytes : !has(oldSelf.maxSavedBytes)"
             - message: transport cannot change; delete the job and apply it again
               rule: "has(self.transport) ? has(oldSelf.transport) && self.transport == oldSelf.transport : !has(oldSelf.transport)"
+            - message: interface cannot change; delete the job and apply it again
+              rule: "has(self.interface) ? has(oldSelf.interface) && self.interface == oldSelf.interface : !has(oldSelf.interface)"
             - message: checkFinite cannot change; delete the job and apply it again
               rule: "has(self.checkFinite) ? has(oldSelf.checkFinite) && self.checkFinite == oldSelf.checkFinite : !has(oldSelf.checkFinite)"
             - message: replaceGloo cannot change; delete the job and apply it again
@@ -535,6 +545,8 @@ rules:
   # It deletes a job whose ttlSecondsAfterFinished has passed.
   - {apiGroups: [paceline.dev], resources: [collectivejobs], verbs: [list, watch, delete]}
   - {apiGroups: [paceline.dev], resources: [collectivejobs/status], verbs: [patch]}
+  # Some clusters ask for this before a Job may hold up its owner's deletion.
+  - {apiGroups: [paceline.dev], resources: [collectivejobs/finalizers], verbs: [update]}
   - {apiGroups: [paceline.dev], resources: [collectiverosters], verbs: [get, create, update]}
   - {apiGroups: [paceline.dev], resources: [collectivetraces], verbs: [create, patch]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create, patch, delete]}
@@ -678,7 +690,7 @@ spec:
           args:
             - --name=paceline
             - --replica=$(POD_NAME)
-            - --address=$(POD_IP)
+            - --address=$(POD_IPS)
             - --log=info
             - "--sidecar-image=paceline:0.1.0"
             - --sidecar-pull-policy=IfNotPresent
@@ -687,8 +699,8 @@ spec:
           env:
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
-            - name: POD_IP
-              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - name: POD_IPS
+              valueFrom: {fieldRef: {fieldPath: status.podIPs}}
           ports:
             - {name: coordinator, containerPort: 7700}
             - {name: webhook, containerPort: 9443}

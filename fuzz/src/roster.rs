@@ -95,3 +95,18 @@ fn seeds() -> Vec<Vec<u8>> {
         format!("{next}\n{progress}\n\n\n\n").into(),
     ]
 }
+
+/// Half of the time, puts an awkward number in place of one, and returns the new size. Most changes
+/// to single bytes leave no JSON.
+pub fn change_number(data: &mut [u8], size: usize, most: usize, seed: u32) -> Option<usize> {
+    const NUMBERS: [u64; 8] = [0, 1, 2, 5, 6, 1 << 31, u32::MAX as u64, u64::MAX];
+    let (seed, text) = (seed as usize, &data[..size]);
+    let number = NUMBERS.get(seed % (2 * NUMBERS.len()))?.to_string();
+    let begins = |at: &usize| b":,[".contains(&text[at - 1]) && text[*at].is_ascii_digit();
+    let starts: Vec<_> = (1..size).filter(begins).collect();
+    let start = starts[(seed / 16).checked_rem(starts.len())?];
+    let digits = text[start..].iter().take_while(|byte| byte.is_ascii_digit()).count();
+    let changed = [&text[..start], number.as_bytes(), &text[start + digits..]].concat();
+    data[..most].get_mut(..changed.len())?.copy_from_slice(&changed);
+    Some(changed.len())
+}

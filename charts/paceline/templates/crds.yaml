@@ -99,6 +99,14 @@ spec:
                   rule: >-
                     self.all(name, name.matches('^[A-Za-z0-9_-]{1,63}$') && name.lowerAscii() !=
                     'world')
+              interface:
+                description: "The network between pods, where they have several: an interface's name, or a subnet."
+                maxLength: 43
+                nullable: true
+                type: string
+                x-kubernetes-validations:
+                - message: interface is a name, such as net1, or a subnet, such as 10.1.0.0/16
+                  rule: self.matches('^[A-Za-z0-9_.-]{1,15}$') || isCIDR(self)
               maxRestarts:
                 default: 0
                 description: How often failed ranks start again. Ranks that fail together use one restart.
@@ -239,6 +247,8 @@ spec:
               rule: "has(self.maxSavedBytes) ? has(oldSelf.maxSavedBytes) && self.maxSavedBytes == oldSelf.maxSavedBytes : !has(oldSelf.maxSavedBytes)"
             - message: transport cannot change; delete the job and apply it again
               rule: "has(self.transport) ? has(oldSelf.transport) && self.transport == oldSelf.transport : !has(oldSelf.transport)"
+            - message: interface cannot change; delete the job and apply it again
+              rule: "has(self.interface) ? has(oldSelf.interface) && self.interface == oldSelf.interface : !has(oldSelf.interface)"
             - message: checkFinite cannot change; delete the job and apply it again
               rule: "has(self.checkFinite) ? has(oldSelf.checkFinite) && self.checkFinite == oldSelf.checkFinite : !has(oldSelf.checkFinite)"
             - message: replaceGloo cannot change; delete the job and apply it again

@@ -181,5 +181,26 @@ fn seeds() -> Vec<Vec<u8>> {
             nothing(),
         ])
     };
-    job::operations().into_iter().map(seed).collect()
+    // Verdicts, departures and inquiries, and the regroup in which a pod reports what they said.
+    let failure = |cause| {
+        let some = Step::Call(0b1111, GroupId::WORLD, Operation::Barrier);
+        let (regroup, later) = (by_all(Operation::Regroup), Step::Milliseconds(2500));
+        let (start, round) = (by_all(Operation::Barrier), || Step::Rounds(1));
+        script(&[
+            start,
+            Step::Rounds(4),
+            some,
+            Step::Rounds(4),
+            cause,
+            nothing(),
+            round(),
+            nothing(),
+            round(),
+            regroup,
+            later,
+        ])
+    };
+    let exit = |status| Step::Exit { rank: 5, status };
+    let failures = [exit(0), exit(1), Step::Milliseconds(2500)].map(failure);
+    job::operations().into_iter().map(seed).chain(failures).collect()
 }

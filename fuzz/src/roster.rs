@@ -9,7 +9,7 @@ use paceline_engine::Engine;
 use paceline_protocol::{
     Epoch, GroupId, Operation,
     insight::PodState,
-    roster::{Announcement, Message, Registration},
+    roster::{Announcement, Member, Message, Registration},
 };
 use paceline_sidecar::parsers::diagnose;
 
@@ -26,7 +26,7 @@ fn run(data: &[u8]) -> bool {
         Shape { pods: PODS, ranks_per_pod, min_pods: 1, unit_pods: 1, max_restarts: 1, spares };
     let mut membership = Membership::restore(shape, job::roster(PODS), now);
     (0..PODS).for_each(|pod| _ = membership.register(job::member(pod), now));
-    let (mut engine, mut states, mut read) = (job::engine(now), Vec::new(), 0);
+    let (mut engine, mut states) = (job::engine(now), Vec::new());
     engine.attach_launcher();
     engine.set_roster(job::roster(PODS), Some(PodIndex(0)));
 
@@ -39,18 +39,17 @@ fn run(data: &[u8]) -> bool {
                 Message::LastCalls { json } => membership.keep_last_calls(member.key, json),
                 Message::Ask { .. } | Message::Answer { .. } => {}
             }
-            read += 1;
-        }
-        if serde_json::from_slice::<Registration>(line).is_ok() {
+        } else if serde_json::from_slice::<Registration>(line).is_ok() {
             membership.disconnect(member.key);
-            let key = job::member(number + PODS).key;
-            let _ = membership.register(paceline_protocol::roster::Member { key, ..member }, now);
-        }
-        if let Ok(announcement) = serde_json::from_slice(line) {
+            let _ =
+                membership.register(Member { key: job::member(number + PODS).key, ..member }, now);
+        } else if let Ok(announcement) = serde_json::from_slice(line) {
             heed(&mut engine, announcement, number);
-            read += 1;
+        } else if let Ok(state) = serde_json::from_slice::<PodState>(line) {
+            states.push(state);
+        } else if !line.is_empty() {
+            return false;
         }
-        states.extend(serde_json::from_slice::<PodState>(line).ok());
 
         now += Duration::from_secs(1);
         engine.tick(now);
@@ -61,7 +60,8 @@ fn run(data: &[u8]) -> bool {
         }
         let _ = (membership.view(now).progress(job::member(0).key), membership.next_deadline(now));
     }
-    read + diagnose(&job::roster(PODS), states).ranks.len() > 0
+    diagnose(&job::roster(PODS), states);
+    !data.is_empty()
 }
 
 fn heed(engine: &mut Engine, announcement: Announcement, number: u32) {

@@ -27,6 +27,7 @@ def register() -> None:
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
     if torch.__version__ < "2.16":
         _allow_monitored_barrier(dist)
+        _skip_flight_recorder(dist.distributed_c10d)
     replaces_gloo = os.environ.get("PACELINE_REPLACE_GLOO", "").strip().lower() in ("1", "true")
     if replaces_gloo:
         _replace_gloo(dist)
@@ -76,6 +77,17 @@ def _allow_monitored_barrier(dist: Any) -> None:
         return None
 
     _put_in_place(dist, original, adapted)
+
+
+def _skip_flight_recorder(c10d: Any) -> None:
+    """That of 2.15 fails on a group that is written in Python. The sidecars have their own."""
+    if original := getattr(c10d, "_maybe_attach_flight_recorder", None):
+
+        def adapted(group: Any, *others: Any) -> None:
+            if type(group).__module__ != f"{__name__}.backend":
+                original(group, *others)
+
+        c10d._maybe_attach_flight_recorder = adapted
 
 
 def _cpu_backend(choice: str | None) -> str | None:

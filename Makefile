@@ -5,7 +5,8 @@ export PYTHON ?= python3
 VENV := .venv
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 IMAGE ?= paceline:$(VERSION)
-export PATH := $(abspath $(VENV))/bin:$(PATH)
+DEBIAN := $(VENV)/debian
+export PATH := $(abspath $(VENV))/bin:$(PATH):$(abspath $(DEBIAN))/usr/bin:$(abspath $(DEBIAN))/usr/sbin:$(abspath $(DEBIAN))/sbin
 # Cargo would take --jobs for its own limit.
 unexport MAKEFLAGS MFLAGS
 
@@ -35,11 +36,11 @@ test-rust: lint-rust
 test-programs: $(VENV)/group-test
 	$(MAKE) $(VENV)/installed static-command $$(docker info >/dev/null 2>&1 && echo example-images)
 
-test-python: $(VENV)/installed $(VENV)/group-test $(VENV)/prometheus
+test-python: $(VENV)/installed $(VENV)/group-test $(DEBIAN)
 	$(VENV)/bin/pytest --numprocesses 3 --durations 20 -m 'not alone'
 	$(VENV)/bin/pytest -m alone
 
-test-transports: $(VENV)/installed $(VENV)/group-test
+test-transports: $(VENV)/installed $(VENV)/group-test $(DEBIAN)
 	for transport in tcp tcp-plain; do \
 		PACELINE_TRANSPORT=$$transport $(VENV)/bin/pytest --numprocesses 3 -m 'not alone' $(ARGS) || exit; \
 	done
@@ -134,7 +135,7 @@ cluster: image example-images
 cluster-down:
 	@e2e/cluster.sh down
 
-bench: $(VENV)/installed $(VENV)/group-bench
+bench: $(VENV)/installed $(VENV)/group-bench $(DEBIAN)
 	$(VENV)/bin/python bench/speed.py $(ARGS)
 	$(VENV)/bin/python bench/training.py
 	$(VENV)/bin/python bench/costs.py
@@ -166,10 +167,11 @@ $(VENV)/group-%: pyproject.toml $(VENV)/created
 	$(VENV)/bin/pip install --quiet --group $*
 	@touch $@
 
-# Debian's packages, unpacked. Elsewhere the tests use the Prometheus on the PATH, or are skipped.
-$(VENV)/prometheus: | $(VENV)/created
+# Debian's packages, unpacked. Elsewhere the tests use the programs on the PATH, or are skipped.
+$(DEBIAN): | $(VENV)/created
 	mkdir $@
-	-cd $@ && { [ $$(id -u) != 0 ] || apt-get update -qq; } && apt-get download -qq '?exact-name(prometheus)|?exact-name(promtool)' \
+	-cd $@ && { [ $$(id -u) != 0 ] || apt-get update -qq; } && apt-get download -qq \
+		'?exact-name(prometheus)|?exact-name(promtool)|?exact-name(ethtool)' \
 		&& for package in *.deb; do dpkg --extract $$package .; done
 
 $(VENV)/installed: $(SOURCES) $(VENV)/created

@@ -1,11 +1,8 @@
 """The metrics, the alerts and the dashboard, against a real Prometheus."""
 
 import json
-import os
 import shutil
 import subprocess
-import sys
-from pathlib import Path
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
 
@@ -16,8 +13,7 @@ from jobs import ROOT, check, finish, marker, needs_namespaces, run, wait_until
 
 from tools import train
 
-PATH = f"{Path(sys.prefix, 'prometheus/usr/bin')}:{os.environ['PATH']}"
-PROMETHEUS, PROMTOOL = (shutil.which(name, path=PATH) for name in ("prometheus", "promtool"))
+PROMETHEUS, PROMTOOL = shutil.which("prometheus"), shutil.which("promtool")
 pytestmark = pytest.mark.skipif(not PROMTOOL, reason="Prometheus is not installed")
 
 

@@ -14,7 +14,8 @@ import time
 import numpy as np
 import paceline
 
-JOBS, TURNS, CALLS, TURN_SECONDS = 6, 30, 500, 0.12
+# Jobs differ more than the turns of one job do, so there are many short ones.
+JOBS, TURNS, CALLS, TURN_SECONDS = 40, 10, 500, 0.08
 
 
 def scrape() -> None:
@@ -55,8 +56,9 @@ if __name__ == "__main__":
     if len(sys.argv) > 1:
         take_turns(float(sys.argv[1]), sys.argv[2] == "on")
     else:
-        costs = sorted(statistics.median(ratios()) - 1 for _ in range(JOBS))
+        costs = [statistics.median(ratios()) - 1 for _ in range(JOBS)]
+        low, median, high = statistics.quantiles(costs)
         print(
-            f"metrics and recorder add {statistics.median(costs):+.1%} at 4 KiB "
-            f"({costs[0]:+.1%} to {costs[-1]:+.1%} over {JOBS} pairs of jobs)"
+            f"metrics and recorder add {median:+.1%} at 4 KiB "
+            f"(quartiles {low:+.1%} and {high:+.1%} over {JOBS} pairs of jobs)"
         )

@@ -131,6 +131,7 @@ def test_ddp_with_the_bfloat16_hook(rank):
     check(train(model, rank), atol=1e-3, rtol=0)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch 2.11's hook fails on Gloo too")
 @on_ranks
 def test_ddp_with_a_hook_that_gathers_in_its_callbacks(rank):
     from torch.distributed.algorithms.ddp_comm_hooks import quantization_hooks

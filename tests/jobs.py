@@ -3,8 +3,10 @@
 import importlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -86,6 +88,13 @@ def wait_until(condition):
     return result
 
 
+def interrupt_when(condition):
+    """Raises KeyboardInterrupt in the main thread once the condition holds."""
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    interrupt = lambda: os.kill(os.getpid(), signal.SIGALRM)  # noqa: E731
+    threading.Thread(target=lambda: wait_until(condition) and interrupt(), daemon=True).start()
+
+
 def is_gone(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()[0] == "Z"
@@ -95,5 +104,5 @@ def is_gone(pid):
 
 if __name__ == "__main__":
     target = getattr(importlib.import_module(sys.argv[1]), sys.argv[2])
-    getattr(target, "on_rank", target)(paceline.connect(), *eval(sys.argv[3]))
+    getattr(target, "on_rank", target)(paceline.connect(timeout=TIME_LIMIT), *eval(sys.argv[3]))
     print("passed", os.environ["RANK"])

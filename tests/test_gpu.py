@@ -14,7 +14,7 @@ import numpy as np
 import paceline
 import pytest
 from gpus import counter, needs_double, to_gpu, to_host
-from jobs import check, expect, gather_outside, marker, on_ranks, run, wait_until
+from jobs import check, expect, gather_outside, interrupt_when, marker, on_ranks, run, wait_until
 from numpy.testing import assert_array_equal
 
 # One pod, one rank a pod, and both; with sizes that are no power of two.
@@ -178,12 +178,11 @@ def test_groups_run_side_by_side(comm):
 
 
 @on_ranks((1, 2))
-def test_groups_in_different_orders_are_named_and_never_reach_nccl(comm):
-    groups = [comm.split(0), comm.split(0)][:: 1 - 2 * comm.rank]
-    calls = [group.allreduce(to_gpu([1]), timeout=2, async_op=True) for group in groups]
-    with pytest.raises(paceline.StallError, match="must make calls on GPUs in the same order"):
-        for call in calls:
-            call.wait()
+def test_groups_in_different_orders_are_named_when_the_first_times_out(comm):
+    groups = [(comm.split(0), timeout) for timeout in (3, None)][:: 1 - 2 * comm.rank]
+    calls = {t: group.allreduce(to_gpu([1]), timeout=t, async_op=True) for group, t in groups}
+    expect(paceline.StallError, [1], calls[3].wait, "must make calls on GPUs in the same order")
+    same(calls[None].wait(), np.array([2]))
 
 
 @on_ranks((2, 2))
@@ -262,9 +261,12 @@ def test_a_stream_that_is_stuck_is_named_and_holds_up_no_other_group(comm):
     group, ones = comm.split(0), np.ones(100_000, np.float32)
     group.allreduce(to_gpu(ones))
     counter("gate_is_shut").value = comm.rank == 1
-    handle = group.allreduce(to_gpu(ones), timeout=2, async_op=True)
+    gather_outside(comm)
+    handle = group.allreduce(to_gpu(ones), timeout=3, async_op=True)
     assert_array_equal(comm.allreduce(ones), comm.size * ones)
     expect(paceline.StallError, [1], handle.wait)
+    expect(paceline.StallError, [1], group.barrier)
+    assert_array_equal(comm.allreduce(ones), comm.size * ones)
 
 
 @needs_double
@@ -283,9 +285,9 @@ def test_ctrl_c_ends_a_call_inside_nccl(comm):
     if comm.rank == 1:
         call = lambda: comm.allreduce(to_gpu([1]))  # noqa: E731
         return expect(paceline.PeerLostError, [0], call, "was interrupted in allreduce")
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    before = counter("nccl_calls").value
     with pytest.raises(KeyboardInterrupt):
-        signal.setitimer(signal.ITIMER_REAL, 0.5)
+        interrupt_when(lambda: counter("nccl_calls").value > before)
         comm.allreduce(to_gpu([1]))
 
 

@@ -134,6 +134,9 @@ impl Session {
                 engine.set_held(CallId { client: self.id, number: call }, false)
             }
             Request::GiveUp(what) => engine.give_up(self.rank, &what),
+            Request::Stalled(epoch, group, late, detail) => {
+                engine.declare_stall(self.rank, epoch, group, late, &detail)
+            }
             Request::Copied(count) => engine.copied(self.id, count),
             Request::Cancel { call } => engine.cancel(CallId { client: self.id, number: call }),
             Request::Refused(epoch, group) => engine.refuse(self.rank, Some(epoch), group),

@@ -62,7 +62,7 @@ pub fn start(
     // A fused allgather is taken apart on the host.
     let may_offer = has_neighbours && !matches!(request.work, Work::AllgatherMany { .. });
     let team = access.filter(|_| may_offer).and_then(|access| {
-        let team = comm.attachment(|| Team::new(comm.twin(), access.gpu()))?;
+        let team = comm.attachment(|| Team::new(comm, access.gpu()))?;
         team.serves(access.gpu()).then_some((team, access))
     });
     let Some((team, access)) = team else { return comm.start(request).map(Pending::from) };

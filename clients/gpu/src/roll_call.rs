@@ -128,20 +128,30 @@ impl<'a> RollCall<'a> {
         match HOLD_UPS.get(worst as usize) {
             _ if worst == Standing::Done as u64 => Ok(true),
             Some(hold_up) if is_overdue => {
-                let detail =
-                    format!("{} timed out on the GPUs: rank {rank} {hold_up}", self.job.name);
-                Err(Failure::Common(Error::new(ErrorKind::Stall, RankSet::of(rank), detail)))
+                let cause = format!("it timed out, as rank {rank} {hold_up}");
+                Err(self.explain(Error::new(ErrorKind::Stall, RankSet::of(rank), cause)))
             }
             _ => Ok(false),
         }
     }
 
+    /// NCCL may report a neighbour's abort as an error here. The open roll call then has its cause.
+    pub fn trace_back(&mut self, failure: Failure) -> Failure {
+        let began = Instant::now();
+        while self.open.is_some() && began.elapsed() < LEAST_TIME {
+            match self.tend(Standing::Running) {
+                Ok(_) => pause(began),
+                Err(cause @ Failure::Common(_)) => return cause,
+                Err(Failure::Own(_)) => break,
+            }
+        }
+        failure
+    }
+
     pub fn explain(&self, error: Error) -> Failure {
-        let cause = error.cause();
-        Failure::Common(Error {
-            detail: format!("{} failed on the GPUs: {cause}", self.job.name),
-            ..error
-        })
+        let mut error = Error { detail: error.cause().into(), ..error };
+        error.name_call(format_args!("{} on the GPUs", self.job.name));
+        Failure::Common(error)
     }
 }
 

@@ -6,7 +6,10 @@ use std::{
     thread::{self, JoinHandle},
 };
 
-use paceline::{Communicator, Error, RankSet, Result, raw::Handed};
+use paceline::{
+    Communicator, Error, ErrorKind, RankSet, Result,
+    raw::{GroupInfo, Handed},
+};
 
 use crate::{
     Outcome,
@@ -30,10 +33,11 @@ pub struct Team {
 pub struct Queue<'a>(Option<MutexGuard<'a, Sender>>);
 
 impl Team {
-    pub fn new(twin: Communicator, gpu: &'static Gpu) -> Self {
+    pub fn new(comm: &Communicator, gpu: &'static Gpu) -> Self {
+        let (group, twin) = (*comm.info(), comm.twin());
         let (sender, jobs) = mpsc::channel::<Arc<Job>>();
         let thread = thread::Builder::new().name("paceline-nccl".into()).spawn(move || {
-            let mut worker = Worker { twin, gpu, links: None, stream: None, fault: None };
+            let mut worker = Worker { group, twin, gpu, links: None, stream: None, fault: None };
             for job in jobs {
                 job.end(worker.run(&job));
                 worker.links.take_if(|_| worker.fault.is_some());
@@ -83,6 +87,7 @@ impl Drop for Team {
 }
 
 struct Worker {
+    group: GroupInfo,
     twin: Communicator,
     gpu: &'static Gpu,
     links: Option<Links>,
@@ -103,7 +108,7 @@ impl Worker {
                 .and_then(|()| roll.finish())
             {
                 Ok(()) => outcome.made = belongings.made,
-                Err(failure) => return Err(self.fail(job, failure, belongings)),
+                Err(failure) => return Err(self.fail(job, roll.trace_back(failure), belongings)),
             }
         }
         Ok(outcome)
@@ -113,7 +118,9 @@ impl Worker {
         let error = match failure {
             Failure::Common(error) => error,
             // A call of the column has failed, so the sidecars have their verdict.
-            Failure::Own(error) if !error.ranks.is_empty() => error,
+            Failure::Own(error) if !error.ranks.is_empty() || error.kind == ErrorKind::Stall => {
+                error
+            }
             Failure::Own(error) => {
                 let (what, rank) =
                     (format!("failed in {}: {error}", job.name), self.twin.info().world_rank);
@@ -122,6 +129,14 @@ impl Worker {
                 Error { detail, ranks: RankSet::of(rank), ..error }
             }
         };
+        // Ranks learn of a stall at different times. The sidecars must know of it before this one
+        // cancels its calls or closes its column, or they would blame that for what follows.
+        if error.kind == ErrorKind::Stall {
+            let column = self.links.as_ref().map(|links| links.column.info());
+            for group in [self.twin.info(), &self.group].into_iter().chain(column) {
+                self.twin.declare_stall(group, &error);
+            }
+        }
         // An abort can wait for the whole device, so a rank whose own stream is stuck, and which has
         // therefore begun nothing, gets its error first.
         if belongings.is_in_use {
@@ -150,7 +165,8 @@ impl Worker {
             None => {
                 // The set-up makes calls of the twin, which must come at the same place on all ranks.
                 roll.meet(Standing::BehindAnotherGroup, has_turn)?;
-                self.links.insert(setup::connect(self.gpu, roll)?)
+                let links = &*self.links.insert(setup::connect(self.gpu, roll)?);
+                roll.until(Standing::SettingUp, || links.nccl.is_idle()).map(|()| links)?
             }
         };
         // The stream never waits for the caller's, so it can always be drained.

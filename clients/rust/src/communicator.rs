@@ -268,6 +268,14 @@ impl Communicator {
         }
     }
 
+    /// Fails one of this rank's groups on all of its ranks, for a handed call that has timed out.
+    pub fn declare_stall(&self, group: &GroupInfo, stall: &Error) {
+        if let Backend::Sidecar(session) = &self.group.backend {
+            let Error { ranks, detail, .. } = stall.clone();
+            session.tell(&session::Request::Stalled(group.epoch, group.id, ranks, detail));
+        }
+    }
+
     /// Counts a call that a binding refused before [`start`](Self::start). Unless all ranks had as
     /// many refused, the next collective is a mismatch instead of pairing with the wrong call.
     pub fn refuse(&self) {

@@ -21,7 +21,7 @@ use crate::{
     budget::{Budget, Held},
     call::Open,
     contacts::{BEAT, Contacts},
-    context::{Context, Life, RankState},
+    context::{Context, Life, RankState, Trouble},
     inspection,
     lifecycle::Lifecycle,
     recorder::{Recorder, Totals},
@@ -385,8 +385,30 @@ impl Engine {
 
     /// The rank says that it cannot go on. The words are its own.
     pub fn give_up(&mut self, local: LocalRank, what_it_did: &str) {
-        let shown = &what_it_did[..what_it_did.floor_char_boundary(limits::LABEL_BYTES)];
-        self.lose_rank(local, &shown.replace(char::is_control, " "));
+        self.lose_rank(local, &one_line(what_it_did));
+    }
+
+    /// The rank has found that `late` hold up a call that it was handed back. That fails the group.
+    pub fn declare_stall(
+        &mut self,
+        local: LocalRank,
+        epoch: Epoch,
+        id: GroupId,
+        late: RankSet,
+        detail: &str,
+    ) {
+        if epoch == self.cx.epoch
+            && let Some((world, rank)) = locate(&mut self.world, &self.cx, local)
+            && late.fits(world.roster.size())
+            && let Some(group) = world.group(&mut self.cx, id)
+            && group.seat(rank).is_some()
+        {
+            let fault = Fault::new(FaultKind::Stall, late, one_line(detail));
+            if group.fault.is_none() {
+                world.act(&mut self.cx, id, |_, _| Err(Trouble::News(fault.clone())));
+            }
+            self.cx.ranks[local.index()].last_fault = Some(fault);
+        }
     }
 
     /// The client has hung up. If it was in a call, its rank is lost.
@@ -486,6 +508,11 @@ fn locate<'a>(
     let world = world.as_mut()?;
     let rank = world.roster.rank(cx.pod, local)?;
     Some((world, rank))
+}
+
+/// A client's own words, fit to stand in a verdict.
+fn one_line(text: &str) -> String {
+    text[..text.floor_char_boundary(limits::LABEL_BYTES)].replace(char::is_control, " ")
 }
 
 fn ended_epoch(old: Epoch, new: Epoch) -> Fault {

@@ -15,7 +15,7 @@ mod spin;
 use std::time::Duration;
 
 use bytes::Bytes;
-use paceline_core::{ArraySpec, Stripes, schedule::TILE_BYTES};
+use paceline_core::{ArraySpec, RankSet, Stripes, schedule::TILE_BYTES};
 pub use ring::{Channel, Side};
 use serde::{Deserialize, Serialize};
 pub use shared::Shared;
@@ -73,6 +73,8 @@ pub enum Request {
     Unmap {
         buffer: u64,
     },
+    /// A call that was handed back has timed out because of these ranks, which fails the group.
+    Stalled(Epoch, GroupId, RankSet, String),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

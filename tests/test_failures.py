@@ -27,13 +27,15 @@ def reduce_forever(comm, x, **options):
 
 def killed(comm, victim, in_call):
     x = np.ones(1 << 24, np.uint8)
-    side = comm.split(comm.rank == victim)
+    side, pids = comm.split(comm.rank == victim), comm.allgather(os.getpid())
     gather_outside(comm)
     if comm.rank == victim:
         die = lambda: os.kill(os.getpid(), signal.SIGKILL)  # noqa: E731
         when_moving(x, die) if in_call else die()
     expect(paceline.PeerLostError, [victim], lambda: reduce_forever(comm, x), f"rank {victim} .pod")
     expect(paceline.PeerLostError, [victim], side.barrier)
+    if comm.local_rank == 1:
+        wait_until(lambda: jobs.is_gone(pids[comm.rank - 1]))
     expect(paceline.PeerLostError, [victim], comm.regroup, "cannot join a new epoch")
 
 

@@ -120,7 +120,13 @@ impl Lifecycle {
             (Some(Closing::Drained), ..) => {
                 return dismissed("this pod is being stopped, and has left the job");
             }
-            (_, Some(fault), _) => fault.clone(),
+            (_, Some(ended), _) => match world.and_then(|world| world.fault.as_ref()) {
+                // A rank that ends because of a verdict is not to blame.
+                Some(verdict) if verdict.ranks != ended.ranks => {
+                    lost(&format!("{}; and {}", verdict.detail, ended.detail))
+                }
+                _ => ended.clone(),
+            },
             (_, _, Some(reason)) | (Some(Closing::Failed(reason)), ..) => lost(reason),
             (None, None, None) => return None,
         };

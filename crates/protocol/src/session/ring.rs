@@ -88,9 +88,13 @@ impl Channel {
         self.outgoing.len() - self.flushed
     }
 
+    /// Of what we have written, as the other side says.
+    fn unread_bytes(&self) -> u64 {
+        self.written.wrapping_sub(self.theirs(Word::Read).load(SeqCst))
+    }
+
     fn room(&self) -> usize {
-        let unread = self.written.wrapping_sub(self.theirs(Word::Read).load(SeqCst));
-        (RING_BYTES as u64).saturating_sub(unread) as usize
+        (RING_BYTES as u64).saturating_sub(self.unread_bytes()) as usize
     }
 
     /// Writes what fits. Returns true if the other side sleeps and must now be woken.
@@ -135,8 +139,10 @@ impl Channel {
             }
             let end = self.theirs(Word::Written).load(SeqCst);
             match end.wrapping_sub(self.read) {
-                0 => return Ok(None),
-                unread if unread <= RING_BYTES as u64 => self.copy_out(end),
+                0 if self.backlog_bytes() == 0 || self.unread_bytes() <= RING_BYTES as u64 => {
+                    return Ok(None);
+                }
+                unread @ 1.. if unread <= RING_BYTES as u64 => self.copy_out(end),
                 _ => return Err(Malformed("a ring position out of range".into())),
             }
         }
@@ -171,6 +177,15 @@ impl Channel {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_read_position_that_would_block_the_ring_for_ever_is_malformed() {
+        let (client, mut sidecar) = pair();
+        client.ours(Word::Read).store(1 << 40, SeqCst);
+        sidecar.send(&7u8);
+        let _ = sidecar.flush();
+        assert!(sidecar.receive::<u8>().is_err());
+    }
 
     fn pair() -> (Channel, Channel) {
         let (memory, fd) = Shared::create(CHANNEL_BYTES).unwrap();

@@ -161,6 +161,13 @@ pub fn is_running(pod: &Pod) -> bool {
     )
 }
 
+/// Whether the pod has started, and nothing but its trainer keeps it.
+pub fn ends_with_trainer(pod: &Pod) -> bool {
+    pod.status.as_ref().is_some_and(|status| status.phase.as_deref() == Some("Running"))
+        && pod.spec.as_ref().is_some_and(|spec| spec.containers.len() == 1)
+        && !is_deleted(pod)
+}
+
 /// For a pod that is being deleted: how long it can go on running, if its node does.
 pub fn time_left(pod: &Pod) -> Option<Duration> {
     let Time(end) = pod.metadata.deletion_timestamp.as_ref().filter(|_| is_running(pod))?;

@@ -26,8 +26,6 @@ use crate::{
     status::{Absence, Facts, status},
 };
 
-/// How long the pods of a job that has ended have to end by themselves. It is above the launcher's grace.
-const ENDING: Duration = Duration::from_secs(20);
 /// For what no watch shows. The longer a job has waited, the less often.
 const POLL: (Duration, Duration) = (Duration::from_secs(3), Duration::from_secs(30));
 
@@ -49,16 +47,14 @@ pub async fn reconcile(job: Arc<CollectiveJob>, cx: Arc<Context>) -> anyhow::Res
                 world.as_ref().map(|world| world.summary()).unwrap_or_default(),
             );
             let has_ended = summary.outcome.is_some();
-            let is_overdue =
-                has_ended && world.is_some_and(|world| world.decided_at().elapsed() >= ENDING);
+            let decided = world.filter(|_| has_ended).map(|world| world.decided_at().elapsed());
             let is_waiting = !observe::is_suspended(&child)
                 && (summary.roster.is_none() || summary.hold_up.is_some());
             let lacks_pods = is_waiting
                 && (pods.iter().filter(|pod| observe::is_running(pod)).count() as u32)
                     < job.spec.pods;
             let refusal = if lacks_pods { refusal(&child, &pods, &cx).await? } else { None };
-            let facts =
-                Facts { child: &child, pods: &pods, summary: &summary, refusal, is_overdue };
+            let facts = Facts { child: &child, pods: &pods, summary: &summary, refusal, decided };
             (status(&job, Ok(facts), now), lacks_pods || has_ended)
         }
         Err(absence) => {

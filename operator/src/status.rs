@@ -1,6 +1,6 @@
 //! A `CollectiveJob`'s status, from what is known of it. No I/O, and no clock of its own.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::{
     api::{batch::v1::Job, core::v1::Pod},
@@ -20,6 +20,10 @@ use crate::{
 /// The list of pods ends here, well within what one object may hold.
 const PODS_BYTES: usize = 512 << 10;
 const MESSAGE_BYTES: usize = 8 << 10;
+/// How long the pods of a job that has ended have to follow. It is above the launcher's grace.
+const ENDING: Duration = Duration::from_secs(20);
+/// The same, while one may only wait for a slow kubelet. Removing it would lose its log.
+const SLOW_ENDING: Duration = Duration::from_secs(90);
 
 /// Why a job has no Indexed Job.
 pub enum Absence {
@@ -36,8 +40,8 @@ pub struct Facts<'a> {
     pub summary: &'a Summary,
     /// Why the Job controller could not make a pod.
     pub refusal: Option<String>,
-    /// The job has ended, and its pods have had their time to follow.
-    pub is_overdue: bool,
+    /// For how long the outcome has been known.
+    pub decided: Option<Duration>,
 }
 
 enum State {
@@ -185,8 +189,10 @@ fn state(job: &CollectiveJob, facts: &Facts) -> State {
             "the job ran for longer than activeDeadlineSeconds".into(),
         );
     }
+    let patience =
+        if pods.iter().any(|pod| observe::ends_with_trainer(pod)) { SLOW_ENDING } else { ENDING };
     // The last words of the pod that failed first reach its status only when it has ended.
-    let has_ended = facts.is_overdue || observe::is_finished(child);
+    let has_ended = facts.decided >= Some(patience) || observe::is_finished(child);
     let failures = observe::failures(pods);
     let failure = |cause: &str| {
         let mut named = failures.iter().filter(|failure| cause.contains(&failure.pod.name_any()));
@@ -278,11 +284,7 @@ mod tests {
         summary: &Summary,
         second: i64,
     ) -> Status {
-        status(
-            job,
-            Ok(Facts { child, pods, summary, refusal: None, is_overdue: false }),
-            at(second),
-        )
+        status(job, Ok(Facts { child, pods, summary, refusal: None, decided: None }), at(second))
     }
 
     #[test]
@@ -297,6 +299,24 @@ mod tests {
         );
         job.status = Some(first.clone());
         assert_eq!(find(&job, &child, &pods, &Summary::default(), 2), first);
+    }
+
+    #[test]
+    fn a_pod_that_is_only_slow_to_end_gets_more_time_than_one_with_another_container() {
+        let summary = &Summary { outcome: Some(Outcome::Complete), ..Summary::default() };
+        let (job, trainer, logger) = (job("a"), json!({"name": "t"}), json!({"name": "logger"}));
+        for (containers, seconds, state) in [
+            (json!([trainer, logger]), 19, "Ending"),
+            (json!([trainer, logger]), 20, "Complete"),
+            (json!([trainer]), 89, "Ending"),
+            (json!([trainer]), 90, "Complete"),
+        ] {
+            let spec = serde_json::from_value(json!({"containers": containers})).unwrap();
+            let pods = &[Arc::new(Pod { spec, ..(*pod(0, json!({"phase": "Running"}))).clone() })];
+            let decided = Some(Duration::from_secs(seconds));
+            let facts = Facts { child: &child(&job), pods, summary, refusal: None, decided };
+            assert_eq!(status(&job, Ok(facts), at(1)).state, state, "{containers} {seconds}");
+        }
     }
 
     #[test]

@@ -37,7 +37,7 @@ test-programs: $(VENV)/group-test
 	$(MAKE) $(VENV)/installed static-command $$(docker info >/dev/null 2>&1 && echo example-images)
 
 test-python: $(VENV)/installed $(VENV)/group-test $(DEBIAN)
-	$(VENV)/bin/pytest --numprocesses 3 --durations 20 -m 'not alone'
+	$(VENV)/bin/pytest --numprocesses 3 --dist worksteal --durations 20 -m 'not alone'
 	$(VENV)/bin/pytest -m alone
 
 test-transports: $(VENV)/installed $(VENV)/group-test $(DEBIAN)

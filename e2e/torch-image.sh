@@ -24,6 +24,8 @@ else
 FROM paceline-curl:$VERSION
 COPY . /
 ENV PATH=/conda/bin:/usr/bin USER=root
+# This leaves the compiled form of what a trainer imports, which each pod would otherwise make.
+RUN python3 -c 'import torch._dynamo'
 END
 fi
 kind load docker-image --quiet --nodes "$KIND_CLUSTER_NAME-worker,$KIND_CLUSTER_NAME-worker2" "$IMAGE"

@@ -125,7 +125,9 @@ def test_the_shell_script_takes_part_in_each_call():
 
 @pytest.mark.skipif(not shutil.which("cargo"), reason="cargo is not installed")
 def test_the_rust_program_finds_the_centres_of_its_three_clouds():
-    build = "cargo build --locked --workspace --exclude paceline-python --example kmeans".split()  # noqa: SIM905
+    # The same packages as in `make test-rust` have the same features, and so are built already.
+    packages = ["--workspace", "--exclude=paceline-python", "--exclude=paceline-operator"]
+    build = ["cargo", "build", "--locked", *packages, "--example=kmeans"]
     built = subprocess.check_output([*build, "--message-format=json"], cwd=ROOT, text=True)
     program = next(
         filter(None, (json.loads(line).get("executable") for line in built.splitlines()))

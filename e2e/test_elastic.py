@@ -10,8 +10,11 @@ NAME = "elastic"
 
 
 def start(ns, pods):
-    ns.apply(job(NAME, "slow_digits", pods=pods, minPods=2))
+    """The minimum is lowered later, or a pod that is slow to start would miss the first epoch."""
+    ns.apply(job(NAME, "slow_digits", pods=pods, minPods=pods))
     ns.wait_for_log(NAME, f"of {pods} from step", count=pods)
+    ns.patch(NAME, minPods=2)
+    until(lambda: ns.get("job", NAME)["metadata"]["annotations"]["paceline.dev/min-pods"] == "2")
     return ns.wait(NAME, "Running")["pods"]
 
 
@@ -112,8 +115,11 @@ def test_the_others_go_on_when_a_node_stops(ns):
             pod["name"] for pod in members
         }
         finish(ns, members, newcomers=len(lost))
-        assert any(node in verdict for verdict in ns.events(NAME, "Verdict"))
-        assert node in kube.condition({"status": ns.wait("lonely", "Failed")}, "Failed")["message"]
+        names_it = re.compile(rf"{node}\b").search
+        assert any(map(names_it, ns.events(NAME, "Verdict")))
+        assert names_it(
+            kube.condition({"status": ns.wait("lonely", "Failed")}, "Failed")["message"]
+        )
     finally:
         kube.run("docker", "start", node)
         kube.run("kubectl", "wait", "--for=condition=Ready", f"node/{node}", "--timeout=180s")

@@ -103,7 +103,7 @@ def test_jobs_of_one_name_in_two_namespaces_stay_apart(new_namespace):
 def test_a_pod_of_one_job_cannot_join_another(ns):
     ns.apply(job("host", "count"))
     ns.wait_for_log("host", "counting", count=2)
-    members = ns.status("host")["pods"]
+    members = ns.wait("host", "Running")["pods"]
 
     # These pods copy all that a member's spec and labels say, but for the Job that owns them.
     copied = ns.get("job", "host")["spec"]["template"]
@@ -156,6 +156,7 @@ def test_a_job_that_is_resumed_runs_the_pods_again_that_had_finished(ns):
     until(lambda: not ns.get("pods"))
     ns.patch("late", suspend=False)
     ns.wait_for_log("late", "sum 2", count=2)
+    until(lambda: not ns.pods("late", "Pending"))
     ns.release("late")
     ns.wait("late", "Complete")
 

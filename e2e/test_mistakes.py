@@ -186,8 +186,10 @@ def test_a_long_wait_sets_stalled_well_before_the_timeout(ns):
     assert "after the data" in stalled["message"]
     assert f"waiting for rank 1 (pod {pod['name']} on {pod['node']})" in stalled["message"]
     until(lambda: ns.events("stuck", "Stalled") == [stalled["message"]])
-    assert f"! rank 1 (pod {pod['name']} on {pod['node']}) has kept" in ns.tool("status", "stuck")
-    assert json.loads(ns.tool("status", "stuck", "--json"))["waiting_for"] == [1]
+    # On a busy node a sidecar can miss a survey, which then rightly calls it silent.
+    finding = f"! rank 1 (pod {pod['name']} on {pod['node']}) has kept"
+    until(lambda: finding in ns.tool("status", "stuck"))
+    until(lambda: json.loads(ns.tool("status", "stuck", "--json"))["waiting_for"] == [1])
     page = ns.kubectl(
         "get", "--raw", f"/api/v1/namespaces/{ns.name}/pods/{pod['name']}:7701/proxy/metrics"
     )

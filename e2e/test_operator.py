@@ -53,13 +53,13 @@ def test_a_killed_or_upgraded_operator_disturbs_no_job_and_starts_none_again(ns)
     ns.wait_for_log("running", "counting", count=2)
     members = ns.wait("running", "Running")["pods"]
 
+    def restarts():
+        pods = SYSTEM.get("pods", kube.OPERATOR)
+        return {name_of(pod): pod["status"]["containerStatuses"][0]["restartCount"] for pod in pods}
+
+    earlier = restarts()
     kube.run("docker", "exec", kube.CONTROL_PLANE, "pkill", "-KILL", "-f", "^/paceline-operator")
-    until(
-        lambda: all(
-            p["status"]["containerStatuses"][0]["restartCount"]
-            for p in SYSTEM.get("pods", kube.OPERATOR)
-        )
-    )
+    until(lambda: all(count > earlier[name] for name, count in restarts().items()))
     SYSTEM.kubectl("wait", "--for=condition=Ready", "pods", kube.OPERATOR, "--timeout=180s")
     before = kube.leader()
     kube.upgrade("--set", "operator.podAnnotations.upgraded=again")

@@ -62,7 +62,9 @@ def dies_once(name):
 def train(comm, victims, where, save_every, rejoins):
     """Goes on for 20 steps after the loss, in a world of the size that the job should end with."""
     first_rank, state, left = comm.rank, np.arange(5000) + comm.rank, np.array(20)
-    training = Training({"state": state, "left": left}, comm, save_every=save_every)
+    # In the state, since a rank whose `agree` failed gets that step's result from another.
+    last = np.array(-1)
+    training = Training({"state": state, "left": left, "last": last}, comm, save_every=save_every)
     size, starts = 4 if rejoins else 4 - len(victims), []
 
     def compute(comm, step):
@@ -71,6 +73,8 @@ def train(comm, victims, where, save_every, rejoins):
         return comm.allreduce(gradient(state, step, BATCH[comm.rank :: comm.size]))
 
     for total in training.steps(compute):
+        assert training.step == last + 1, "a step was lost or repeated"
+        last[...] = training.step
         starts.append(training.step)
         state += total
         if where == "update" and training.step == 7 and first_rank in victims:
@@ -80,7 +84,6 @@ def train(comm, victims, where, save_every, rejoins):
         if left == 0:
             break
     assert_array_equal(state, expected(starts[-1] + 1))
-    assert starts == list(range(starts[0], starts[-1] + 1)), "a step was lost or repeated"
     print(f"from step {starts[0]}")
 
 

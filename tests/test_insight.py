@@ -71,6 +71,7 @@ def late(comm):
         assert 60 < int(re.search(r"(\d+) ms late", status["findings"][0]["detail"])[1]) < 120
         assert [row["lateness"] > 0.5 for row in status["ranks"]] == [False, False, True, False]
 
+    gather_outside(comm)
     train(comm, look, seconds=0.11 if comm.rank == 2 else 0.02)
 
 
@@ -92,6 +93,7 @@ def test_an_absent_rank_is_named_and_not_those_that_wait_behind_it(comm):
     comm.barrier()
 
 
+@pytest.mark.alone
 @on_ranks((2, 1))
 def test_ranks_that_wait_for_each_other_are_a_deadlock(comm):
     receipt = comm.recv(1 - comm.rank, async_op=True)
@@ -145,6 +147,7 @@ def narrow(comm):
         assert faults_in(report) == [("path_mtu", [0, 1])]
 
 
+@pytest.mark.alone
 @needs_namespaces
 @needs_nft
 def test_a_path_mtu_below_the_interfaces_is_named():
@@ -221,6 +224,7 @@ def test_the_tools_say_when_there_is_no_job(tmp_path):
         assert done.returncode == 1 and "does not answer" in done.stderr
 
 
+@pytest.mark.alone
 @on_ranks((2, 1), flags=["--peer-timeout=60"])
 def test_a_frozen_sidecar_is_named_and_not_its_rank(comm):
     pid = int(comm.broadcast(faults.sidecar_pid(), root=1))

@@ -3,7 +3,6 @@
 import array
 import itertools
 
-import ml_dtypes
 import numpy as np
 import paceline
 import pytest
@@ -107,6 +106,7 @@ def test_results_are_of_their_inputs_kind(comm):
 
 @on_ranks((2, 1))
 def test_torch_tensors_meet_numpy_arrays(comm):
+    import ml_dtypes  # It takes a second, and every rank imports this file.
     import torch
 
     for theirs, ours in [(torch.float32, np.float32), (torch.bfloat16, ml_dtypes.bfloat16)]:
@@ -133,6 +133,8 @@ def test_torch_tensors_meet_numpy_arrays(comm):
 
 @on_ranks((2, 1))
 def test_calls_that_only_move_bytes_take_any_fixed_size_type(comm):
+    import ml_dtypes  # It takes a second, and every rank imports this file.
+
     samples = [
         np.array(["é", "words"]),
         np.array(["2026-01-02"], "datetime64[s]"),

@@ -10,7 +10,6 @@ import shutil
 import socket
 import subprocess
 
-import ml_dtypes
 import numpy as np
 import paceline
 import pytest
@@ -131,12 +130,14 @@ def test_every_call_works_over_http(comm):
 
 @on_ranks((1, 1))
 def test_json_keeps_values_exact_however_it_is_saved(comm):
+    import ml_dtypes
+
     assert value(post("allreduce?dtype=uint64", f"[{2**64 - 1}, 1e3]")) == [2**64 - 1, 1000]
     assert value(post("allreduce?dtype=int64", f"[{-(2**63) + 1}]")) == [-(2**63) + 1]
     special = ["NaN", "Infinity", "-Infinity", 0.1, 5e-324, 1.7976931348623157e308]
     assert value(post("allreduce", json.dumps(special))) == special
-    for name in ("float16", "bfloat16", "float32"):
-        assert value(post(f"allreduce?dtype={name}", "[0.1]")) == [float(np.dtype(name).type(0.1))]
+    for dtype in map(np.dtype, [np.float16, ml_dtypes.bfloat16, np.float32]):
+        assert value(post(f"allreduce?dtype={dtype.name}", "[0.1]")) == [float(dtype.type(0.1))]
     assert value(post("allreduce", "\ufeff[[1,\r\n2]]\r\n".encode())) == [[1, 2]]
     assert value(post("allreduce", iter([b"[1,", b"2]"]))) == [1, 2]
     for shape in (0,), (2, 0), (1, 2, 0), (1, 1, 1), (3, 1, 2), (7, 11, 1000):
@@ -146,6 +147,8 @@ def test_json_keeps_values_exact_however_it_is_saved(comm):
 
 @on_ranks((2, 1))
 def test_npy_and_raw_bodies_meet_library_calls(comm):
+    import ml_dtypes  # It takes a second, and every rank imports this file.
+
     x = np.arange(600_000, dtype=np.float32).reshape(200, 30, 100)
     record = np.array([(1, [2.5, 3], "é")], [("id", "i2"), ("at", "f8", (2,)), ("name", "U3")])
     variants = [npy(x), npy(np.asfortranarray(x), (2, 0)), npy(x.astype(">f4"), (3, 0))]

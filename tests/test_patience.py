@@ -9,7 +9,7 @@ import time
 import faults
 import numpy as np
 import pytest
-from jobs import check, needs_namespaces, on_ranks, run
+from jobs import check, needs_namespaces, on_ranks, run, without_load
 
 # Twice the time after which silence is a verdict.
 SECONDS = 10
@@ -32,7 +32,8 @@ def late(comm):
 def test_a_rank_may_be_a_minute_late_and_is_named_meanwhile():
     job = run(late, 4)
     check(job, range(4))
-    [line] = job.stderr.splitlines()
+    assert "keeps arriving" not in job.stderr
+    [line] = without_load(job.stderr).splitlines()
     assert "the job is stalled" in line and '"late"' in line and "waiting for rank 2 (" in line
 
 

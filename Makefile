@@ -11,7 +11,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH):$(abspath $(DEBIAN))/usr/bin:$(abs
 unexport MAKEFLAGS MFLAGS
 
 SOURCES := Cargo.toml Cargo.lock pyproject.toml setup.py \
-	$(shell find crates sidecar clients -type f \( -name '*.rs' -o -name '*.py' -o -name '*.pyi' -o -name Cargo.toml \) -not -path '*/tests/*')
+	$(shell find common sidecar clients -type f \( -name '*.rs' -o -name '*.py' -o -name '*.pyi' -o -name Cargo.toml \) -not -path '*/tests/*')
 STATIC := -- -C target-feature=+crt-static -C strip=symbols
 
 .PHONY: prerequisites licences dist test-dist fuzz demo test test-local test-rust test-programs test-python test-transports test-torch-suite test-gpu gpu-kit test-kind lint \
@@ -106,7 +106,7 @@ FUZZ_SECONDS ?= 600
 fuzz:
 	@tools/require.sh rust c++ fuzz
 	for target in $(FUZZ_TARGETS); do \
-		cargo fuzz run --dev --sanitizer none --features libfuzzer $$target -- \
+		cargo fuzz run --fuzz-dir tests/fuzz --dev --sanitizer none --features libfuzzer $$target -- \
 			-max_total_time=$(FUZZ_SECONDS) -max_len=8192 -len_control=20 -timeout=10 || exit; \
 	done
 

@@ -87,9 +87,9 @@ fn seeds() -> Vec<Vec<u8>> {
     let next = serde_json::json!(roster).to_string().replace(r#""epoch":1"#, r#""epoch":2"#);
     let progress = serde_json::json!({"type": "progress", "epoch": Epoch(2), "waiting_for": [1]});
     vec![
-        include_bytes!("../../crates/protocol/fixtures/roster-3-message.jsonl").into(),
-        include_bytes!("../../crates/protocol/fixtures/roster-3-announcement.jsonl").into(),
-        include_bytes!("../../crates/protocol/fixtures/roster-3-state.jsonl").into(),
+        include_bytes!("../../../common/protocol/fixtures/roster-3-message.jsonl").into(),
+        include_bytes!("../../../common/protocol/fixtures/roster-3-announcement.jsonl").into(),
+        include_bytes!("../../../common/protocol/fixtures/roster-3-state.jsonl").into(),
         format!("{ready}\n{ready}\n{{\"version\":3,\"token\":\"\",\"ports\":[]}}\n\n\n\n{ready}")
             .into(),
         format!("{next}\n{progress}\n\n\n\n").into(),

@@ -118,7 +118,7 @@ def test_a_pod_of_one_job_cannot_join_another(ns):
     ns.apply(other)
 
     ns.wait_for_log("other", "counting as rank 0 of 1")
-    until(lambda: "belongs to no Indexed Job" in str(ns.get("pod", "stray")["status"]))
+    until(lambda: "does not belong to an Indexed Job" in str(ns.get("pod", "stray")["status"]))
     ns.kubectl("delete", "pod/stray", "job/other", "--wait=false")
     ns.release("host")
     status = ns.wait("host", "Complete")

@@ -20,12 +20,12 @@ def test_a_wrong_job_is_refused_at_apply_with_the_cause(ns):
             job("a", "once", pods=3, groups={"tensor": {"size": 2}}),
             "tensor does not divide .* 3 ranks",
         ),
-        (job("a", "once", groups={"World": {}}), "is not world"),
+        (job("a", "once", groups={"World": {}}), "must not be 'world'"),
         (silent, "must set command"),
         (job("a", "once", container="trainor"), "no container named trainor"),
         (job("a", "once", minPods=3), "minPods must not exceed pods"),
-        (job("a", "once", transport="udp"), "transport is quic, tcp or tcp-plain"),
-        (job("a", "once", interface="10.0.0.0/33"), "interface is a name"),
+        (job("a", "once", transport="udp"), "transport must be quic, tcp or tcp-plain"),
+        (job("a", "once", interface="10.0.0.0/33"), "interface must be a name"),
         (job("a", "once", pods=0), "spec.pods"),
         (job("a", "once", pods=4096, ranksPerPod=8), "at most 16384 ranks"),
         (job("a", "once", rankPerPod=2), "unknown field .*rankPerPod"),
@@ -70,7 +70,7 @@ def test_a_wrong_injected_job_is_refused_at_apply_with_the_cause(ns):
     ns.apply(made)
     for annotation, cause in (
         ("timeout-seconds=1h", "must be a number"),
-        ("min-pods=1", "can change"),
+        ("min-pods=1", "cannot be changed"),
     ):
         with pytest.raises(kube.Refused, match=cause):
             ns.kubectl("annotate", "job", "injected", f"paceline.dev/{annotation}")

@@ -30,7 +30,7 @@ metadata:
     app.kubernetes.io/instance: "paceline"
     app.kubernetes.io/version: "0.1.0"
 ---
-# The first replica to start puts the operator's keys here.
+# This Secret starts out empty. The first replica to start stores the operator's keys in it.
 apiVersion: v1
 kind: Secret
 metadata:
@@ -92,7 +92,7 @@ spec:
             description: A training job whose pods make collective calls through their Paceline sidecars.
             properties:
               activeDeadlineSeconds:
-                description: The job fails once it has run for this long.
+                description: The job fails once it has run for this many seconds.
                 format: uint32
                 maximum: 2147483647.0
                 minimum: 1.0
@@ -101,11 +101,13 @@ spec:
               checkFinite:
                 default: false
                 description: >-
-                  Fails a reduction to which a rank gives a NaN or an infinity, and names that
-                  rank.
+                  If true, a reduction fails when a rank's input contains a NaN or an infinity,
+                  and the error names that rank.
                 type: boolean
               container:
-                description: The name of the container that trains. By default it is the first.
+                description: >-
+                  The name of the training container. Defaults to the first container of the
+                  template.
                 maxLength: 63
                 minLength: 1
                 nullable: true
@@ -113,11 +115,14 @@ spec:
               groups:
                 additionalProperties:
                   description: >-
-                    Rank r is in the group of the ranks that lie a multiple of stride from it, size
-                    of them in a row.
+                    One way to split the ranks into groups. Each group has size ranks that are
+                    stride apart. With 8 ranks, size 2 gives [0, 1], [2, 3] and so on, and stride 2 gives
+                    [0, 2, 4, 6] and [1, 3, 5, 7].
                   properties:
                     size:
-                      description: Ranks in each group. By default all that the stride allows, in each epoch.
+                      description: >-
+                        The number of ranks in each group. Defaults to the world size divided by
+                        stride, so the groups grow and shrink with an elastic job.
                       format: uint32
                       maximum: 16384.0
                       minimum: 1.0
@@ -125,84 +130,104 @@ spec:
                       type: integer
                     stride:
                       default: 1
-                      description: The distance between a group's ranks.
+                      description: The difference between one rank of a group and the next.
                       format: uint32
                       maximum: 16384.0
                       minimum: 1.0
                       type: integer
                   type: object
                 default: {}
-                description: Named groupings of the ranks. Stride times size must divide the number of ranks.
+                description: >-
+                  Named ways to split the ranks into process groups, such as for tensor or data
+                  parallelism. For each entry, stride times size must divide the world size.
                 maxProperties: 64
                 type: object
                 x-kubernetes-validations:
-                - message: a group's name has 1 to 63 letters, digits, - and _, and is not world
+                - message: >-
+                    a group's name must have 1 to 63 letters, digits, - or _, and must not be
+                    'world'
                   rule: >-
                     self.all(name, name.matches('^[A-Za-z0-9_-]{1,63}$') && name.lowerAscii() !=
                     'world')
               interface:
-                description: "The network between pods, where they have several: an interface's name, or a subnet."
+                description: >-
+                  The network to use between pods that have several, as an interface name (net1)
+                  or a subnet (10.1.0.0/16). Defaults to the network of the pod's IP.
                 maxLength: 43
                 nullable: true
                 type: string
                 x-kubernetes-validations:
-                - message: interface is a name, such as net1, or a subnet, such as 10.1.0.0/16
+                - message: interface must be a name, such as net1, or a subnet, such as 10.1.0.0/16
                   rule: self.matches('^[A-Za-z0-9_.-]{1,15}$') || isCIDR(self)
               maxRestarts:
                 default: 0
-                description: How often failed ranks start again. Ranks that fail together use one restart.
+                description: >-
+                  How many times the job may restart failed ranks, in total. Ranks that fail
+                  together count as one restart.
                 format: uint32
                 maximum: 1000000.0
                 minimum: 0.0
                 type: integer
               maxSavedBytes:
-                description: How much the ranks of one pod may keep with save. 4 GiB by default.
+                description: >-
+                  How many bytes the ranks of one pod may store in their sidecar's memory with
+                  save(). Defaults to 4 GiB.
                 format: uint64
                 maximum: 1125899906842624.0
                 minimum: 0.0
                 nullable: true
                 type: integer
               minPods:
-                description: "Makes the job elastic: it goes on while this many pods remain, and lost pods are replaced."
+                description: "Makes the job elastic: it continues while at least this many pods remain, and lost pods are replaced."
                 format: uint32
                 maximum: 4096.0
                 minimum: 1.0
                 nullable: true
                 type: integer
               pods:
-                description: The number of pods. In a job with minPods it can change while the job runs.
+                description: The number of pods. It can be changed while the job runs only if minPods is set.
                 format: uint32
                 maximum: 4096.0
                 minimum: 1.0
                 type: integer
               providePythonPackage:
                 default: false
-                description: Puts the Python package on the trainer's PYTHONPATH, for an image that lacks it.
+                description: >-
+                  If true, the paceline Python package is added to the training container's
+                  PYTHONPATH, so the image need not include it.
                 type: boolean
               ranksPerPod:
                 default: 1
-                description: How many copies of the trainer's command each pod runs.
+                description: >-
+                  The number of ranks in each pod. Each rank is one process that runs the
+                  training container's command.
                 format: uint32
                 maximum: 256.0
                 minimum: 1.0
                 type: integer
               replaceGloo:
                 default: false
-                description: Sends the "gloo" groups of PyTorch programs to Paceline.
+                description: >-
+                  If true, PyTorch process groups that ask for the "gloo" backend use Paceline
+                  instead, with no change to the script.
                 type: boolean
               sidecarResources:
                 description: >-
-                  The sidecar's requests and limits, in place of those that the operator was
-                  installed with.
+                  The sidecar's resource requests and limits. They replace the defaults from the
+                  operator's Helm values.
                 nullable: true
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
               suspend:
                 default: false
-                description: Stops all pods. When it is false again, the job starts from its beginning.
+                description: >-
+                  If true, all pods are stopped. When it is set back to false, new pods run the
+                  command from its beginning.
                 type: boolean
               template:
-                description: An ordinary pod template. The trainer must set its command.
+                description: >-
+                  An ordinary pod template. The training container must set command, because
+                  Paceline cannot see an image's entrypoint.
                 properties:
                   spec:
                     properties:
@@ -233,23 +258,23 @@ spec:
                 x-kubernetes-preserve-unknown-fields: true
               timeoutSeconds:
                 description: >-
-                  How long a call waits for other ranks, unless it sets its own timeout. 1800 by
-                  default.
+                  How many seconds a call waits for other ranks before it fails, unless the call
+                  sets its own timeout. Defaults to 1800.
                 format: uint32
                 maximum: 2147483647.0
                 minimum: 1.0
                 nullable: true
                 type: integer
               transport:
-                description: "What carries data between pods: quic (the default), tcp, or tcp-plain, which does not encrypt."
+                description: "The protocol that carries data between pods: quic (the default), tcp, or tcp-plain. tcp-plain is not encrypted."
                 maxLength: 16
                 nullable: true
                 type: string
                 x-kubernetes-validations:
-                - message: transport is quic, tcp or tcp-plain
+                - message: transport must be quic, tcp or tcp-plain
                   rule: self.lowerAscii() in ['quic', 'tcp', 'tcp-plain']
               ttlSecondsAfterFinished:
-                description: The job is deleted this long after it has finished.
+                description: The job is deleted this many seconds after it has completed or failed.
                 format: uint32
                 maximum: 2147483647.0
                 minimum: 0.0
@@ -268,7 +293,7 @@ spec:
               rule: "self.groups.all(g, self.pods * self.ranksPerPod % (self.groups[g].stride * (has(self.groups[g].size) ? self.groups[g].size : 1)) == 0)"
             - messageExpression: "'the template has no container named ' + self.container"
               rule: "!has(self.container) || self.template.spec.containers.exists(c, c.name == self.container)"
-            - message: "the trainer must set command: Paceline runs it once for each rank, and cannot see an image's entrypoint"
+            - message: "the training container must set command: Paceline runs it once for each rank, and cannot see an image's entrypoint"
               rule: "self.template.spec.containers.all(c, has(c.command) && size(c.command) > 0 || c.name != (has(self.container) ? self.container : self.template.spec.containers[0].name))"
             - message: minPods cannot be added or removed
               rule: has(self.minPods) == has(oldSelf.minPods)
@@ -304,16 +329,13 @@ spec:
             nullable: true
             properties:
               completionTime:
-                description: >-
-                  Time is a wrapper around time.Time which supports correct marshaling to YAML
-                  and JSON.  Wrappers are provided for many of the factory methods that the time
-                  package offers.
+                description: When the job completed or failed.
                 format: date-time
                 nullable: true
                 type: string
               conditions:
                 default: []
-                description: Ready, Stalled, Complete and Failed.
+                description: The conditions Ready and Stalled, and Complete or Failed once the job has ended.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -365,27 +387,31 @@ spec:
                 x-kubernetes-list-type: map
               epoch:
                 default: 0
-                description: Counts the job's memberships.
+                description: >-
+                  The membership epoch, which increases each time the job forms a new set of
+                  member pods. It is unrelated to training epochs.
                 format: uint64
                 minimum: 0.0
                 type: integer
               jobName:
-                description: The Indexed Job that runs the pods.
+                description: The name of the Indexed Job that runs the pods.
                 nullable: true
                 type: string
               lastVerdict:
-                description: The first error of the last epoch that had one.
+                description: >-
+                  The error that made calls fail most recently, with its membership epoch. Of
+                  several errors in one epoch, this is the first.
                 nullable: true
                 type: string
               members:
                 default: 0
-                description: The number of pods in the current epoch.
+                description: The number of pods that are members of the current membership epoch.
                 format: uint32
                 minimum: 0.0
                 type: integer
               pods:
                 default: []
-                description: The members of the current epoch, and then the pods that wait to join.
+                description: The member pods, followed by the pods that are waiting to join.
                 items:
                   properties:
                     groups:
@@ -395,18 +421,23 @@ spec:
                           minimum: 0.0
                           type: integer
                         type: array
-                      description: For each named grouping, the number of the group that each of those ranks is in.
+                      description: >-
+                        For each entry of spec.groups, the index of the group that each of the pod's
+                        ranks belongs to.
                       type: object
                     index:
+                      description: The pod's completion index in the Indexed Job.
                       format: uint32
                       minimum: 0.0
                       type: integer
                     name:
+                      description: The pod's name.
                       type: string
                     node:
+                      description: The node that the pod runs on.
                       type: string
                     ranks:
-                      description: None, for a pod that waits to join.
+                      description: The pod's ranks. The list is empty while the pod is waiting to join.
                       items:
                         format: uint32
                         minimum: 0.0
@@ -422,14 +453,12 @@ spec:
                 type: array
               restarts:
                 default: 0
+                description: How many of the restarts that maxRestarts allows have been used.
                 format: uint32
                 minimum: 0.0
                 type: integer
               startTime:
-                description: >-
-                  Time is a wrapper around time.Time which supports correct marshaling to YAML
-                  and JSON.  Wrappers are provided for many of the factory methods that the time
-                  package offers.
+                description: When the job started, or was last resumed.
                 format: date-time
                 nullable: true
                 type: string
@@ -468,22 +497,24 @@ spec:
     schema:
       openAPIV3Schema:
         description: >-
-          The operator's record of a job's members. It is named by the UID of the Indexed
-          Job.
+          The operator's record of which pods are members of a job. Its name is the UID
+          of the job's Indexed Job. Only the operator should change it.
         properties:
           spec:
             properties:
               attempt:
-                description: The start time of the run that the roster belongs to.
+                description: >-
+                  The start time of the run that the roster belongs to. A job that is suspended
+                  and resumed begins a new run.
                 format: date-time
                 type: string
               format:
-                description: The version of the roster's format.
+                description: The version of the format that the roster field is written in.
                 format: uint32
                 minimum: 0.0
                 type: integer
               roster:
-                description: JSON.
+                description: The membership epoch and its member pods, as JSON.
                 type: string
             required:
             - attempt
@@ -515,13 +546,13 @@ spec:
     schema:
       openAPIV3Schema:
         description: >-
-          The last calls before a job's latest failure, for `paceline trace`. It is named
-          as the Indexed Job, and goes with it.
+          The last calls that each rank made before a job's latest failure, which
+          `paceline trace` reads. It has the name of the job's Indexed Job, and is deleted with it.
         properties:
           spec:
             properties:
               trace:
-                description: JSON, which holds the version of its format.
+                description: The calls, as JSON that includes the version of its format.
                 type: string
             required:
             - trace
@@ -542,17 +573,17 @@ metadata:
     app.kubernetes.io/instance: "paceline"
     app.kubernetes.io/version: "0.1.0"
 rules:
-  # It deletes a job whose ttlSecondsAfterFinished has passed.
+  # The operator deletes a job whose ttlSecondsAfterFinished has passed.
   - {apiGroups: [paceline.dev], resources: [collectivejobs], verbs: [list, watch, delete]}
   - {apiGroups: [paceline.dev], resources: [collectivejobs/status], verbs: [patch]}
-  # Some clusters ask for this before a Job may hold up its owner's deletion.
+  # Some clusters require this for setting blockOwnerDeletion on the Indexed Job.
   - {apiGroups: [paceline.dev], resources: [collectivejobs/finalizers], verbs: [update]}
   - {apiGroups: [paceline.dev], resources: [collectiverosters], verbs: [get, create, update]}
   - {apiGroups: [paceline.dev], resources: [collectivetraces], verbs: [create, patch]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create, patch, delete]}
-  # It deletes a pod that has stopped answering, so that it is replaced.
+  # The operator deletes a pod that has stopped answering, so that it is replaced.
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, delete]}
-  # Only an Event says that a quota has refused a pod.
+  # When a quota refuses a pod, the reason appears only in an Event.
   - {apiGroups: [""], resources: [events], verbs: [list]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
@@ -561,7 +592,7 @@ rules:
     resourceNames: [paceline]
     verbs: [get, update]
 ---
-# Whoever may edit a namespace's Jobs may edit its CollectiveJobs.
+# Adds CollectiveJobs to Kubernetes' built-in edit role.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -575,7 +606,7 @@ rules:
   - {apiGroups: [paceline.dev], resources: [collectivejobs, collectivejobs/scale], verbs: [create, update, patch, delete, deletecollection]}
   - {apiGroups: [paceline.dev], resources: [collectivetraces], verbs: [get, list]}
 ---
-# Whoever may view a namespace's Jobs may view its CollectiveJobs.
+# Adds CollectiveJobs to Kubernetes' built-in view role.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -725,7 +756,8 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
 ---
-# It sees only Jobs that ask for it. The operator fills in caBundle.
+# The webhook sees only Jobs that have the label paceline.dev/inject. While it is down, such Jobs
+# cannot be created, but existing ones can still be changed. The operator fills in caBundle.
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:

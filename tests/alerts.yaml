@@ -21,12 +21,12 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, namespace: "n", job_name: a}
             exp_annotations:
-              summary: "A collective has been open for five minutes. Run: paceline status a -n n"
+              summary: "A collective has not finished after five minutes. Run: paceline status a -n n"
       - eval_time: 11m
         alertname: PacelineStraggler
         exp_alerts:
           - exp_labels: {severity: warning, namespace: "n", job_name: a, rank: "3"}
-            exp_annotations: {summary: Rank 3 of a costs it 25% of its time.}
+            exp_annotations: {summary: Job a spends 25% of its time waiting for rank 3.}
       - eval_time: 11m
         alertname: PacelineLinkLoss
         exp_alerts:
@@ -41,4 +41,4 @@ tests:
         alertname: PacelineNoLeader
         exp_alerts:
           - exp_labels: {severity: critical}
-            exp_annotations: {summary: "No replica of the operator leads, so no job can start or regroup."}
+            exp_annotations: {summary: "The operator has no leader, so no job can start or change its membership."}

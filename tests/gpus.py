@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from paceline._devices import _DLTensor
 
 IS_REAL = bool(os.environ.get("PACELINE_TEST_GPU"))
 needs_double = pytest.mark.skipif(IS_REAL, reason="it looks inside the test double")
@@ -107,6 +106,25 @@ def stream():
     return double().double_stream()
 
 
+class _DLManagedTensor(ctypes.Structure):
+    """Its last two fields stay null, since the memory is never freed."""
+
+    _fields_ = (
+        ("data", ctypes.c_size_t),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+        ("manager_ctx", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+    )
+
+
 _new_capsule = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_size_t, ctypes.c_char_p, ctypes.c_size_t
 )(("PyCapsule_New", ctypes.pythonapi))
@@ -168,7 +186,6 @@ class Array:
         shape, strides = numbers(*x.shape), numbers(*(step // x.itemsize for step in x.strides))
         offset = x.ctypes.data - self._base.ctypes.data
         element = _CODES[x.dtype.kind], 8 * x.itemsize, 1
-        _kept.append(
-            _DLTensor(self._address, 2, self.device, x.ndim, *element, shape, strides, offset)
-        )
+        place = self._address, 2, self.device
+        _kept.append(_DLManagedTensor(*place, x.ndim, *element, shape, strides, offset))
         return _new_capsule(ctypes.addressof(_kept[-1]), _CAPSULE_NAME, 0)

@@ -2,6 +2,7 @@
 
 import array
 import itertools
+import weakref
 
 import numpy as np
 import paceline
@@ -85,6 +86,19 @@ def test_shared_arrays_meet_ordinary_ones_and_outlive_their_communicator(comm):
     assert comm.empty(0, "bool").shape == (0,) and comm.empty((), "f32").shape == ()
     comm.close()
     assert_array_equal(out, total(side, comm))
+
+
+def test_a_dlpack_capsule_is_described_and_keeps_its_array_until_it_is_dropped():
+    values = np.zeros((4, 6), np.float32)
+    alive = weakref.ref(values)
+    address = values[1:, 2:].ctypes.data
+    tensor = paceline._native.DLPackTensor(values[1:, 2::2].__dlpack__())
+    assert (tensor.address, tensor.shape, tensor.strides) == (address, [3, 2], [6, 2])
+    assert (tensor.type_code, tensor.bits, tensor.lanes) == (2, 32, 1)
+    del values
+    assert alive() is not None
+    del tensor
+    assert alive() is None
 
 
 @on_ranks((2, 1))

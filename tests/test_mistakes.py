@@ -187,7 +187,7 @@ def test_usage_errors_name_the_choices_and_leave_the_communicator_usable(comm):
         "compress is for floats": lambda: comm.allreduce([1], compress="bfloat16"),
         "not NoneType": lambda: comm.allreduce(None),
         "vary in size": lambda: comm.allgather(np.array([{}])),
-        "x is no array": lambda: comm.allreduce([[1], [2, 3]]),
+        "x is not an array": lambda: comm.allreduce([[1], [2, 3]]),
         "mask would be lost": lambda: comm.allreduce(np.ma.ones(3)),
         "timeout must be a number of seconds above 0": lambda: comm.barrier(timeout=float("nan")),
         "label must be text": lambda: comm.barrier(label=3),

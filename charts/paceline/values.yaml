@@ -1,17 +1,18 @@
-# One image holds the operator and the sidecar.
+# The same image contains the operator and the sidecar.
 image:
   repository: paceline
-  # The chart's appVersion, if empty.
+  # If empty, the chart's appVersion is used.
   tag: ""
   pullPolicy: IfNotPresent
 
-# For the operator. A job's template names its own.
+# Pull secrets for the operator's pods. A job's pods use those of their own template, so list a
+# secret for the image above there too.
 imagePullSecrets: []
 
 operator:
-  # One replica leads. All serve the webhook.
+  # One replica is elected leader, and runs the jobs. Every replica serves the webhook.
   replicas: 2
-  # error, warn, info or debug
+  # One of error, warn, info and debug.
   logLevel: info
   resources:
     requests: {cpu: 50m, memory: 64Mi}
@@ -20,39 +21,44 @@ operator:
   podAnnotations: {}
   nodeSelector: {}
   tolerations: []
-  # If empty, replicas prefer different nodes.
+  # If empty, the replicas prefer to run on different nodes.
   affinity: {}
 
 sidecar:
-  # A job's sidecarResources replace these. There are no limits, because a CPU limit throttles
-  # every call, and what ranks save counts as the sidecar's memory.
+  # The sidecar's resources, unless a job sets sidecarResources. No limits are set: a CPU limit
+  # would slow every call down, and state that ranks store with save() counts as the sidecar's
+  # memory.
   resources:
     requests: {cpu: 100m, memory: 64Mi}
 
 webhook:
-  # Adds the sidecar to Indexed Jobs that have the label paceline.dev/inject: "true".
+  # Adds the sidecar to Indexed Jobs that have the label paceline.dev/inject: "true". While the
+  # webhook is down, Jobs with that label cannot be created. Other objects are unaffected.
   enabled: true
 
 podMonitor:
-  # Scrapes the operator and every sidecar. Needs the Prometheus operator.
+  # Creates PodMonitors that scrape the operator and every sidecar. Needs the Prometheus operator.
   enabled: false
   interval: 30s
   labels: {}
 
 alerts:
-  # A PrometheusRule with files/alerts.yaml. Needs the Prometheus operator.
+  # Creates a PrometheusRule with the alerts in files/alerts.yaml. Needs the Prometheus operator.
   enabled: false
   labels: {}
 
 dashboard:
-  # A ConfigMap with files/dashboard.json, for Grafana's sidecar to find by these labels.
+  # Creates a ConfigMap with the Grafana dashboard in files/dashboard.json.
   enabled: false
+  # The labels by which Grafana's dashboard sidecar finds the ConfigMap.
   labels: {grafana_dashboard: "1"}
 
 networkPolicy:
-  # Lets only pods with a sidecar reach the coordinator.
+  # Creates a NetworkPolicy that lets only pods with a Paceline sidecar reach the operator's
+  # coordinator port.
   enabled: false
-  # Who else may, as a NetworkPolicy's `from`. Jobs with hostNetwork need their nodes' ipBlock here.
+  # Other sources that may reach that port, in the format of a NetworkPolicy's `from`. For jobs
+  # with hostNetwork, add an ipBlock that covers their nodes.
   coordinatorFrom: []
-  # Who may scrape the operator, as a NetworkPolicy's `from`. Anybody, if empty.
+  # The sources that may scrape the operator's metrics, in the same format. If empty, all may.
   metricsFrom: []

@@ -1,4 +1,5 @@
-# Goes on while two pods remain. It takes about four minutes, so there is time to disturb it:
+# An elastic job, which continues while at least two pods remain. It runs for about four minutes,
+# so there is time to delete or add pods:
 #
 #   kubectl delete pod -l job-name=elastic-digits,batch.kubernetes.io/job-completion-index=0
 #   kubectl scale collectivejob/elastic-digits --replicas=5

@@ -1,4 +1,5 @@
-# Trains on two pods of two GPUs. It needs NVIDIA's device plugin, and the script in a ConfigMap:
+# Trains on two pods with two GPUs each. It needs NVIDIA's device plugin, and the script in a
+# ConfigMap:
 #
 #   kubectl create configmap ddp --from-file examples/ddp.py
 #   kubectl apply -f manifests/examples/gpu.yaml

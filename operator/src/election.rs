@@ -31,16 +31,18 @@ fn holder(lease: &Lease) -> Option<&str> {
 }
 
 impl Election<'_> {
-    /// Returns once this replica leads, with the time since when.
+    /// Returns once this replica leads, with the time at which its lease began.
     pub async fn win(&self) -> Instant {
-        let mut seen = (None, Instant::now());
+        let mut seen_version = None;
+        let mut seen_since = Instant::now();
         loop {
             let start = Instant::now();
             let is_free = |lease: &Lease| {
-                if seen.0 != lease.resource_version() {
-                    seen = (lease.resource_version(), Instant::now());
+                if seen_version != lease.resource_version() {
+                    seen_version = lease.resource_version();
+                    seen_since = Instant::now();
                 }
-                holder(lease).is_none() || seen.1.elapsed() >= EXPIRY
+                holder(lease).is_none() || seen_since.elapsed() >= EXPIRY
             };
             if timeout(RENEWAL, self.claim(is_free)).await == Ok(true) {
                 return start;

@@ -1,6 +1,6 @@
 //! The operator's keys. The chart makes an empty Secret, and the first replica to start fills it.
 //!
-//! Pods that are running know the coordinator by its key, so that never changes.
+//! Running pods recognise the coordinator by its public key, so the key never changes.
 
 use std::sync::Arc;
 
@@ -10,7 +10,8 @@ use kube::{Api, api::PostParams};
 use paceline_identity::Identity;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 
-/// The number in each is the version of its format: PKCS #8, then PEM twice.
+/// The Secret's entries. The number in each name is the version of its format. The coordinator's
+/// key is PKCS #8, and the webhook's key and certificate are PEM.
 const ENTRIES: [&str; 3] = ["coordinator-1.key", "webhook-1.key", "webhook-1.crt"];
 
 pub struct Keys {
@@ -37,9 +38,13 @@ pub async fn load(api: &Api<Secret>, name: &str, host_name: &str) -> anyhow::Res
     }
     let data = secret.data.unwrap_or_default();
     let [coordinator, key, certificate] = ENTRIES.map(|entry| {
-        data.get(entry).map(|value| &value.0[..]).with_context(|| format!("it lacks {entry}"))
+        data.get(entry)
+            .map(|value| &value.0[..])
+            .with_context(|| format!("it has no entry named {entry}"))
     });
     let certificate = certificate?;
+    // The API server is the webhook's only client, and it chooses the key exchange. X25519 alone
+    // would shut out an API server that runs in FIPS mode.
     #[allow(deprecated, reason = "the key exchange is not post-quantum; the docs say so")]
     let webhook = rustls::ServerConfig::builder_with_provider(
         rustls::crypto::ring::default_provider().into(),

@@ -1,4 +1,4 @@
-//! Prometheus metrics. No label holds anything of a user's.
+//! Prometheus metrics. No label takes its value from a user's object.
 
 use std::{
     borrow::Cow,
@@ -11,7 +11,7 @@ use prometheus::{
     core::Collector, histogram_opts, opts,
 };
 
-use crate::crd::CollectiveJob;
+use crate::resources::job::CollectiveJob;
 
 const STATES: [&str; 8] =
     ["Pending", "Suspended", "Running", "Regrouping", "Stalled", "Ending", "Complete", "Failed"];
@@ -35,21 +35,25 @@ impl Metrics {
             registry: &Registry,
             made: prometheus::Result<C>,
         ) -> prometheus::Result<C> {
-            made.and_then(|collector| {
-                registry.register(Box::new(collector.clone())).map(|()| collector)
-            })
+            let collector = made?;
+            registry.register(Box::new(collector.clone()))?;
+            Ok(collector)
         }
         let registry = Registry::new_custom(Some("paceline_operator".into()), None)?;
         let by = |label, name: &str, help: &str| {
             add(&registry, IntCounterVec::new(opts!(name, help), &[label]))
         };
-        let durations = histogram_opts!("reconcile_duration_seconds", "The time of one reconcile");
+        let durations =
+            histogram_opts!("reconcile_duration_seconds", "The duration of one reconcile");
         Ok(Self {
-            leader: add(&registry, IntGauge::new("leader", "1 if this replica leads"))?,
-            epochs: add(&registry, IntCounter::new("epochs_total", "Epochs that began"))?,
+            leader: add(&registry, IntGauge::new("leader", "1 if this replica is the leader"))?,
+            epochs: add(
+                &registry,
+                IntCounter::new("epochs_total", "Membership epochs that began"),
+            )?,
             verdicts: add(
                 &registry,
-                IntCounter::new("verdicts_total", "Epochs in which calls failed"),
+                IntCounter::new("verdicts_total", "Membership epochs in which calls failed"),
             )?,
             registrations: by("result", "registrations_total", "Sidecars that tried to register")?,
             injections: by("result", "injections_total", "Jobs that the webhook reviewed")?,
@@ -80,13 +84,13 @@ impl Metrics {
     }
 
     pub fn text(&self) -> String {
-        for (store, state) in
-            self.store.get().into_iter().flat_map(|store| STATES.map(|state| (store, state)))
-        {
-            let jobs = store.state_filter(|job| {
-                job.status.as_ref().is_some_and(|status| status.state == state)
-            });
-            self.jobs.with_label_values(&[state]).set(jobs.len() as i64);
+        if let Some(store) = self.store.get() {
+            for state in STATES {
+                let jobs = store.state_filter(|job| {
+                    job.status.as_ref().is_some_and(|status| status.state == state)
+                });
+                self.jobs.with_label_values(&[state]).set(jobs.len() as i64);
+            }
         }
         TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
     }

@@ -6,7 +6,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: >-
-            A collective has been open for five minutes.
+            A collective has not finished after five minutes.
             Run: paceline status {{ $labels.job_name }} -n {{ $labels.namespace }}
       - alert: PacelineStraggler
         expr: max by (namespace, job_name, rank) (paceline_straggler_cost_ratio) > 0.1
@@ -14,8 +14,8 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: >-
-            Rank {{ $labels.rank }} of {{ $labels.job_name }} costs it
-            {{ $value | humanizePercentage }} of its time.
+            Job {{ $labels.job_name }} spends {{ $value | humanizePercentage }} of its time waiting
+            for rank {{ $labels.rank }}.
       - alert: PacelineLinkLoss
         expr: max by (namespace, job_name, pod, peer) (paceline_link_loss_ratio) > 0.01
         for: 10m
@@ -34,4 +34,4 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: No replica of the operator leads, so no job can start or regroup.
+          summary: The operator has no leader, so no job can start or change its membership.

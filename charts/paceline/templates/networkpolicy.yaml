@@ -15,7 +15,7 @@ spec:
         {{- with .Values.networkPolicy.coordinatorFrom }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
-    # The API server has no address that a chart could know.
+    # The webhook is open to all sources, because the chart cannot know the API server's address.
     - ports: [{port: webhook}]
     - ports: [{port: metrics}]
       {{- with .Values.networkPolicy.metricsFrom }}

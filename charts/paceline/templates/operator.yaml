@@ -1,4 +1,4 @@
-# The first replica to start puts the operator's keys here.
+# This Secret starts out empty. The first replica to start stores the operator's keys in it.
 apiVersion: v1
 kind: Secret
 {{ include "paceline.metadata" . }}

@@ -25,7 +25,7 @@ spec:
   namespaceSelector: {any: true}
   selector:
     matchLabels: {paceline.dev/sidecar: "true"}
-  # The alerts and the dashboard know a job by the label job_name.
+  # The alerts and the dashboard identify a job by the label job_name.
   podTargetLabels: [job-name]
   podMetricsEndpoints:
     - port: paceline-stats

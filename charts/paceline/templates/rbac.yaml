@@ -7,17 +7,17 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 {{ include "paceline.clusterMetadata" . }}
 rules:
-  # It deletes a job whose ttlSecondsAfterFinished has passed.
+  # The operator deletes a job whose ttlSecondsAfterFinished has passed.
   - {apiGroups: [paceline.dev], resources: [collectivejobs], verbs: [list, watch, delete]}
   - {apiGroups: [paceline.dev], resources: [collectivejobs/status], verbs: [patch]}
-  # Some clusters ask for this before a Job may hold up its owner's deletion.
+  # Some clusters require this for setting blockOwnerDeletion on the Indexed Job.
   - {apiGroups: [paceline.dev], resources: [collectivejobs/finalizers], verbs: [update]}
   - {apiGroups: [paceline.dev], resources: [collectiverosters], verbs: [get, create, update]}
   - {apiGroups: [paceline.dev], resources: [collectivetraces], verbs: [create, patch]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create, patch, delete]}
-  # It deletes a pod that has stopped answering, so that it is replaced.
+  # The operator deletes a pod that has stopped answering, so that it is replaced.
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, delete]}
-  # Only an Event says that a quota has refused a pod.
+  # When a quota refuses a pod, the reason appears only in an Event.
   - {apiGroups: [""], resources: [events], verbs: [list]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
@@ -47,7 +47,7 @@ subjects:
 {{- end }}
 {{- range $role, $verbs := dict "view" "get, list, watch" "edit" "create, update, patch, delete, deletecollection" }}
 ---
-# Whoever may {{ $role }} a namespace's Jobs may {{ $role }} its CollectiveJobs.
+# Adds CollectiveJobs to Kubernetes' built-in {{ $role }} role.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

@@ -1,10 +1,11 @@
 {{- if .Values.webhook.enabled -}}
-# It sees only Jobs that ask for it. The operator fills in caBundle.
+# The webhook sees only Jobs that have the label paceline.dev/inject. While it is down, such Jobs
+# cannot be created, but existing ones can still be changed. The operator fills in caBundle.
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 {{ include "paceline.clusterMetadata" . }}
 webhooks:
-  {{- /* A new Job must not start without its sidecar. One that runs must stay changeable. */}}
+  {{- /* CREATE fails closed, so that no Job starts without its sidecar. UPDATE fails open. */}}
   {{- range $operation, $policy := dict "CREATE" "Fail" "UPDATE" "Ignore" }}
   - name: {{ lower $operation }}.inject.paceline.dev
     admissionReviewVersions: [v1]

@@ -19,7 +19,7 @@ use crate::driver::{Event, Gpu, Memory, Stream};
 #[derive(Debug)]
 pub struct Access {
     gpu: &'static Gpu,
-    /// The caller's. It is used only until the call has started.
+    /// The caller's stream. It is used only until the call has started.
     stream: Stream,
     ready: Event,
     has_passed: AtomicBool,
@@ -28,21 +28,28 @@ pub struct Access {
 }
 
 impl Access {
-    /// For a call that comes after all that is on `stream` now.
+    /// Makes the access for a call that comes after all the work that is on `stream` now.
     pub fn new(gpu: &'static Gpu, stream: Stream) -> Result<Arc<Self>> {
         if gpu.is_capturing(stream)? {
             return Err(Error::usage("a call cannot be captured in a CUDA graph"));
         }
         let ready = Event::new(gpu)?;
         ready.record(stream)?;
-        let (has_passed, error, snapshots) = Default::default();
-        Ok(Arc::new(Self { gpu, stream, ready, has_passed, error, snapshots }))
+        Ok(Arc::new(Self {
+            gpu,
+            stream,
+            ready,
+            has_passed: AtomicBool::new(false),
+            error: OnceLock::new(),
+            snapshots: Mutex::default(),
+        }))
     }
 
     /// Makes the call come after what is on another array's stream too.
     pub fn follow(&self, gpu: &Gpu, stream: Stream) -> Result<()> {
         if gpu.ordinal != self.gpu.ordinal {
-            let (one, other) = (self.gpu.ordinal, gpu.ordinal);
+            let one = self.gpu.ordinal;
+            let other = gpu.ordinal;
             return Err(Error::usage(format!("the call's arrays are on GPUs {one} and {other}")));
         }
         if stream == self.stream {
@@ -77,11 +84,12 @@ impl Access {
         unsafe { self.fill_from(view, from.as_ptr().expose_provenance()) }
     }
 
-    /// The other way.
+    /// Copies a view's bytes to the host, and waits for that.
     pub fn download(&self, view: &View, to: &mut [u8]) -> Result<()> {
         assert_eq!(view.bytes(), to.len(), "the values do not fit");
         self.ready.wait()?;
-        let (to, stream) = (to.as_mut_ptr().expose_provenance(), self.gpu.copies);
+        let to = to.as_mut_ptr().expose_provenance();
+        let stream = self.gpu.copies;
         // SAFETY: as in `fill`.
         unsafe { pack(self.gpu, view, to, stream) }.and(self.settle())
     }
@@ -98,7 +106,10 @@ impl Access {
     }
 
     fn note(&self, result: Result<()>) {
-        result.err().into_iter().for_each(|error| _ = self.error.set(error));
+        if let Err(error) = result {
+            // Only the first error is kept.
+            let _ = self.error.set(error);
+        }
     }
 }
 
@@ -135,7 +146,8 @@ impl Device for Access {
 
     unsafe fn copy(&self, from: *const u8, to: *mut u8, len: usize) {
         let ready = self.poll().and_then(|passed| if passed { Ok(()) } else { self.ready.wait() });
-        let (from, to) = (from.expose_provenance(), to.expose_provenance());
+        let from = from.expose_provenance();
+        let to = to.expose_provenance();
         // SAFETY: the caller's.
         self.note(ready.and_then(|()| unsafe { self.gpu.copy(from, to, len, self.gpu.copies) }));
     }
@@ -147,10 +159,10 @@ impl Device for Access {
 
     fn snapshot(&self, view: &View) -> Result<*mut u8> {
         let copy = Memory::new(self.gpu, view.bytes(), self.stream)?;
+        let address = copy.address;
         // SAFETY: the copy is on the caller's stream, which orders it with all else that uses the
         // view's memory, and `drop` frees the snapshot only after it.
-        let (address, packed) =
-            (copy.address, unsafe { pack(self.gpu, view, copy.address, self.stream) });
+        let packed = unsafe { pack(self.gpu, view, copy.address, self.stream) };
         self.snapshots.lock().unwrap_or_else(PoisonError::into_inner).push(copy);
         self.has_passed.store(false, Relaxed);
         self.ready.record(self.stream).and(packed).map(|()| address as *mut u8)

@@ -31,7 +31,7 @@ macro_rules! cuda {
     };
 }
 
-/// What a GPU's error is to its own rank. The caller fills in which that is.
+/// Makes the error for a GPU that has failed. The caller fills in the rank.
 pub(crate) fn failure(detail: String) -> Error {
     Error::new(ErrorKind::PeerLost, RankSet::default(), detail)
 }
@@ -65,11 +65,11 @@ pub struct Gpu {
     context: usize,
     pub ordinal: u32,
     pub(crate) uuid: [u8; 16],
-    /// For the window's copies. It never waits for another stream.
+    /// The stream for the staging buffer's copies. It never waits for another stream.
     pub(crate) copies: Stream,
-    /// For DLPack's producers to order their work before.
+    /// The stream that DLPack's producers are given. They make it wait for their own work.
     pub intake: Stream,
-    /// Frees memory.
+    /// The stream on which memory is freed.
     cleanup: Stream,
 }
 
@@ -88,18 +88,22 @@ impl Gpu {
     }
 
     fn new(ordinal: u32) -> Result<Self> {
-        let (mut device, mut context, mut uuid) = (0, null_mut(), sys::CUuuid { bytes: [0; 16] });
+        let mut device = 0;
+        let mut context = null_mut();
+        let mut uuid = sys::CUuuid { bytes: [0; 16] };
         // SAFETY: each call only fills the variable that it is given.
         unsafe {
             cuda!(cuDeviceGet(&mut device, ordinal as i32))?;
             cuda!(cuDeviceGetUuid_v2(&mut uuid, device))?;
             cuda!(cuDevicePrimaryCtxRetain(&mut context, device))?;
         }
-        let (context, uuid, [copies, intake, cleanup]) =
-            (context as usize, bytemuck::cast(uuid.bytes), [Stream(0); 3]);
+        let context = context as usize;
+        let uuid = bytemuck::cast(uuid.bytes);
+        let [copies, intake, cleanup] = [Stream(0); 3];
         let bare = Self { context, ordinal, uuid, copies, intake, cleanup };
-        let (copies, intake, cleanup) =
-            (bare.new_stream()?, bare.new_stream()?, bare.new_stream()?);
+        let copies = bare.new_stream()?;
+        let intake = bare.new_stream()?;
+        let cleanup = bare.new_stream()?;
         Ok(Self { copies, intake, cleanup, ..bare })
     }
 
@@ -114,7 +118,9 @@ impl Gpu {
 
     /// It does not wait for the default stream, and its kernels go before the caller's.
     pub(crate) fn new_stream(&self) -> Result<Stream> {
-        let (mut stream, mut least, mut greatest) = (null_mut(), 0, 0);
+        let mut stream = null_mut();
+        let mut least = 0;
+        let mut greatest = 0;
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: each call only fills the variables that it is given.
         self.with(|| unsafe {
@@ -186,7 +192,8 @@ pub(crate) struct Event(&'static Gpu, usize);
 
 impl Event {
     pub fn new(gpu: &'static Gpu) -> Result<Self> {
-        let (mut event, flags) = (null_mut(), sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
+        let mut event = null_mut();
+        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
         // SAFETY: it only fills the variable.
         gpu.with(|| unsafe { cuda!(cuEventCreate(&mut event, flags)) })?;
         Ok(Self(gpu, event as usize))
@@ -254,7 +261,8 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        let (address, stream) = (self.address as u64, self.gpu.cleanup.raw());
+        let address = self.address as u64;
+        let stream = self.gpu.cleanup.raw();
         // SAFETY: the memory is ours, and by the rule above no work uses it any more.
         let _ = self.gpu.with(|| unsafe { cuda!(cuMemFreeAsync(address, stream)) });
     }

@@ -9,13 +9,23 @@ use std::{
     time::{Duration, Instant},
 };
 
-use paceline::{Communicator, Error, Result, raw};
+use paceline::{
+    Communicator, Error, Result,
+    raw::{self, ArraySpec},
+};
 
-use crate::{Access, Outcome};
+use crate::{access::Access, driver::Memory};
 
 /// The numbers of the process's unfinished jobs. NCCL demands that communicators which share GPUs
 /// launch in the same order on all ranks, so jobs run in the order of their calls.
 static UNFINISHED: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
+
+#[derive(Default)]
+pub struct Outcome {
+    pub host: raw::Outcome,
+    /// A new array that was made on the GPU.
+    pub made: Option<(ArraySpec, Memory)>,
+}
 
 pub struct Job {
     number: u64,
@@ -42,13 +52,21 @@ impl Job {
         access: Arc<Access>,
         timeout: Duration,
     ) -> Self {
-        let (check, (cancelled, result, ended)) =
-            (Mutex::new(Some(check.into())), Default::default());
-        let (began, process) = (Instant::now(), std::process::id());
         let mut unfinished = lock(&UNFINISHED);
         let number = unfinished.last().map_or(0, |last| last + 1);
         unfinished.insert(number);
-        Self { number, name, access, timeout, began, check, cancelled, result, ended, process }
+        Self {
+            number,
+            name,
+            access,
+            timeout,
+            began: Instant::now(),
+            check: Mutex::new(Some(check.into())),
+            cancelled: AtomicBool::new(false),
+            result: Mutex::new(None),
+            ended: Condvar::new(),
+            process: std::process::id(),
+        }
     }
 
     pub fn checked(&self) -> Result<raw::Outcome> {
@@ -60,7 +78,7 @@ impl Job {
         lock(&UNFINISHED).first() == Some(&self.number)
     }
 
-    pub fn go_on(&self) -> Result<()> {
+    pub fn check_not_cancelled(&self) -> Result<()> {
         if self.cancelled.load(SeqCst) {
             Err(Error::usage("the call was cancelled"))
         } else {
@@ -106,7 +124,9 @@ impl Job {
         comm.give_up(format!("was interrupted in {}", self.name));
         self.cancelled.store(true, SeqCst);
         let check = lock(&self.check).clone();
-        check.into_iter().for_each(|check| check.cancel());
+        if let Some(check) = check {
+            check.cancel();
+        }
         while !self.wait_for(Duration::from_secs(1)) {}
     }
 }

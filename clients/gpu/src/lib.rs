@@ -3,11 +3,12 @@
 //! Every call is first an ordinary call to the sidecar, which checks it. From there it takes one of
 //! two paths, and the sidecar makes sure that all ranks take the same.
 //!
-//! - *The host path* serves any call: the arrays stream through the session's window, which is
-//!   pinned, with the GPU's copy engine doing the copies ([`Access`]).
-//! - *The NCCL path* is taken if every rank has offered it (`plan::suits`). The sidecar hands the
-//!   call back, and the group's thread (`team`) runs a `plan` of NCCL operations inside the pod and
-//!   calls between pods, while a `roll_call` watches over the other ranks.
+//! - *The host path* serves any call. The arrays stream through the session's staging buffer, which
+//!   is pinned, and the GPU's copy engine makes the copies ([`Access`]).
+//! - *The NCCL path* is taken if every rank has offered to use it (`plan::suits`). The sidecar
+//!   hands the call back to the client. The group's thread (`team`) then runs a `plan` of NCCL
+//!   operations inside the pod and calls between pods, while a `roll_call` checks that the other
+//!   ranks are alive.
 //!
 //! A call begins once the caller's stream has reached it, and is done only when all of its work on
 //! the GPU is. So its result is valid on any stream, and no failure is noticed too late.
@@ -26,22 +27,16 @@ use std::{sync::Arc, time::Duration};
 
 use paceline::{
     Communicator, Result,
-    raw::{self, ArraySpec, Request, Work},
+    raw::{self, Request, Work},
 };
 
 pub use self::{
     access::Access,
     driver::{Gpu, Memory, Stream},
+    job::Outcome,
     nccl::version as nccl_version,
 };
 use self::{job::Job, team::Team};
-
-#[derive(Default)]
-pub struct Outcome {
-    pub host: raw::Outcome,
-    /// A new array that was made on the GPU.
-    pub made: Option<(ArraySpec, Memory)>,
-}
 
 /// Dropping it before it has finished cancels the call, and the other ranks see this one as lost.
 pub struct Pending(Path);
@@ -58,9 +53,9 @@ pub fn start(
     request: Request,
     access: Option<Arc<Access>>,
 ) -> Result<Pending> {
-    let has_neighbours = comm.info().ranks_per_pod.is_some_and(|ranks| ranks > 1);
+    let shares_its_pod = comm.info().ranks_per_pod.is_some_and(|ranks| ranks > 1);
     // A fused allgather is taken apart on the host.
-    let may_offer = has_neighbours && !matches!(request.work, Work::AllgatherMany { .. });
+    let may_offer = shares_its_pod && !matches!(request.work, Work::AllgatherMany { .. });
     let team = access.filter(|_| may_offer).and_then(|access| {
         let team = comm.attachment(|| Team::new(comm, access.gpu()))?;
         team.serves(access.gpu()).then_some((team, access))

@@ -99,7 +99,8 @@ fn library() -> Result<&'static (Functions, c_int)> {
         // SAFETY: it only fills the variable.
         functions.check(unsafe { (functions.ncclGetVersion)(&mut version) })?;
         if version < OLDEST {
-            let (found, oldest) = (name_version(version), name_version(OLDEST));
+            let found = name_version(version);
+            let oldest = name_version(OLDEST);
             return Err(Error::usage(format!("NCCL is {found}, and must be {oldest} or later")));
         }
         Ok((functions, version))
@@ -132,7 +133,8 @@ impl Functions {
 }
 
 pub fn unique_id(gpu: &Gpu) -> Result<Vec<u8>> {
-    let (nccl, mut id) = (&library()?.0, ncclUniqueId { internal: [0; 128] });
+    let nccl = &library()?.0;
+    let mut id = ncclUniqueId { internal: [0; 128] };
     // SAFETY: it only fills the variable.
     gpu.with(|| nccl.check(unsafe { (nccl.ncclGetUniqueId)(&mut id) }))?;
     Ok(bytemuck::cast_slice(&id.internal).to_vec())
@@ -164,7 +166,9 @@ impl Comm {
             trafficClass: UNSET,
         };
         let mut comm = Self { nccl: &library()?.0, gpu, raw: null_mut() };
-        let (nccl, rank, size) = (comm.nccl, rank as c_int, size as c_int);
+        let nccl = comm.nccl;
+        let rank = rank as c_int;
+        let size = size as c_int;
         gpu.with(|| {
             // SAFETY: NCCL sets the handle, and has read the configuration, before it returns.
             nccl.check(unsafe {
@@ -201,7 +205,10 @@ impl Comm {
     }
 
     unsafe fn add(&self, primitive: Primitive, stream: Stream) -> Result<bool> {
-        let (nccl, comm, on, byte) = (self.nccl, self.raw, stream.0, Type::ncclUint8);
+        let nccl = self.nccl;
+        let comm = self.raw;
+        let on = stream.0;
+        let byte = Type::ncclUint8;
         // SAFETY: the caller's.
         nccl.check(unsafe {
             match primitive {

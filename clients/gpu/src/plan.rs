@@ -115,7 +115,8 @@ pub fn suits(
     input: Option<&View>,
     output: &Destination,
 ) -> bool {
-    let (place, views) = (Place::new(group), || input.into_iter().chain(output.view()));
+    let place = Place::new(group);
+    let views = || input.into_iter().chain(output.view());
     let is_on_gpu =
         views().count() > 0 && views().all(|view| view.device().is_some() && view.is_dense());
     is_on_gpu
@@ -146,7 +147,8 @@ pub struct Place {
 
 impl Place {
     pub fn new(group: &GroupInfo) -> Self {
-        let (rank, per_pod) = (group.rank, group.ranks_per_pod.unwrap_or(1) as usize);
+        let rank = group.rank;
+        let per_pod = group.ranks_per_pod.unwrap_or(1) as usize;
         Self {
             rank,
             pods: group.size as usize / per_pod,
@@ -226,7 +228,8 @@ impl Place {
         let row_bytes = array.row().bytes() as usize;
         let block = |root| {
             let rows = to.rows(array.rows(), Rank(root), self.size());
-            let (start, end) = (rows.start as usize * row_bytes, rows.end as usize * row_bytes);
+            let start = rows.start as usize * row_bytes;
+            let end = rows.end as usize * row_bytes;
             Primitive::Reduce(
                 Run { from: run.from + start, to: run.to, bytes: end - start },
                 how,
@@ -298,7 +301,8 @@ impl Place {
     ) -> Stage {
         let bytes = run.bytes / self.size() as usize;
         let blocks_of = |pod: usize| {
-            let (from, to) = (run.from + pod * self.per_pod * bytes, scratch + pod * bytes);
+            let from = run.from + pod * self.per_pod * bytes;
+            let to = scratch + pod * bytes;
             Primitive::ReduceScatter(Run { from, to, bytes }, how)
         };
         let across =
@@ -312,7 +316,8 @@ impl Place {
 
     /// Each rank first gets its column's blocks, where they belong.
     fn allgather(self, Run { from, to, bytes }: Run) -> Stage {
-        let (pod_bytes, own) = (self.per_pod * bytes, to + self.position * bytes);
+        let pod_bytes = self.per_pod * bytes;
+        let own = to + self.position * bytes;
         let spec = |bytes: usize| Some(ArraySpec::new(DType::UInt8, &[bytes as u64]));
         let across = Crossing {
             operation: Operation::Move {

@@ -1,9 +1,9 @@
 //! Watching the other ranks while NCCL runs, since NCCL itself would wait for ever.
 //!
-//! Whenever a rank has waited for a while, and when it is done, it joins a small allreduce that says
-//! how far the slowest rank is. That is an ordinary call, so the sidecars fail it for a rank that is
-//! lost or frozen, and name that rank. No result counts before all ranks are done: the kernels of an
-//! aborted rank run to their end, and pass on whatever they hold.
+//! Whenever a rank has waited for a while, and when it is done, it joins a small allreduce that
+//! says how far the slowest rank is. That is an ordinary call, so the sidecars fail it for a rank
+//! that is lost or frozen, and name that rank. No result counts before all ranks are done: the
+//! kernels of an aborted rank run to their end, and pass on whatever they hold.
 
 use std::{
     thread,
@@ -15,12 +15,12 @@ use paceline::{Communicator, Error, ErrorKind, Handle, Op, Rank, RankSet, Result
 use crate::job::Job;
 
 const PERIOD: Duration = Duration::from_millis(100);
-/// What a roll call is given once the call's own time is nearly up.
+/// The least timeout of a roll call, even if the call's own time is nearly up.
 const LEAST_TIME: Duration = Duration::from_secs(2);
 const SPIN: Duration = Duration::from_micros(200);
 const LONGEST_PAUSE: Duration = Duration::from_millis(1);
 
-/// In the order of who is to blame for a timeout.
+/// How far a rank has come. At a timeout, the rank with the last variant is blamed.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Standing {
     Done,
@@ -42,6 +42,7 @@ const HOLD_UPS: [&str; 5] = [
 pub enum Failure {
     /// The other ranks do not know yet.
     Own(Error),
+    /// All ranks have the same error.
     Common(Error),
 }
 
@@ -85,7 +86,7 @@ impl<'a> RollCall<'a> {
     pub fn outside(&self, mut is_done: impl FnMut() -> bool) -> Result<()> {
         let began = Instant::now();
         while !is_done() {
-            self.job.go_on()?;
+            self.job.check_not_cancelled()?;
             pause(began);
         }
         Ok(())
@@ -115,7 +116,7 @@ impl<'a> RollCall<'a> {
 
     /// Returns true once every rank is done.
     fn tend(&mut self, standing: Standing) -> Attempt<bool> {
-        self.job.go_on()?;
+        self.job.check_not_cancelled()?;
         if self.open.is_none() && (standing == Standing::Done || self.last.elapsed() > PERIOD) {
             let key = (standing as u64) << 32 | u64::from(self.twin.info().world_rank.0);
             let is_overdue = self.job.began.elapsed() > self.job.timeout;
@@ -123,7 +124,9 @@ impl<'a> RollCall<'a> {
         }
         let Some(answer) = self.open.take_if(|answer| answer.done()) else { return Ok(false) };
         let answer = answer.wait().map_err(|error| self.explain(error))?;
-        let (worst, rank, is_overdue) = (answer[0] >> 32, Rank(answer[0] as u32), answer[1] != 0);
+        let worst = answer[0] >> 32;
+        let rank = Rank(answer[0] as u32);
+        let is_overdue = answer[1] != 0;
         self.last = Instant::now();
         match HOLD_UPS.get(worst as usize) {
             _ if worst == Standing::Done as u64 => Ok(true),
@@ -135,7 +138,8 @@ impl<'a> RollCall<'a> {
         }
     }
 
-    /// NCCL may report a neighbour's abort as an error here. The open roll call then has its cause.
+    /// Looks for the real cause of a failure. NCCL may report another rank's abort as an error of
+    /// this rank, and then the open roll call ends with the cause.
     pub fn trace_back(&mut self, failure: Failure) -> Failure {
         let began = Instant::now();
         while self.open.is_some() && began.elapsed() < LEAST_TIME {

@@ -9,8 +9,7 @@ use paceline::{
 };
 
 use crate::{
-    Access,
-    access::{pack, unpack},
+    access::{Access, pack, unpack},
     driver::{Event, Gpu, Memory, Stream},
     plan::{Crossing, Place, Primitive, Stage},
     roll_call::{Attempt, RollCall, Standing},
@@ -22,7 +21,7 @@ const CROSSINGS: usize = 2;
 
 /// What a call must keep until its stream has drained, also after a failure.
 #[derive(Default)]
-pub struct Belongings {
+pub struct Resources {
     /// The call's arrays may have been given to the stream.
     pub is_in_use: bool,
     pub crossings: VecDeque<(raw::Pending, Vec<Primitive>)>,
@@ -45,7 +44,7 @@ impl Runner<'_> {
         place: Place,
         handed: &Handed,
         roll: &mut RollCall,
-        own: &mut Belongings,
+        own: &mut Resources,
     ) -> Attempt {
         let Handed { handover, operation, input, output } = handed;
         let routes = match (operation, &handover.shards) {
@@ -96,7 +95,7 @@ impl Runner<'_> {
     }
 
     /// All ranks of a pod give NCCL the same work in the same order, whatever their timing.
-    fn run_stages(&self, stages: Vec<Stage>, roll: &mut RollCall, own: &mut Belongings) -> Attempt {
+    fn run_stages(&self, stages: Vec<Stage>, roll: &mut RollCall, own: &mut Resources) -> Attempt {
         for Stage { before, across, after } in stages {
             self.launch(&before, roll)?;
             let Some(crossing) = across else { continue };
@@ -140,7 +139,7 @@ impl Runner<'_> {
         })
     }
 
-    fn end_crossing(&self, roll: &mut RollCall, own: &mut Belongings) -> Attempt {
+    fn end_crossing(&self, roll: &mut RollCall, own: &mut Resources) -> Attempt {
         let (call, after) = &own.crossings[0];
         roll.until(Standing::Running, || {
             self.links.nccl.is_idle().map(|_| call.wait_for(Duration::ZERO))

@@ -32,7 +32,7 @@ pub struct Links {
     pub column: Communicator,
 }
 
-/// NCCL is ready once it is idle.
+/// The NCCL communicator in the result can be used once it is idle.
 pub fn connect(gpu: &'static Gpu, roll: &mut RollCall) -> Attempt<Links> {
     let place = Place::new(roll.twin().info());
     let mut line = serde_json::to_vec(&own_card(gpu, roll.twin().info().world_rank, place))
@@ -45,7 +45,7 @@ pub fn connect(gpu: &'static Gpu, roll: &mut RollCall) -> Attempt<Links> {
         .into_iter()
         .map_while(|card| card.ok())
         .collect();
-    let id = judge(&cards, place).map_err(Failure::Common)?;
+    let id = check_cards(&cards, place).map_err(Failure::Common)?;
 
     let split = Operation::Split { color: Some(place.position as i64), key: None };
     let timeout = Some(roll.time_left());
@@ -66,8 +66,8 @@ fn own_card(gpu: &Gpu, world_rank: Rank, place: Place) -> Card {
     Card { world_rank: world_rank.0, gpu: gpu.uuid, may_share, nccl }
 }
 
-/// Gives this pod's id. Every rank judges every pod, so that all come to the same end.
-fn judge(cards: &[Card], place: Place) -> Result<&[u8]> {
+/// Returns this pod's NCCL id. Every rank checks every pod, so that all ranks get the same error.
+fn check_cards(cards: &[Card], place: Place) -> Result<&[u8]> {
     let refuse = |at_fault: &[&Card], what: String| {
         let ranks: RankSet = at_fault.iter().map(|card| Rank(card.world_rank)).collect();
         Error::new(ErrorKind::Usage, ranks.clone(), format!("cannot set up NCCL: {ranks} {what}"))

@@ -12,12 +12,11 @@ use paceline::{
 };
 
 use crate::{
-    Outcome,
     driver::{Event, Gpu, Stream},
-    job::Job,
+    job::{Job, Outcome},
     plan::Place,
     roll_call::{Attempt, Failure, RollCall, Standing},
-    runner::{Belongings, Runner},
+    runner::{Resources, Runner},
     setup::{self, Links},
 };
 
@@ -34,7 +33,8 @@ pub struct Queue<'a>(Option<MutexGuard<'a, Sender>>);
 
 impl Team {
     pub fn new(comm: &Communicator, gpu: &'static Gpu) -> Self {
-        let (group, twin) = (*comm.info(), comm.twin());
+        let group = *comm.info();
+        let twin = comm.twin();
         let (sender, jobs) = mpsc::channel::<Arc<Job>>();
         let thread = thread::Builder::new().name("paceline-nccl".into()).spawn(move || {
             let mut worker = Worker { group, twin, gpu, links: None, stream: None, fault: None };
@@ -100,30 +100,32 @@ impl Worker {
     fn run(&mut self, job: &Job) -> Result<Outcome> {
         let mut outcome = Outcome { host: job.checked()?, made: None };
         for handed in std::mem::take(&mut outcome.host.handed) {
-            self.fault.clone().map_or(Ok(()), Err)?;
-            let (mut belongings, mut roll) =
-                (Belongings::default(), RollCall::new(&self.twin, job, handed.handover.seq.0));
+            if let Some(fault) = &self.fault {
+                return Err(fault.clone());
+            }
+            let mut resources = Resources::default();
+            let mut roll = RollCall::new(&self.twin, job, handed.handover.seq.0);
             match self
-                .carry_out(job, &handed, &mut roll, &mut belongings)
+                .carry_out(job, &handed, &mut roll, &mut resources)
                 .and_then(|()| roll.finish())
             {
-                Ok(()) => outcome.made = belongings.made,
-                Err(failure) => return Err(self.fail(job, roll.trace_back(failure), belongings)),
+                Ok(()) => outcome.made = resources.made,
+                Err(failure) => return Err(self.fail(job, roll.trace_back(failure), resources)),
             }
         }
         Ok(outcome)
     }
 
-    fn fail(&mut self, job: &Job, failure: Failure, mut belongings: Belongings) -> Error {
+    fn fail(&mut self, job: &Job, failure: Failure, mut resources: Resources) -> Error {
         let error = match failure {
             Failure::Common(error) => error,
-            // A call of the column has failed, so the sidecars have their verdict.
+            // A call of the column has failed, so the sidecars know of the failure already.
             Failure::Own(error) if !error.ranks.is_empty() || error.kind == ErrorKind::Stall => {
                 error
             }
             Failure::Own(error) => {
-                let (what, rank) =
-                    (format!("failed in {}: {error}", job.name), self.twin.info().world_rank);
+                let what = format!("failed in {}: {error}", job.name);
+                let rank = self.twin.info().world_rank;
                 let detail = format!("rank {rank} {what}");
                 self.twin.give_up(what);
                 Error { detail, ranks: RankSet::of(rank), ..error }
@@ -137,11 +139,11 @@ impl Worker {
                 self.twin.declare_stall(group, &error);
             }
         }
-        // An abort can wait for the whole device, so a rank whose own stream is stuck, and which has
-        // therefore begun nothing, gets its error first.
-        if belongings.is_in_use {
+        // An abort can wait for the whole device, so a rank whose own stream is stuck, and which
+        // has therefore begun nothing, gets its error first.
+        if resources.is_in_use {
             // Once the crossings are cancelled and NCCL is aborted, nothing on our stream waits.
-            belongings.crossings.clear();
+            resources.crossings.clear();
             self.links = None;
             let _ = self.stream.map(|stream| self.gpu.synchronize(stream));
         }
@@ -153,7 +155,7 @@ impl Worker {
         job: &Job,
         handed: &Handed,
         roll: &mut RollCall,
-        own: &mut Belongings,
+        own: &mut Resources,
     ) -> Attempt {
         let stream = match self.stream {
             Some(stream) => stream,
@@ -163,7 +165,8 @@ impl Worker {
         let links = match &self.links {
             Some(links) => roll.until(Standing::BehindAnotherGroup, has_turn).map(|()| links)?,
             None => {
-                // The set-up makes calls of the twin, which must come at the same place on all ranks.
+                // The set-up makes calls of the twin, which must come at the same place on all
+                // ranks.
                 roll.meet(Standing::BehindAnotherGroup, has_turn)?;
                 let links = &*self.links.insert(setup::connect(self.gpu, roll)?);
                 roll.until(Standing::SettingUp, || links.nccl.is_idle()).map(|()| links)?
@@ -180,7 +183,9 @@ impl Worker {
 impl Drop for Worker {
     fn drop(&mut self) {
         self.links = None;
-        // SAFETY: the stream is ours, and NCCL is done with it.
-        self.stream.into_iter().for_each(|stream| unsafe { self.gpu.destroy(stream) });
+        if let Some(stream) = self.stream {
+            // SAFETY: the stream is ours, and NCCL is done with it.
+            unsafe { self.gpu.destroy(stream) };
+        }
     }
 }

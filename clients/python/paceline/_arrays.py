@@ -1,4 +1,4 @@
-"""Every kind of array, seen as a NumPy array over the same memory, or as one on a GPU."""
+"""Views any supported array as a NumPy array over the same memory, or as an array on a GPU."""
 
 import array
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ HostOperand = tuple[NDArray[Any], str]
 Operand = tuple[NDArray[Any] | DeviceArray, str]
 
 PLAIN = (np.generic, int, float, complex, list, tuple)
-"""Values that are no arrays, and that NumPy makes arrays of."""
+"""Values that are not arrays, but that NumPy can convert to arrays."""
 
 _DLPACK_CPU = 1
 
@@ -60,7 +60,7 @@ def writable(out: Any, argument: str) -> tuple[Operand, Callable[[], Any]]:
 
 
 def in_place(x: Any) -> Operand | None:
-    """The memory of `x`, if one look at it serves for both reading and writing."""
+    """The memory of `x`, if a call can both read and write it directly."""
     if type(x) is not np.ndarray and _devices.is_on_gpu(x):
         return None
     own = (x, _types.name_of(x.dtype)) if type(x) is np.ndarray else _borrow(x, "x", writing=True)
@@ -70,7 +70,7 @@ def in_place(x: Any) -> Operand | None:
 def new_like(
     model: Any, source: Operand, shape: Sequence[int]
 ) -> tuple[Operand, Callable[[], Any]]:
-    """As `writable`, for a new array like `model`, which `readable` made `source` of."""
+    """As `writable`, for a new array like `model`. `source` is what `readable(model)` gave."""
     memory, name = source
     if not isinstance(memory, DeviceArray):
         values = np.empty(shape, memory.dtype)
@@ -90,7 +90,7 @@ def on_host(x: Any) -> NDArray[Any]:
 
 
 def fill(target: NDArray[Any] | DeviceArray, values: NDArray[Any]) -> None:
-    """`values` is one run of memory, that begins with the bytes of `target` in C order."""
+    """Copies the first bytes of `values`, which is contiguous, into `target` in C order."""
     values = values.view(np.uint8)[: target.nbytes]
     if isinstance(target, DeviceArray):
         _native.upload(target, values)
@@ -99,7 +99,7 @@ def fill(target: NDArray[Any] | DeviceArray, values: NDArray[Any]) -> None:
 
 
 def like(model: Any, values: NDArray[Any]) -> Any:
-    """`values`, which have the type that `readable` gave for `model`, as its kind of array."""
+    """Converts `values` to the array class of `model`. They have the type of `readable(model)`."""
     if isinstance(model, np.ndarray | np.generic):
         return values
     if torch := torch_of(model):
@@ -116,7 +116,7 @@ def like(model: Any, values: NDArray[Any]) -> Any:
 
 
 def _borrow(x: Any, argument: str, *, writing: bool) -> HostOperand | None:
-    """The memory of `x`, or `None` if it is no array."""
+    """The memory of `x`, or `None` if it is not an array."""
     if torch := torch_of(x):
         return _borrow_tensor(torch, x, argument, writing=writing)
     if isinstance(x, np.ma.MaskedArray):
@@ -174,6 +174,6 @@ def _from_plain(x: Any, argument: str) -> HostOperand:
     try:
         values = np.asarray(x)
     except (ValueError, RuntimeError) as error:
-        hint = "the _many calls take lists of arrays"
-        raise UsageError(f"{argument} is no array ({hint}): {error}") from None
+        hint = "to pass a list of arrays, use a call such as allreduce_many"
+        raise UsageError(f"{argument} is not an array ({hint}): {error}") from None
     return values, _types.name_of(values.dtype)

@@ -1,9 +1,8 @@
-"""Arrays on a GPU: where they lie, and how to make more of their kind."""
+"""Describes arrays that are on a GPU, and makes new ones with the same library."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -14,7 +13,8 @@ import numpy as np
 from paceline import _native, _types
 from paceline._errors import UsageError
 
-_DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
+_DLPACK_CUDA = 2
+_DLPACK_MANAGED = 13
 _DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _DLPACK_BOOL = 6
 
@@ -28,7 +28,7 @@ class DeviceArray(NamedTuple):
     itemsize: int
     gpu: int
     stream: int
-    """The array may be touched after the work that is on this stream now."""
+    """The array may be used once the work that is now queued on this CUDA stream is done."""
 
     @property
     def nbytes(self) -> int:
@@ -58,7 +58,7 @@ def _cupy_of(x: Any) -> Any:
 
 
 def _current(x: Any) -> Any:
-    """CuPy works on the current device and its stream, wherever an array lies."""
+    """Makes the GPU of `x` current, since CuPy works on the current GPU wherever an array is."""
     return x.device if _cupy_of(x) else contextlib.nullcontext()
 
 
@@ -124,57 +124,37 @@ def _plain_tensor(tensor: Any, argument: str) -> Any:
 def describe(x: Any, argument: str = "x") -> Operand:
     if not (torch := torch_of(x)):
         return _through_dlpack(x, argument)
-    itemsize, name = x.element_size(), str(x.dtype).removeprefix("torch.")
+    itemsize = x.element_size()
+    name = str(x.dtype).removeprefix("torch.")
     if x.numel() and not x.data_ptr():
         raise UsageError(f"{argument} is a {type(x).__name__} with no memory of its own")
-    strides, gpu = [step * itemsize for step in x.stride()], x.device.index
+    strides = [step * itemsize for step in x.stride()]
+    gpu = x.device.index
     stream = torch.cuda.current_stream(gpu).cuda_stream
     array = DeviceArray(x, x.data_ptr(), tuple(x.shape), strides, itemsize, gpu, stream)
     return array, _types.name_of_text(name)
 
 
-class _DLTensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_size_t),
-        ("device_type", ctypes.c_int32),
-        ("device_id", ctypes.c_int32),
-        ("ndim", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
-        ("byte_offset", ctypes.c_uint64),
-    )
-
-
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
 def _through_dlpack(x: Any, argument: str) -> Operand:
-    """The capsule is kept unconsumed, so that its own destructor lets the array go."""
     gpu = int(x.__dlpack_device__()[1])
     stream = _native.intake_stream(gpu)
     try:
         with _current(x):
-            capsule = x.__dlpack__(stream=stream)
+            tensor = _native.DLPackTensor(x.__dlpack__(stream=stream))
     except (BufferError, RuntimeError, TypeError) as error:
         raise UsageError(f"{argument} cannot be taken through DLPack: {error}") from None
-    tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
-    itemsize, shape = tensor.bits // 8, tuple(tensor.shape[: tensor.ndim])
+    itemsize = tensor.bits // 8
+    shape = tuple(tensor.shape)
     if tensor.lanes != 1 or tensor.bits % 8:
-        raise UsageError(f"{argument} has elements that are not whole bytes, or vectors")
+        raise UsageError(f"{argument} has a vector type, or elements that are not whole bytes")
     if isinstance(getattr(x, "dtype", None), np.dtype):
         name = _types.name_of(x.dtype)
-    elif tensor.code == _DLPACK_BOOL:
+    elif tensor.type_code == _DLPACK_BOOL:
         name = "bool"
     else:
-        kind = _DLPACK_KINDS.get(tensor.code, f"dlpack{tensor.code}_")
+        kind = _DLPACK_KINDS.get(tensor.type_code, f"dlpack{tensor.type_code}_")
         name = _types.name_of_text(f"{kind}{tensor.bits}")
     strides = _c_strides(shape, itemsize)
     if tensor.strides:
-        strides = [step * itemsize for step in tensor.strides[: tensor.ndim]]
-    address = tensor.data + tensor.byte_offset
-    return DeviceArray((x, capsule), address, shape, strides, itemsize, gpu, stream), name
+        strides = [step * itemsize for step in tensor.strides]
+    return DeviceArray((x, tensor), tensor.address, shape, strides, itemsize, gpu, stream), name

@@ -11,13 +11,13 @@ use paceline::{
 use paceline_gpu::{Access, Gpu, Memory, Stream};
 use pyo3::{prelude::*, types::PyString};
 
-use crate::raise;
+use crate::errors::raise;
 
 /// A NumPy array or a `DeviceArray`, and its type: a name, or for a type that cannot be reduced a
 /// Python literal.
 pub type Given<'py> = (Bound<'py, PyAny>, Bound<'py, PyString>);
 
-/// As `_devices.DeviceArray` has it.
+/// The fields of the Python class `_devices.DeviceArray`.
 #[derive(FromPyObject)]
 struct DeviceArray {
     address: usize,
@@ -38,7 +38,8 @@ pub struct Arrays {
 
 impl Arrays {
     pub fn take(&mut self, (array, name): Given<'_>) -> PyResult<Operand> {
-        let (name, (shape, bytes, view)) = (name.to_str()?, self.view(array)?);
+        let name = name.to_str()?;
+        let (shape, bytes, view) = self.view(array)?;
         let element = match DType::ALL.iter().find(|dtype| dtype.name() == name) {
             Some(dtype) => Element::Number(*dtype),
             None => Element::Opaque { description: name.into(), bytes: bytes.try_into()? },
@@ -46,22 +47,23 @@ impl Arrays {
         Ok(Operand { spec: ArraySpec { element, shape }, view })
     }
 
-    /// With its shape, and the size of an element.
+    /// Returns the array's shape, the size of an element, and its view.
     fn view(&mut self, array: Bound<'_, PyAny>) -> PyResult<(Shape, usize, View)> {
         self.owners.push(array.clone().unbind());
         if let Ok(array) = array.cast::<PyUntypedArray>() {
             let shape: Shape = array.shape().iter().map(|len| *len as u64).collect();
             let bytes = array.dtype().itemsize();
             let layout = Layout::strided(bytes, &shape, array.strides());
-            // SAFETY: the array is a live NumPy array with this layout, and the reference kept above
-            // passes to the call's `Pending`. The package checks that outputs are writable, and its
-            // users leave arrays alone during a call.
+            // SAFETY: the array is a live NumPy array with this layout, and the reference kept
+            // above passes to the call's `Pending`. The package checks that outputs are writable,
+            // and its users leave arrays alone during a call.
             return Ok((shape, bytes, unsafe {
                 View::new((*array.as_array_ptr()).fields.data.cast(), layout)
             }));
         }
         let DeviceArray { address, shape, strides, itemsize, gpu, stream } = array.extract()?;
-        let (gpu, stream) = (Gpu::open(gpu).map_err(raise)?, Stream(stream));
+        let gpu = Gpu::open(gpu).map_err(raise)?;
+        let stream = Stream(stream);
         let access = match &self.access {
             Some(access) => access.follow(gpu, stream).map(|()| access),
             None => Access::new(gpu, stream).map(|access| &*self.access.insert(access)),
@@ -93,7 +95,9 @@ pub struct DeviceResult(pub Memory);
 impl DeviceResult {
     /// `target` has the result's size, and is on the host or on the same GPU.
     fn copy_to(&self, target: Bound<'_, PyAny>) -> PyResult<()> {
-        let (py, mut arrays, gpu) = (target.py(), Arrays::default(), self.0.gpu());
+        let py = target.py();
+        let mut arrays = Arrays::default();
+        let gpu = self.0.gpu();
         let (_, _, view) = arrays.view(target)?;
         let access = arrays.access.take().map_or_else(|| Access::new(gpu, gpu.intake), Ok);
         py.detach(|| access?.fill(&view, &self.0)).map_err(raise)
@@ -104,7 +108,8 @@ fn on_device<T: Send>(
     array: Bound<'_, PyAny>,
     work: impl FnOnce(&Access, &View) -> paceline::Result<T> + Send,
 ) -> PyResult<T> {
-    let (py, mut arrays) = (array.py(), Arrays::default());
+    let py = array.py();
+    let mut arrays = Arrays::default();
     let (_, _, view) = arrays.view(array)?;
     let access = arrays
         .access

@@ -12,8 +12,8 @@ use pyo3::prelude::*;
 
 use crate::{
     arrays::{Arrays, DeviceResult},
+    errors::raise,
     grouping::Grouping,
-    raise,
     request::Request,
 };
 
@@ -43,10 +43,11 @@ impl Communicator {
         (self.0.rank(), self.0.size(), self.0.local_rank(), self.0.epoch())
     }
 
-    /// Uses the request up.
+    /// Takes the contents out of `request`, so it can be started only once.
     fn start(&self, request: &mut Request) -> PyResult<Pending> {
         let spent = raw::Request::new(Operation::Barrier);
-        let (raw, arrays) = (mem::replace(&mut request.raw, spent), mem::take(&mut request.arrays));
+        let raw = mem::replace(&mut request.raw, spent);
+        let arrays = mem::take(&mut request.arrays);
         let raw = paceline_gpu::start(&self.0, raw, arrays.access.clone()).map_err(raise)?;
         Ok(Pending { raw, _arrays: arrays })
     }

@@ -2,7 +2,7 @@
 
 use pyo3::prelude::*;
 
-use crate::raise;
+use crate::errors::raise;
 
 #[pyclass(frozen, module = "paceline._native")]
 pub struct Grouping(pub paceline::Grouping);

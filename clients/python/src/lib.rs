@@ -5,35 +5,12 @@
 
 mod arrays;
 mod communicator;
+mod errors;
+mod dlpack;
 mod grouping;
 mod request;
 
-use paceline::{Error, ErrorKind};
-use pyo3::{exceptions::PySystemExit, prelude::*};
-
-/// Makes the package's exception for an error.
-fn raise(error: impl Into<Error>) -> PyErr {
-    let error = error.into();
-    if error.kind == ErrorKind::Dismissed {
-        eprintln!("paceline: {error}");
-        return PySystemExit::new_err(0);
-    }
-    let class = match error.kind {
-        ErrorKind::Usage | ErrorKind::Limit => "UsageError",
-        ErrorKind::Mismatch => "MismatchError",
-        ErrorKind::PeerLost => "PeerLostError",
-        ErrorKind::Stall => "StallError",
-        ErrorKind::NonFinite => "NonFiniteError",
-        _ => "Error",
-    };
-    let ranks: Vec<u32> = error.ranks.iter().map(|rank| rank.0).collect();
-    Python::attach(|py| {
-        let exception = py
-            .import("paceline._errors")
-            .and_then(|errors| errors.call_method1(class, (error.detail, ranks)));
-        exception.map_or_else(|failure| failure, PyErr::from_value)
-    })
-}
+use pyo3::prelude::*;
 
 #[pymodule]
 mod _native {
@@ -41,6 +18,7 @@ mod _native {
     use crate::{
         arrays::{DeviceResult, download, intake_stream, nccl_version, upload, wait_for},
         communicator::{Communicator, Pending, connect},
+        dlpack::DLPackTensor,
         grouping::Grouping,
         request::{Request, type_name},
     };

@@ -8,7 +8,7 @@ use pyo3::{prelude::*, pybacked::PyBackedStr};
 
 use crate::{
     arrays::{Arrays, Given},
-    raise,
+    errors::raise,
 };
 
 /// `op`, `reproducible` and `compress`.
@@ -66,7 +66,8 @@ fn reduction(
     (rank, size): (u32, u32),
 ) -> PyResult<Request> {
     let mut arrays = Arrays::default();
-    let (x, (out, output)) = (arrays.take(x)?, arrays.take_parts(out)?);
+    let x = arrays.take(x)?;
+    let (out, output) = arrays.take_parts(out)?;
     check_out(out.as_ref(), to.output(&x.spec, Rank(rank), size).as_ref())?;
     Ok(arrays.one(
         Operation::Reduce { array: x.spec, method: method(how)?, to },
@@ -81,7 +82,8 @@ fn movement(
     how: impl FnOnce(Option<&ArraySpec>) -> PyResult<Movement>,
 ) -> PyResult<Request> {
     let mut arrays = Arrays::default();
-    let ((array, input), (out, output)) = (arrays.take_parts(x)?, arrays.take_parts(out)?);
+    let (array, input) = arrays.take_parts(x)?;
+    let (out, output) = arrays.take_parts(out)?;
     Ok(arrays.one(Operation::Move { how: how(array.as_ref())?, array, out }, input, output))
 }
 
@@ -116,7 +118,8 @@ impl Request {
         scatter: bool,
     ) -> PyResult<Self> {
         let mut arrays = Arrays::default();
-        let (xs, outs) = (arrays.take_all(xs)?, arrays.take_all(outs)?);
+        let xs = arrays.take_all(xs)?;
+        let outs = arrays.take_all(outs)?;
         Ok(arrays.request(Work::ReduceMany { method: self::method(method)?, scatter, xs, outs }))
     }
 
@@ -129,7 +132,8 @@ impl Request {
         size: u32,
     ) -> PyResult<Self> {
         let mut arrays = Arrays::default();
-        let ((array, input), (out, output)) = (arrays.take_parts(x)?, arrays.take_parts(out)?);
+        let (array, input) = arrays.take_parts(x)?;
+        let (out, output) = arrays.take_parts(out)?;
         check_out(out.as_ref(), array.as_ref())?;
         let operation =
             Operation::Broadcast { root: rank("root", root, size)?, array: array.or(out) };
@@ -149,8 +153,8 @@ impl Request {
     #[staticmethod]
     fn allgather_many(xs: Vec<Given<'_>>, outs: Option<Vec<Given<'_>>>) -> PyResult<Self> {
         let mut arrays = Arrays::default();
-        let (xs, outs) =
-            (arrays.take_all(xs)?, outs.map(|outs| arrays.take_all(outs)).transpose()?);
+        let xs = arrays.take_all(xs)?;
+        let outs = outs.map(|outs| arrays.take_all(outs)).transpose()?;
         Ok(arrays.request(Work::AllgatherMany { xs, outs }))
     }
 
@@ -207,8 +211,8 @@ impl Request {
     #[staticmethod]
     fn recv(out: Option<Given<'_>>, src: Option<i64>, tag: i64, size: u32) -> PyResult<Self> {
         let mut arrays = Arrays::default();
-        let (src, (array, output)) =
-            (src.map(|src| rank("src", src, size)).transpose()?, arrays.take_parts(out)?);
+        let src = src.map(|src| rank("src", src, size)).transpose()?;
+        let (array, output) = arrays.take_parts(out)?;
         Ok(arrays.one(Operation::Recv { src, tag, array }, None, output))
     }
 
@@ -222,7 +226,8 @@ impl Request {
         size: u32,
     ) -> PyResult<Self> {
         let mut arrays = Arrays::default();
-        let (x, out) = (arrays.take(x)?, out.map(|out| arrays.take(out)).transpose()?);
+        let x = arrays.take(x)?;
+        let out = out.map(|out| arrays.take(out)).transpose()?;
         Ok(arrays.request(Work::SendRecv {
             x,
             dst: rank("dst", dst, size)?,
@@ -275,7 +280,8 @@ impl Request {
         background: bool,
     ) -> PyResult<()> {
         self.raw.timeout = timeout.map(raw::timeout_from_seconds).transpose().map_err(raise)?;
-        (self.raw.label, self.raw.background) = (label, background);
+        self.raw.label = label;
+        self.raw.background = background;
         Ok(())
     }
 }

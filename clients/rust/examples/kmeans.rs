@@ -33,7 +33,8 @@ fn main() -> paceline::Result<()> {
     comm.broadcast(centres.as_flattened_mut(), 0)?;
 
     for step in 0..10 {
-        let (mut sums, mut counts) = ([[0.0; 2]; CLUSTERS], [0.0; CLUSTERS]);
+        let mut sums = [[0.0; 2]; CLUSTERS];
+        let mut counts = [0.0; CLUSTERS];
         for &[x, y] in &mine {
             let at = nearest(&centres, [x, y]);
             sums[at] = [sums[at][0] + x, sums[at][1] + y];

@@ -91,25 +91,21 @@ impl Alone {
                 (Some((spec, data)), _) => array(spec.clone(), data.clone()),
             },
             Operation::Send { array, tag, .. } => {
-                state
-                    .mailboxes
-                    .entry(*mailbox.insert((group.id, tag)))
-                    .or_default()
-                    .messages
-                    .push_back((array, input.into()));
+                let key = (group.id, tag);
+                state.mailboxes.entry(key).or_default().messages.push_back((array, input.into()));
+                mailbox = Some(key);
                 Some(Ok(Reply::Nothing))
             }
             Operation::Recv { tag, array, .. } => {
-                state
-                    .mailboxes
-                    .entry(*mailbox.insert((group.id, tag)))
-                    .or_default()
-                    .receives
-                    .push_back((number, array));
+                let key = (group.id, tag);
+                state.mailboxes.entry(key).or_default().receives.push_back((number, array));
+                mailbox = Some(key);
                 None
             }
         };
-        result.into_iter().for_each(|result| entry.finish(result));
+        if let Some(result) = result {
+            entry.finish(result);
+        }
         state.calls.insert(number, entry);
         if let Some(key) = mailbox {
             state.deliver(key);

@@ -1,93 +1,17 @@
-//! Communicators, and the one way in that every call takes.
+//! Communicators: a rank's place in a group. Their calls are in `start` and `typed`.
 
 use std::{
     any::Any,
-    env, fmt,
-    path::PathBuf,
+    fmt,
     sync::{Arc, Mutex},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use paceline_core::{Grouping, Scalar, Shape};
-use paceline_protocol::{
-    GroupId, GroupInfo, Operation, Remarks, limits,
-    session::{self, CallRequest, Place},
-};
+use paceline_protocol::{GroupId, GroupInfo, session};
 use rustc_hash::FxHashMap;
 
-use crate::{
-    Error, Result, SharedArray,
-    alone::Alone,
-    entry::Entry,
-    fused::Expanded,
-    pending::{Pending, Started},
-    piece::Piece,
-    request::{Offer, Request, Work},
-    session::Session,
-};
-
-#[derive(Clone)]
-pub(crate) enum Backend {
-    Sidecar(Arc<Session>),
-    Alone(Arc<Alone>),
-}
-
-impl Backend {
-    fn timeout(&self) -> Duration {
-        match self {
-            Self::Sidecar(session) => session.job.timeout,
-            Self::Alone(_) => Duration::from_secs(limits::USUAL_TIMEOUT_SECONDS),
-        }
-    }
-
-    fn start(
-        &self,
-        group: &GroupInfo,
-        request: Request,
-        communicator: Option<Communicator>,
-        offer: Offer,
-    ) -> Result<Pending> {
-        let Request { work, label, timeout, background } = request;
-        let Expanded { pieces, fused, unpack } = work.expand(group)?;
-        let remarks = Remarks { label, fused };
-        remarks.check()?;
-        let deadline = Instant::now() + timeout.unwrap_or(self.timeout()).min(limits::TIMEOUT);
-        let start = |Piece { operation, input, owned, output }| {
-            let offers = offer(&operation, input.as_ref(), &output);
-            let offered = offers.then(|| operation.clone().into());
-            // Whoever waits for an offer may be busy with an earlier one.
-            let (made, result, background) = (None, None, background || offers);
-            let entry = Entry { input, _owned: owned, output, made, result, background, offered };
-            let number = match self {
-                Self::Alone(alone) => alone.submit(group, operation, entry)?,
-                Self::Sidecar(session) => {
-                    let (remarks, input, output) =
-                        (remarks.clone(), Place::Nowhere, Place::Nowhere);
-                    let request = CallRequest {
-                        call: 0,
-                        epoch: group.epoch,
-                        group: group.id,
-                        operation,
-                        remarks,
-                        timeout,
-                        input,
-                        output,
-                        held: false,
-                        offers,
-                        not_finite: false,
-                    };
-                    session.submit(request, entry)?
-                }
-            };
-            Ok(Started { backend: self.clone(), number, deadline })
-        };
-        Ok(Pending {
-            calls: pieces.into_iter().map(start).collect::<Result<_>>()?,
-            unpack: unpack.into(),
-            _group: communicator,
-        })
-    }
-}
+use crate::{Error, Result, backend::Backend, shared_array::SharedArray};
 
 struct Group {
     backend: Backend,
@@ -119,40 +43,6 @@ pub struct Communicator {
     pub(crate) label: Option<String>,
     pub(crate) timeout: Option<Duration>,
     pub(crate) shape: Option<Shape>,
-}
-
-/// Joins the job that `PACELINE_SOCKET` leads to. Outside a job, gives a world of one.
-pub fn connect() -> Result<Communicator> {
-    start_connect(None, None)?
-        .wait()
-        .map(|outcome| outcome.communicator.expect("a join gives a communicator"))
-}
-
-/// As [`connect`], for a caller that waits in its own way, or that knows another socket.
-pub fn start_connect(timeout: Option<Duration>, socket: Option<PathBuf>) -> Result<Pending> {
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty());
-    let backend = match socket.or_else(|| variable("PACELINE_SOCKET").map(PathBuf::from)) {
-        Some(path) => Backend::Sidecar(Session::open(&path)?),
-        None => {
-            let many =
-                |size: &std::ffi::OsString| size.to_str().is_none_or(|size| size.trim() != "1");
-            let hint = (variable("WORLD_SIZE").filter(many).map(|size| ("WORLD_SIZE", size)))
-                .or_else(|| Some(("JOB_COMPLETION_INDEX", variable("JOB_COMPLETION_INDEX")?)));
-            if let Some((name, value)) = hint {
-                return Err(Error::usage(format!(
-                    "{name} is {value:?} but PACELINE_SOCKET is not set, so this process would train \
-                     alone; start it with `paceline run`"
-                )));
-            }
-            Backend::Alone(Arc::default())
-        }
-    };
-    backend.start(
-        &GroupInfo::nowhere(),
-        Request { timeout, ..Request::new(Operation::Join) },
-        None,
-        &mut |_, _, _| false,
-    )
 }
 
 impl Communicator {
@@ -217,39 +107,27 @@ impl Communicator {
         }
     }
 
-    /// Starts any call. See [`raw`](crate::raw).
-    pub fn start(&self, request: Request) -> Result<Pending> {
-        self.start_offering(request, &mut |_, _, _| false)
-    }
-
-    /// As [`start`](Self::start). A collective that all ranks offer for ends after its check, and
-    /// is among the outcome's `handed`.
-    pub fn start_offering(&self, request: Request, offer: Offer) -> Result<Pending> {
-        let private =
-            matches!(&request.work, Work::One { operation, .. } if operation.is_private());
-        let started =
-            self.group.backend.start(&self.group.info, request, Some(self.clone()), offer);
-        if started.is_err() && !private {
-            self.refuse();
-        }
-        started
+    pub(crate) fn backend(&self) -> &Backend {
+        &self.group.backend
     }
 
     pub fn info(&self) -> &GroupInfo {
         &self.group.info
     }
 
-    /// For calls that set none.
+    /// The timeout of calls that set none.
     pub fn default_timeout(&self) -> Duration {
         self.group.backend.timeout()
     }
 
-    /// The same ranks, with calls of their own. It does not keep this group open.
+    /// Returns a second group of the same ranks, whose calls are numbered separately. It does not
+    /// keep this group open.
     pub fn twin(&self) -> Self {
         Self::new(self.group.backend.clone(), self.group.info.twin(), None)
     }
 
-    /// The group's one attachment. It lasts as long as the group, also across calls of `group`.
+    /// Returns the value that a library keeps with this group, and makes it on first use. It lasts
+    /// as long as the group, also across calls of `group`.
     pub fn attachment<T: Any + Send + Sync>(&self, make: impl FnOnce() -> T) -> Option<Arc<T>> {
         let family = std::iter::successors(Some(&self.group), |group| group.parent.as_ref());
         let mut attachments = family.last()?.attachments.lock().ok()?;
@@ -261,7 +139,7 @@ impl Communicator {
             .ok()
     }
 
-    /// Makes this rank lost to all others. The text completes "rank 2 ...".
+    /// Makes the calls of all ranks fail, and blames this rank. The text completes "rank 2 ...".
     pub fn give_up(&self, what_it_did: String) {
         if let Backend::Sidecar(session) = &self.group.backend {
             session.tell(&session::Request::GiveUp(what_it_did));

@@ -40,8 +40,9 @@ impl Work {
         };
         let pieces = &mut expanded.pieces;
         pieces.iter().try_for_each(|piece| piece.check(group))?;
-        // Tiles are written while others are still to be read, so an input that an output
-        // overlaps must be copied first. A small one that is sent first is copied by that.
+        // Chunks are written while others are still to be read, so an input that an output
+        // overlaps must be copied first. A small input of the first piece needs no such copy, since
+        // it is copied into its request before anything is written.
         for at in 0..pieces.len() {
             let spoiled = |input: &View| {
                 pieces.iter().enumerate().any(|(other, piece)| {

@@ -12,9 +12,9 @@ use crate::{
     view::View,
 };
 
-/// Arrays that a mismatch shows of a list. A hash stands for the rest.
+/// How many of a list's arrays a mismatch error shows. A hash stands for the rest.
 const ARRAYS_SHOWN: usize = 8;
-/// In a rank's header, for an output that it has not made.
+/// Stands in a rank's header for an output that the rank has not allocated.
 const NO_OUT: u64 = u64::MAX;
 
 #[derive(Default)]
@@ -53,9 +53,10 @@ fn check_lists(xs: &[Operand], outs: Option<&[Operand]>) -> Result<()> {
     }
     xs.iter().chain(outs.unwrap_or_default()).try_for_each(|Operand { spec, view }| {
         spec.check()?;
-        (spec.bytes() == view.bytes() as u64)
-            .then_some(())
-            .ok_or_else(|| Error::usage(format!("the memory given does not fit {spec}")))
+        if spec.bytes() != view.bytes() as u64 {
+            return Err(Error::usage(format!("the memory given does not fit {spec}")));
+        }
+        Ok(())
     })
 }
 
@@ -81,20 +82,22 @@ pub fn reduce(
         }
         let dtype = x.spec.element.number().and_then(|dtype| method.check(dtype).map(|()| dtype));
         let dtype = dtype.map_err(|invalid| Error::usage(format!("xs[{at}]: {invalid}")))?;
-        types.extend((!types.contains(&dtype)).then_some(dtype));
+        if !types.contains(&dtype) {
+            types.push(dtype);
+        }
     }
     let piece = |dtype: DType| {
         let pairs = || xs.iter().zip(outs).filter(|(x, _)| x.spec.element == dtype.into());
         // For a scatter, each rank's blocks of all arrays lie together.
-        let (mut input, mut output, mut counts) = (View::default(), View::default(), Vec::new());
+        let mut input = View::default();
+        let mut output = View::default();
+        let mut counts = Vec::new();
         let parts = if scatter { group.size.into() } else { 1 };
         for part in 0..parts {
             let before = input.bytes();
             for (x, _) in pairs() {
-                let (rows, row_bytes) = (
-                    block(x.spec.rows(), parts, part),
-                    x.view.bytes().checked_div(x.spec.rows() as usize).unwrap_or(0),
-                );
+                let rows = block(x.spec.rows(), parts, part);
+                let row_bytes = x.view.bytes().checked_div(x.spec.rows() as usize).unwrap_or(0);
                 input.push(&x.view, rows.start as usize * row_bytes..rows.end as usize * row_bytes);
             }
             counts.push(((input.bytes() - before) / dtype.bytes()) as u64);
@@ -167,7 +170,8 @@ impl Unpack {
                 .split_off(..bytes as usize)
                 .ok_or_else(|| mismatch("a rank's part of allgather_many is cut short".into()))
         };
-        let (mut blocks, mut world_ranks) = (vec![Vec::new(); self.rows.len()], Vec::new());
+        let mut blocks = vec![Vec::new(); self.rows.len()];
+        let mut world_ranks = Vec::new();
         for _ in 0..self.size {
             let header: Vec<u64> =
                 bytemuck::pod_collect_to_vec(take(16 * self.rows.len() as u64 + 8)?);

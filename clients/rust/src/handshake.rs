@@ -1,4 +1,10 @@
 //! Upgrades a connection to the sidecar's socket into a session.
+//!
+//! The request is written by hand, and httparse reads the response. An HTTP client would not do as
+//! well here. hyper's is asynchronous, and this library runs inside the trainer with blocking I/O
+//! and no runtime. The handshake must also read a refusal after its write has failed, and must keep
+//! the bare socket, to pass memfds over it.
+#![allow(unsafe_code)]
 
 use std::{
     io::{self, Read, Write},
@@ -8,10 +14,11 @@ use std::{
 };
 
 use paceline_core::NamedGrouping;
+use paceline_io::Shared;
 use paceline_protocol::{
     session::{
-        self, CHECK_FINITE_HEADER, GROUPS_HEADER, PATH, SESSION_BYTES, Shared, TIMEOUT_HEADER,
-        VERSION, upgrade_token,
+        CHECK_FINITE_HEADER, GROUPS_HEADER, PATH, SESSION_BYTES, TIMEOUT_HEADER, VERSION,
+        upgrade_token,
     },
     timeout_from_seconds,
 };
@@ -26,7 +33,7 @@ pub struct Connected {
 }
 
 pub struct JobSettings {
-    /// For calls that set none.
+    /// The timeout of calls that set none.
     pub timeout: Duration,
     pub groups: Vec<NamedGrouping>,
     pub check_finite: bool,
@@ -39,17 +46,21 @@ pub fn connect(path: &Path) -> io::Result<Connected> {
     let request = format!(
         "GET {PATH} HTTP/1.1\r\nHost: paceline\r\nConnection: upgrade\r\nUpgrade: {token}\r\n\r\n"
     );
-    // A sidecar that turns us away may hang up first. Its reason can still be read.
+    // A sidecar that refuses the connection may close it before this write. Its response can still
+    // be read, and explains more than the failed write does.
     let sent = socket.write_all(request.as_bytes());
     let job = read_answer(&mut socket)?;
     sent?;
-    let (memory, memfd) = Shared::create(SESSION_BYTES)?;
-    session::pass(&socket, memfd.as_fd())?;
+    // SAFETY: only the sidecar gets the memfd. The rings' positions and the notices of copies tell
+    // each side when it is its turn to touch which bytes.
+    let (memory, memfd) = unsafe { Shared::create(SESSION_BYTES)? };
+    paceline_io::socket::pass(&socket, memfd.as_fd())?;
     Ok(Connected { socket, memory, job })
 }
 
 fn read_answer(socket: &mut UnixStream) -> io::Result<JobSettings> {
-    let (mut answer, mut filled) = ([0; ANSWER_BYTES], 0);
+    let mut answer = [0; ANSWER_BYTES];
+    let mut filled = 0;
     loop {
         match socket.read(&mut answer[filled..]) {
             Ok(0) => return Err(io::Error::other("it hung up without an answer")),
@@ -82,8 +93,8 @@ fn read_answer(socket: &mut UnixStream) -> io::Result<JobSettings> {
             });
         }
         if (filled - head) as f64 >= number("content-length").unwrap_or(0.0) {
-            let (status, body) =
-                (response.code.unwrap_or(0), String::from_utf8_lossy(&answer[head..filled]));
+            let status = response.code.unwrap_or(0);
+            let body = String::from_utf8_lossy(&answer[head..filled]);
             return Err(io::Error::other(format!("it answered {status}: {}", body.trim())));
         }
     }

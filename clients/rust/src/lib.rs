@@ -14,6 +14,7 @@
 //! takes arrays of any shape, strides and type.
 
 mod alone;
+mod backend;
 mod buffer;
 mod communicator;
 mod entry;
@@ -22,20 +23,22 @@ mod fused;
 mod handshake;
 mod pending;
 mod piece;
-mod pump;
+mod progress_loop;
 mod request;
 mod session;
 mod shared_array;
+mod start;
 mod typed;
 mod view;
 
 pub use buffer::Array;
-pub use communicator::{Communicator, connect};
+pub use communicator::Communicator;
 pub use paceline_core::{
     Complex32, Complex64, DType, Grouping, Method, Op, Rank, RankSet, Scalar, bf16, f16,
 };
 pub use paceline_protocol::{Agreement, Fault as Error, FaultKind as ErrorKind};
 pub use shared_array::SharedArray;
+pub use start::connect;
 pub use typed::Handle;
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -50,9 +53,9 @@ pub mod raw {
 
     pub use crate::{
         buffer::OwnedArray,
-        communicator::start_connect,
         pending::{Outcome, Pending},
         request::{Destination, Handed, Offer, Operand, Request, Work},
+        start::start_connect,
         view::{Device, View},
     };
 }

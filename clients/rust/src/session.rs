@@ -1,4 +1,4 @@
-//! The client's side of a session: what it asks of the sidecar. The [`Pump`] reads the answers.
+//! The client's side of a session. It sends requests, and the [`ProgressLoop`] reads the answers.
 #![allow(unsafe_code)]
 
 use std::{
@@ -11,25 +11,26 @@ use std::{
 };
 
 use paceline_core::RankSet;
+use paceline_io::{Shared, socket};
 use paceline_protocol::{
     limits,
-    session::{self, CallRequest, Place, Request, Shared},
+    session::{CallRequest, Place, Request},
 };
 
 use crate::{
     Error, ErrorKind, Result,
     entry::Entry,
     handshake,
-    pump::{Pump, State},
+    progress_loop::{ProgressLoop, State},
     request::Destination,
     view::View,
 };
 
 const UNATTENDED_CALLS: usize = 2;
 
-/// The background thread holds only the [`Pump`], so the session ends with its last user.
+/// The background thread holds only the [`ProgressLoop`], so the session ends with its last user.
 pub struct Session {
-    pub pump: Arc<Pump>,
+    pub progress_loop: Arc<ProgressLoop>,
     pub job: handshake::JobSettings,
     forks: u32,
 }
@@ -37,7 +38,7 @@ pub struct Session {
 /// How many forks lie between this process and the first that had a session.
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
-/// Asking for the process id instead would cost each call three system calls.
+/// Counts forks with a handler. Comparing process ids would cost each call three system calls.
 fn count_forks() -> u32 {
     extern "C" fn in_child() {
         FORKS.fetch_add(1, Relaxed);
@@ -58,8 +59,8 @@ impl Session {
                 );
                 Error::new(ErrorKind::PeerLost, RankSet::default(), detail)
             })?;
-        let pump = Arc::new(Pump::new(socket, memory));
-        Ok(Arc::new(Self { pump, job, forks: count_forks() }))
+        let progress_loop = Arc::new(ProgressLoop::new(socket, memory));
+        Ok(Arc::new(Self { progress_loop, job, forks: count_forks() }))
     }
 
     /// A forked child shares the socket and the memory with its parent, so it must not touch them.
@@ -69,12 +70,12 @@ impl Session {
                 "a communicator cannot be used after fork; call connect() in the child",
             ));
         }
-        Ok(self.pump.lock())
+        Ok(self.progress_loop.lock())
     }
 
     pub fn tell(&self, request: &Request) {
         if let Ok(mut state) = self.lock() {
-            self.pump.send(&mut state, request);
+            self.progress_loop.send(&mut state, request);
         }
     }
 
@@ -85,7 +86,9 @@ impl Session {
             request.not_finite = !input.is_finite(dtype)?;
         }
         let mut state = self.lock()?;
-        state.broken.clone().map_or(Ok(()), Err)?;
+        if let Some(error) = &state.broken {
+            return Err(error.clone());
+        }
         request.input = match &entry.input {
             None => Place::Nowhere,
             Some(view) if view.is_inline() => Place::Inline(view.to_vec()?.into()),
@@ -96,21 +99,24 @@ impl Session {
             Destination::New => Place::Private,
             Destination::View(view) => place(&state, view),
         };
-        // A few calls that need no copies fit into the rings, and move with nobody's help.
+        // A few calls that need no copies fit into the rings, so they finish without the
+        // background thread.
         let streams = [&request.input, &request.output].contains(&&Place::Private);
         entry.background &= streams || state.calls.len() >= UNATTENDED_CALLS;
         if entry.background {
-            self.pump.attend(&mut state)?;
+            self.progress_loop.add_background_call(&mut state)?;
         }
         let number = state.new_number();
         request.call = number;
         if let Some(device) = entry.device() {
-            self.pump.pin_window(&mut state, &**device);
-            request.held = !device.is_ready();
-            state.held.extend(request.held.then_some((number, None)));
+            self.progress_loop.pin_staging(&mut state, &**device);
+            request.awaits_device = !device.is_ready();
+            if request.awaits_device {
+                state.awaiting_device.insert(number, None);
+            }
         }
         state.calls.insert(number, entry);
-        self.pump.send(&mut state, &Request::Call(Box::new(request)));
+        self.progress_loop.send(&mut state, &Request::Call(Box::new(request)));
         Ok(number)
     }
 
@@ -122,12 +128,12 @@ impl Session {
                 "at most {limit} arrays from empty() may exist at a time; slice a larger one"
             )));
         }
-        if session::pass(&self.pump.socket, memfd.as_fd()).is_err() {
-            return Err(self.pump.fail(&mut state, ErrorKind::PeerLost, "is gone"));
+        if socket::pass(&self.progress_loop.socket, memfd.as_fd()).is_err() {
+            return Err(self.progress_loop.fail(&mut state, ErrorKind::PeerLost, "is gone"));
         }
         let buffer = state.new_number();
         state.buffers.insert(memory.pointer(0, 0).addr(), (buffer, memory.bytes()));
-        self.pump.send(&mut state, &Request::Map { buffer });
+        self.progress_loop.send(&mut state, &Request::Map { buffer });
         Ok(())
     }
 
@@ -135,7 +141,7 @@ impl Session {
         if let Ok(mut state) = self.lock()
             && let Some((buffer, _)) = state.buffers.remove(&memory.pointer(0, 0).addr())
         {
-            self.pump.send(&mut state, &Request::Unmap { buffer });
+            self.progress_loop.send(&mut state, &Request::Unmap { buffer });
         }
     }
 }
@@ -143,7 +149,7 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         if let Ok(mut state) = self.lock() {
-            self.pump.fail(&mut state, ErrorKind::PeerLost, "was disconnected");
+            self.progress_loop.fail(&mut state, ErrorKind::PeerLost, "was disconnected");
         }
     }
 }

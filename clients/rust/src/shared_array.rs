@@ -8,7 +8,7 @@ use std::{
 };
 
 use paceline_core::Scalar;
-use paceline_protocol::session::Shared;
+use paceline_io::Shared;
 
 use crate::{Error, Result, session::Session};
 
@@ -24,7 +24,9 @@ pub struct SharedArray<T> {
 impl<T: Scalar> SharedArray<T> {
     pub(crate) fn new(session: Option<&Arc<Session>>, len: usize) -> Result<Self> {
         let bytes = len.saturating_mul(size_of::<T>());
-        let (memory, memfd) = Shared::create(bytes).map_err(|error| {
+        // SAFETY: only the sidecar gets the memfd. It touches the array only during a call, and
+        // the call borrows the array for that time.
+        let (memory, memfd) = unsafe { Shared::create(bytes) }.map_err(|error| {
             Error::limit(format!("cannot make {bytes} bytes of shared memory: {error}"))
         })?;
         session.map_or(Ok(()), |session| session.share(&memory, memfd))?;
@@ -47,10 +49,7 @@ impl<T: Scalar> Deref for SharedArray<T> {
 
 impl<T: Scalar> DerefMut for SharedArray<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        let first = self.memory.pointer(0, self.len * size_of::<T>());
-        // SAFETY: the mapping is page-aligned and holds `len` elements, for which any bits are
-        // valid. The sidecar touches them only during a call, which holds this borrow.
-        unsafe { std::slice::from_raw_parts_mut(first.cast(), self.len) }
+        bytemuck::cast_slice_mut(self.memory.modify(0, self.len * size_of::<T>()))
     }
 }
 

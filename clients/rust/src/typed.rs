@@ -7,10 +7,12 @@
 use std::{ops::DerefMut, time::Duration};
 
 use paceline_core::{ArraySpec, Layout, Method, Rank, Scalar};
-use paceline_protocol::{Movement, Operation, Target};
+use paceline_protocol::{Agreement, Movement, Operation, Target};
 
 use crate::{
-    Agreement, Array, Communicator, Result,
+    Result,
+    buffer::Array,
+    communicator::Communicator,
     pending::{Outcome, Pending},
     request::{Destination, Operand, Request, Work},
     view::View,
@@ -35,7 +37,7 @@ impl<T> Handle<T> {
     }
 }
 
-/// A slice whose borrow the caller keeps up by other means.
+/// A slice without its lifetime. The caller keeps it borrowed until the call has ended.
 #[derive(Clone, Copy)]
 struct Elements<T>(*mut T, usize);
 
@@ -335,8 +337,8 @@ impl Communicator {
             .expect("a regroup gives a communicator"))
     }
 
-    /// The and of all ranks' flags, and how many pods wait for a regroup. Ranks that get an answer
-    /// get the same one.
+    /// Returns whether every rank passed true, and how many pods wait for a regroup. All ranks that
+    /// get an answer get the same one.
     pub fn agree(&self, flag: bool) -> Result<Agreement> {
         let outcome = self.run(self.request(Operation::Agree { flag }))?;
         Ok(outcome.agreement.expect("an agree gives an agreement"))
@@ -381,7 +383,7 @@ impl Communicator {
         request: impl FnOnce(Elements<T>) -> Request,
         finish: fn(B, Outcome) -> Result<R>,
     ) -> Result<Handle<R>> {
-        // On the heap, in case the elements are inside the value and would move with it.
+        // The buffer goes on the heap, since its elements may be inside it and would move with it.
         let mut pinned = vec![buffer];
         let request = request(Elements::output(&mut pinned[0]));
         self.detach(request, move |outcome| finish(pinned.remove(0), outcome))

@@ -3,14 +3,14 @@
 
 use std::{any::Any, fmt, ops::Range, ptr::copy_nonoverlapping, slice, sync::Arc};
 
-use paceline_core::{DType, Layout, schedule::TILE_BYTES};
+use paceline_core::{DType, Layout, schedule::CHUNK_BYTES};
 use paceline_protocol::limits;
 use smallvec::{SmallVec, smallvec};
 
 use crate::Result;
 
-/// One call's access to a GPU. Its arrays stream through the window like any others, with the
-/// device's copy engine in place of `memcpy`.
+/// One call's access to a GPU. Its arrays stream through the staging buffer like any others, with
+/// the device's copy engine in place of `memcpy`.
 pub trait Device: fmt::Debug + Send + Sync {
     /// Whether the work that the caller queued before the call is done, or has failed.
     fn is_ready(&self) -> bool;
@@ -18,7 +18,8 @@ pub trait Device: fmt::Debug + Send + Sync {
     /// Starts a copy, after waiting until the device is ready.
     ///
     /// # Safety
-    /// Both ranges must be valid, on the device or the host, until [`settle`](Self::settle) returns.
+    /// Both ranges must be valid, on the device or the host, until [`settle`](Self::settle)
+    /// returns.
     unsafe fn copy(&self, from: *const u8, to: *mut u8, len: usize);
 
     /// Waits for the copies, and fails if any of the call's has.
@@ -46,7 +47,8 @@ struct Segment {
 
 impl Segment {
     fn addresses(&self) -> Range<usize> {
-        let (start, end) = (self.range.start as isize, self.range.end as isize);
+        let start = self.range.start as isize;
+        let end = self.range.end as isize;
         let span = if self.layout.is_contiguous() { start..end } else { self.layout.span() };
         self.first.addr().wrapping_add_signed(span.start)
             ..self.first.addr().wrapping_add_signed(span.end)
@@ -91,7 +93,7 @@ impl View {
         self.segments.iter().all(|segment| segment.layout.is_contiguous())
     }
 
-    /// Whether it goes inside the request.
+    /// Whether its bytes are sent inside the request.
     pub(crate) fn is_inline(&self) -> bool {
         self.device.is_none() && self.bytes() as u64 <= limits::INLINE_BYTES
     }
@@ -127,10 +129,8 @@ impl View {
     /// Whether writing `output` could change bytes of this input that are still to be read.
     /// `in_place` allows each byte to be written where it was read.
     pub(crate) fn is_spoiled_by(&self, output: &Self, in_place: bool) -> bool {
-        let (inputs, same) = (
-            self.segments.iter().map(|segment| (segment, false)),
-            in_place && self.segments == output.segments,
-        );
+        let inputs = self.segments.iter().map(|segment| (segment, false));
+        let same = in_place && self.segments == output.segments;
         let all =
             output.segments.iter().map(|segment| (segment, true)).chain(inputs.filter(|_| !same));
         let mut spans: SmallVec<[_; 2]> =
@@ -139,7 +139,8 @@ impl View {
         // How far the inputs so far reach, and the outputs.
         let mut reach = [0, 0];
         spans.into_iter().filter(|(span, _)| !span.is_empty()).any(|(span, written)| {
-            let (ours, theirs) = (usize::from(written), usize::from(written == same));
+            let ours = usize::from(written);
+            let theirs = usize::from(written == same);
             let overlaps = span.start < reach[theirs];
             reach[ours] = reach[ours].max(span.end);
             overlaps
@@ -214,9 +215,9 @@ impl View {
     }
 
     pub(crate) fn is_finite(&self, dtype: DType) -> Result<bool> {
-        let mut tile = vec![0; self.bytes().min(TILE_BYTES)];
-        for start in (0..self.bytes()).step_by(TILE_BYTES) {
-            let part = &mut tile[..TILE_BYTES.min(self.bytes() - start)];
+        let mut chunk = vec![0; self.bytes().min(CHUNK_BYTES)];
+        for start in (0..self.bytes()).step_by(CHUNK_BYTES) {
+            let part = &mut chunk[..CHUNK_BYTES.min(self.bytes() - start)];
             // SAFETY: as in `read_all`.
             unsafe { self.read(start..start + part.len(), part.as_mut_ptr()) };
             self.settle()?;

@@ -11,7 +11,10 @@ use tokio::{
     time::timeout_at,
 };
 
-use crate::{Membership, View, relay::Relay};
+use crate::{
+    membership::{Membership, View},
+    relay::Relay,
+};
 
 pub struct Job {
     membership: Mutex<Membership>,

@@ -8,14 +8,15 @@ use std::{
 use paceline_protocol::roster::{Announcement, PublicKey, Question};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
-/// What may wait for one job's streams. Past that, a message is dropped and its pod seems silent.
+/// How much may be queued for one job. Further messages are dropped, and their pods seem silent.
 const WAITING_BYTES: usize = 64 << 20;
 const OVERHEAD_BYTES: usize = 256;
 
-pub type Letter = (Announcement, OwnedSemaphorePermit);
+/// A message, and its share of `WAITING_BYTES`.
+pub type Queued = (Announcement, OwnedSemaphorePermit);
 
 pub struct Relay {
-    inboxes: Mutex<BTreeMap<PublicKey, mpsc::UnboundedSender<Letter>>>,
+    inboxes: Mutex<BTreeMap<PublicKey, mpsc::UnboundedSender<Queued>>>,
     room: Arc<Semaphore>,
 }
 
@@ -24,11 +25,11 @@ impl Relay {
         Self { inboxes: Mutex::default(), room: Arc::new(Semaphore::new(WAITING_BYTES)) }
     }
 
-    fn inboxes(&self) -> MutexGuard<'_, BTreeMap<PublicKey, mpsc::UnboundedSender<Letter>>> {
+    fn inboxes(&self) -> MutexGuard<'_, BTreeMap<PublicKey, mpsc::UnboundedSender<Queued>>> {
         self.inboxes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn open(&self, key: PublicKey) -> mpsc::UnboundedReceiver<Letter> {
+    pub fn open(&self, key: PublicKey) -> mpsc::UnboundedReceiver<Queued> {
         let (sender, inbox) = mpsc::unbounded_channel();
         self.inboxes().insert(key, sender);
         inbox
@@ -38,7 +39,7 @@ impl Relay {
         self.inboxes().retain(|_, inbox| !inbox.is_closed());
     }
 
-    fn post(&self, inbox: &mpsc::UnboundedSender<Letter>, message: Announcement, bytes: usize) {
+    fn post(&self, inbox: &mpsc::UnboundedSender<Queued>, message: Announcement, bytes: usize) {
         if let Ok(room) = self.room.clone().try_acquire_many_owned((bytes + OVERHEAD_BYTES) as u32)
         {
             let _ = inbox.send((message, room));

@@ -9,9 +9,9 @@ use std::{
 
 use paceline_core::PodIndex;
 use paceline_identity::{Identity, peer_key};
+use paceline_io::{Lines, keep_alive};
 use paceline_protocol::{
     limits,
-    lines::Lines,
     roster::{self, Announcement, Closing, Member, Message, PublicKey, Question, Registration},
 };
 use tokio::{
@@ -22,29 +22,29 @@ use tokio::{
 };
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
 
-use crate::Job;
+use crate::job::Job;
 
 /// Connections that have not yet proved who they are, and how long they have to do so.
-const STRANGERS: usize = 512;
+const UNAUTHENTICATED_CONNECTIONS: usize = 512;
 const REGISTRATION_TIME: Duration = Duration::from_secs(10);
 
-/// Who a sidecar is. None of it comes from the sidecar's own word.
+/// Who a sidecar is. None of this is taken from what the sidecar claims.
 pub struct Admission {
     pub job: Arc<Job>,
     pub index: PodIndex,
     pub name: String,
     pub node: String,
     pub address: IpAddr,
-    /// Whether its links may be on another address, for which there is only its own word.
+    /// Whether it may name another address for its links, which cannot be verified.
     pub may_choose_address: bool,
 }
 
 pub enum Denial {
-    /// This is no pod of a job. The reason is shown to the sidecar.
+    /// The caller is not a pod of any job. The reason is shown to the sidecar.
     Refused(String),
     /// Its job has ended.
     Over(Closing),
-    /// Nothing can be said now, and the sidecar will try again.
+    /// The question cannot be decided now, and the sidecar will try again.
     Later(String),
 }
 
@@ -60,15 +60,17 @@ pub trait Authenticator: Send + Sync + 'static {
 
 /// Serves sidecars until the future is dropped.
 pub async fn serve(listener: TcpListener, identity: Identity, authenticator: impl Authenticator) {
-    // Any key may knock: the token decides, and the handshake proves that the key is the caller's.
+    // Any key may connect. The token identifies the pod, and the handshake proves it has the key.
     let acceptor = TlsAcceptor::from(Arc::new(identity.server(|_| true)));
-    let (authenticator, strangers) = (Arc::new(authenticator), Arc::new(Semaphore::new(STRANGERS)));
+    let authenticator = Arc::new(authenticator);
+    let unauthenticated = Arc::new(Semaphore::new(UNAUTHENTICATED_CONNECTIONS));
     let mut tasks = JoinSet::new();
-    while let Ok(permit) = strangers.clone().acquire_owned().await {
+    while let Ok(permit) = unauthenticated.clone().acquire_owned().await {
         while tasks.try_join_next().is_some() {}
         match listener.accept().await {
             Ok((stream, from)) => {
-                let (acceptor, authenticator) = (acceptor.clone(), authenticator.clone());
+                let acceptor = acceptor.clone();
+                let authenticator = authenticator.clone();
                 tasks.spawn(async move {
                     if let Err(error) = connection(stream, acceptor, &*authenticator, permit).await
                     {
@@ -93,7 +95,7 @@ async fn connection(
     permit: OwnedSemaphorePermit,
 ) -> io::Result<()> {
     let from = stream.peer_addr()?.ip().to_canonical();
-    roster::keep_alive(&stream)?;
+    keep_alive(&stream)?;
     let registration = async {
         let stream = acceptor.accept(stream).await?;
         let key = stream
@@ -104,7 +106,7 @@ async fn connection(
             .ok_or(io::ErrorKind::InvalidData)?;
         let mut lines = Lines::new(stream, limits::REPORT_BYTES);
         let answer = match register(lines.receive().await?, key, from, authenticator).await {
-            Ok(seat) => return Ok(Some((lines, seat))),
+            Ok(registered) => return Ok(Some((lines, registered))),
             Err(Denial::Later(cause)) => return Err(io::Error::other(cause)),
             Err(Denial::Over(closing)) => Announcement::Over { closing },
             Err(Denial::Refused(reason)) => {
@@ -114,11 +116,11 @@ async fn connection(
         };
         lines.send(&answer).await.map(|()| None)
     };
-    let Some((lines, seat)) = timeout(REGISTRATION_TIME, registration).await?? else {
+    let Some((lines, registered)) = timeout(REGISTRATION_TIME, registration).await?? else {
         return Ok(());
     };
     drop(permit);
-    stream_roster(lines, &seat).await
+    stream_roster(lines, &registered).await
 }
 
 /// A registered stream, which the job counts until this is dropped.
@@ -146,12 +148,14 @@ async fn register(
         return Err(Denial::Refused(paceline_protocol::version_mismatch("roster", versions)));
     }
     if !(1..=limits::LANES).contains(&ports.len()) {
-        return Err(Denial::Refused(format!("a sidecar has 1 to {} lanes", limits::LANES)));
+        return Err(Denial::Refused(format!("a sidecar must have 1 to {} lanes", limits::LANES)));
     }
     let Admission { job, index, name, node, address, may_choose_address } =
         authenticator.admit(&token, key, from).await?;
     if chosen.is_some() && !may_choose_address {
-        return Err(Denial::Refused("its job has chosen no interface".into()));
+        return Err(Denial::Refused(
+            "it asked to use another network interface, but its job does not set one".into(),
+        ));
     }
     let member = Member { index, name, node, address: chosen.unwrap_or(address), ports, key };
     job.change(|membership| membership.register(member, Instant::now()))
@@ -160,9 +164,11 @@ async fn register(
 }
 
 async fn stream_roster(mut lines: Stream, Registered { job, key }: &Registered) -> io::Result<()> {
-    let (mut views, mut inbox) = (job.watch(), job.relay.open(*key));
+    let mut views = job.watch();
+    let mut inbox = job.relay.open(*key);
     views.mark_changed();
-    let (mut told_epoch, mut told_progress) = (None, None);
+    let mut sent_epoch = None;
+    let mut sent_progress = None;
     loop {
         tokio::select! {
             message = lines.receive() => match message? {
@@ -172,16 +178,16 @@ async fn stream_roster(mut lines: Stream, Registered { job, key }: &Registered) 
                 Message::Findings { findings } => job.change(|membership| membership.note_findings(*key, findings)),
                 Message::LastCalls { json } => job.change(|membership| membership.keep_last_calls(*key, json)),
             },
-            Some((letter, _room)) = inbox.recv() => lines.send(&letter).await?,
+            Some((announcement, _room)) = inbox.recv() => lines.send(&announcement).await?,
             _ = views.changed() => {
                 let Some(view) = views.borrow_and_update().clone() else { return Ok(()) };
                 if let Some(roster) = &view.summary.roster
-                    && told_epoch.replace(roster.epoch) != Some(roster.epoch)
+                    && sent_epoch.replace(roster.epoch) != Some(roster.epoch)
                 {
                     lines.send(&Announcement::Roster(roster.clone())).await?;
                 }
                 let progress = view.progress(*key);
-                if told_progress.replace(progress.clone()).is_none_or(|told| told != progress) {
+                if sent_progress.replace(progress.clone()).is_none_or(|told| told != progress) {
                     lines.send(&Announcement::Progress(progress)).await?;
                 }
             }

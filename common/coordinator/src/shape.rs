@@ -10,7 +10,7 @@ pub struct Shape {
     pub ranks_per_pod: u32,
     /// The fewest pods that may form an epoch.
     pub min_pods: u32,
-    /// Pods come and go in aligned runs of this many.
+    /// Pods join and leave in units of this many consecutive indexes, so that groups stay whole.
     pub unit_pods: u32,
     pub max_restarts: u32,
     pub spares: Spares,

@@ -1,13 +1,14 @@
-//! Copying tiles.
+//! Copying chunks.
 
 const BLOCK_BYTES: usize = 64;
 const STREAMS: usize = 4;
 /// Below this, `memcpy` has neither weakness.
 const LONG_BYTES: usize = 2048;
 
-/// `copy_from_slice`, around two weaknesses of `memcpy`. It reads one stream of memory, where a
-/// core can fetch several at once. And it uses `rep movsb`, which on AMD's Zen 3 and 4 is up to
-/// fifteen times slower if the target lies just past the source in its page, as malloc's arrays do.
+/// Does what `copy_from_slice` does, but avoids two weaknesses of `memcpy`. That reads one stream
+/// of memory, although a core can fetch several at once. It also uses `rep movsb`, which on AMD's
+/// Zen 3 and 4 is up to fifteen times slower if the target lies just past the source within its
+/// page, as malloc's arrays do.
 #[inline]
 pub fn copy(into: &mut [u8], from: &[u8]) {
     if from.len() < LONG_BYTES { into.copy_from_slice(from) } else { copy_long(into, from) }
@@ -16,7 +17,8 @@ pub fn copy(into: &mut [u8], from: &[u8]) {
 #[multiversion::multiversion(targets("x86_64+avx2"))]
 fn copy_long(into: &mut [u8], from: &[u8]) {
     assert_eq!(into.len(), from.len());
-    let ((targets, _), (sources, _)) = (into.as_chunks_mut::<BLOCK_BYTES>(), from.as_chunks());
+    let (targets, _) = into.as_chunks_mut::<BLOCK_BYTES>();
+    let (sources, _) = from.as_chunks();
     let blocks = sources.len() / STREAMS;
     for block in 0..blocks {
         for stream in 0..STREAMS {
@@ -33,7 +35,8 @@ mod tests {
     fn a_copy_is_exact_at_every_length_and_alignment() {
         let from: Vec<u8> = (0..3000u32).map(|at| (at % 251) as u8).collect();
         for len in (0..8).chain(2040..2600) {
-            let (mut into, start) = (vec![255; 3000], len % 67);
+            let mut into = vec![255; 3000];
+            let start = len % 67;
             super::copy(&mut into[start..][..len], &from[3..][..len]);
             let expected =
                 [&[255].repeat(start), &from[3..][..len], &[255].repeat(3000 - start - len)];

@@ -28,7 +28,8 @@ mod tests {
     #[test]
     fn every_16_bit_pattern_is_judged_as_its_type_judges_it() {
         for bits in 0..=u16::MAX {
-            let (single, double) = (u32::from(bits) << 16, u64::from(bits) << 48);
+            let single = u32::from(bits) << 16;
+            let double = u64::from(bits) << 48;
             assert_eq!(
                 is_finite(DType::Float16, &bits.to_ne_bytes()),
                 f16::from_bits(bits).is_finite()

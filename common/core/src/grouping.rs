@@ -97,7 +97,8 @@ impl Grouping {
 
     /// The group of a replica, and its position there.
     pub fn locate(self, Rank(replica): Rank) -> (Progression, Rank) {
-        let (Self { stride, size, .. }, member) = (self, replica / self.stride % self.size);
+        let Self { stride, size, .. } = self;
+        let member = replica / self.stride % self.size;
         (Progression { first: replica - member * stride, stride, size }, Rank(member))
     }
 
@@ -209,8 +210,8 @@ impl FromStr for NamedGrouping {
             ))
         };
         let (name, numbers) = text.split_once('=').ok_or_else(malformed)?;
-        let (name, (size, stride)) =
-            (name.trim(), numbers.split_once(':').unwrap_or((numbers, "")));
+        let name = name.trim();
+        let (size, stride) = numbers.split_once(':').unwrap_or((numbers, ""));
         let number = |text: &str| match text.trim() {
             "" => Ok(None),
             text => text.parse().map(Some).map_err(|_| malformed()),

@@ -1,7 +1,7 @@
 //! Where the bytes of a strided array lie.
 //!
 //! Every call sees an array as its bytes in C order. A layout maps any range of those bytes to
-//! runs of memory, so a view streams through a small window without being packed first.
+//! runs of memory, so a view streams through a small staging buffer without being packed first.
 
 use std::ops::Range;
 
@@ -75,18 +75,22 @@ impl Layout {
             return;
         }
         let mut position: SmallVec<[usize; 4]> = smallvec![0; self.axes.len()];
-        let (mut runs_before, mut offset) = (range.start / self.run_bytes, 0);
+        let mut runs_before = range.start / self.run_bytes;
+        let mut offset = 0;
         for (at, axis) in position.iter_mut().zip(&self.axes) {
             *at = runs_before % axis.len;
             runs_before /= axis.len;
             offset += *at as isize * axis.stride_bytes;
         }
-        let (position, axes) = (position.as_mut_slice(), self.axes.as_slice());
-        let (mut skip, mut left) = (range.start % self.run_bytes, range.len());
+        let position = position.as_mut_slice();
+        let axes = self.axes.as_slice();
+        let mut skip = range.start % self.run_bytes;
+        let mut left = range.len();
         while left > 0 {
             let len = left.min(self.run_bytes - skip);
             visit(offset + skip as isize, len);
-            (skip, left) = (0, left - len);
+            skip = 0;
+            left -= len;
             for (at, axis) in position.iter_mut().zip(axes) {
                 *at += 1;
                 offset += axis.stride_bytes;

@@ -4,6 +4,7 @@
 mod array;
 mod copy;
 mod dtype;
+mod error;
 mod finite;
 mod grouping;
 mod ids;
@@ -16,6 +17,7 @@ mod stripes;
 pub use array::{ArraySpec, Element, MAX_AXES, Shape};
 pub use copy::copy;
 pub use dtype::{DType, Scalar};
+pub use error::{Invalid, list};
 pub use finite::is_finite;
 pub use grouping::{
     Grouping, NamedGrouping, Progression, check_group_names, check_groups, unit_pods,
@@ -27,13 +29,3 @@ pub use num_complex::{Complex32, Complex64};
 pub use op::{Method, Op};
 pub use reduce::Reduction;
 pub use stripes::Stripes;
-
-/// An argument that no call could accept. The text names the valid choices.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct Invalid(pub String);
-
-/// Joins names for an error message.
-pub fn list<T: std::fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
-}

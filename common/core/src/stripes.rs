@@ -34,11 +34,15 @@ impl Stripes {
     /// Where `len` units of the slab lie in the array, starting `offset` units into the slab.
     pub fn runs(self, offset: u64, len: u64) -> impl Iterator<Item = Range<usize>> {
         let run = self.run.max(1);
-        let (mut start, mut skip, mut left) =
-            (self.start + offset / run * self.stride, offset % run, len);
+        let mut start = self.start + offset / run * self.stride;
+        let mut skip = offset % run;
+        let mut left = len;
         std::iter::from_fn(move || {
-            let (at, len) = (start + skip, left.min(run - skip));
-            (start, skip, left) = (start + self.stride, 0, left - len);
+            let at = start + skip;
+            let len = left.min(run - skip);
+            start += self.stride;
+            skip = 0;
+            left -= len;
             (len > 0).then_some(at as usize..(at + len) as usize)
         })
     }

@@ -39,7 +39,8 @@ proptest! {
         let (a, b) = bytes[1..].split_at(16 * 37);
         for (&dtype, op) in DType::ALL.iter().flat_map(|dtype| Op::all().map(move |op| (dtype, op))) {
             let Ok(Some(reduction)) = Reduction::new(dtype, op.into(), 2) else { continue };
-            let (mut one, mut two) = (reduction.lift(a), reduction.lift(b));
+let mut one = reduction.lift(a);
+let mut two = reduction.lift(b);
             reduction.fold(&mut one, b);
             reduction.merge(&mut two, &reduction.lift(a));
             prop_assert_eq!(one, two, "{} of {}", op, dtype);

@@ -10,7 +10,7 @@ use std::{
 use paceline_core::{
     PodIndex, Rank,
     schedule::{
-        self, CREDIT_TILES, LINK_TILES, Part, Placement, Routes, Shards, Step, Steps, end_to_end,
+        self, CREDIT_CHUNKS, LINK_CHUNKS, Part, Placement, Routes, Shards, Step, Steps, end_to_end,
     },
 };
 
@@ -60,7 +60,7 @@ impl Run {
         let done =
             pods.iter_mut().all(|(_, pod)| pod.blocked.is_none() && pod.steps.peek().is_none());
         assert!(done, "deadlock in {placement:?}");
-        assert!(run.links.values().all(VecDeque::is_empty), "a tile was never received");
+        assert!(run.links.values().all(VecDeque::is_empty), "a chunk was never received");
         run
     }
 
@@ -68,7 +68,7 @@ impl Run {
         if let Some(step) = pod.blocked {
             if let Some(to) = step.send {
                 let link = self.links.entry((me, to)).or_default();
-                if link.len() as u64 > LINK_TILES - CREDIT_TILES {
+                if link.len() as u64 > LINK_CHUNKS - CREDIT_CHUNKS {
                     return false;
                 }
                 assert_ne!(to, me);
@@ -81,10 +81,10 @@ impl Run {
         let Some(&step) = pod.steps.peek() else { return false };
         let mut sources = Vec::new();
         if let Some(from) = step.receive {
-            let Some(tile) = self.links.entry((from, me)).or_default().pop_front() else {
+            let Some(chunk) = self.links.entry((from, me)).or_default().pop_front() else {
                 return false;
             };
-            sources.push(tile);
+            sources.push(chunk);
         }
         if step.carry {
             sources.push(pod.last.clone());
@@ -94,12 +94,12 @@ impl Run {
                 sources.push(places(part, step.elements).map(|at| input(rank.0, at)).collect());
             }
         }
-        assert!(sources.iter().all(|tile| tile.len() as u64 == step.elements));
+        assert!(sources.iter().all(|chunk| chunk.len() as u64 == step.elements));
         let combine = |i: usize| {
-            let terms: Vec<_> = sources.iter().flat_map(|tile| tile[i].terms.clone()).collect();
+            let terms: Vec<_> = sources.iter().flat_map(|chunk| chunk[i].terms.clone()).collect();
 
-            let finished: u32 = sources.iter().map(|tile| tile[i].finished).sum();
-            assert!(finished == 0 || !step.combines(), "a finished tile was combined");
+            let finished: u32 = sources.iter().map(|chunk| chunk[i].finished).sum();
+            assert!(finished == 0 || !step.combines(), "a finished chunk was combined");
             Symbol { terms, finished: finished + u32::from(step.finish) }
         };
         pod.last = (0..step.elements as usize).map(combine).collect();
@@ -231,7 +231,8 @@ fn blocks_are_reduced_in_any_order_or_in_rank_order() {
     for (placement, length_of) in
         placements().flat_map(|placement| LENGTHS.map(|way| (placement.clone(), way)))
     {
-        let (ranks, hops) = (placement.size(), placement.pods().len() as u64 - 1);
+        let ranks = placement.size();
+        let hops = placement.pods().len() as u64 - 1;
         let blocks = end_to_end((0..ranks.into()).map(length_of));
         let elements = blocks[blocks.len() - 1].end;
         let ring =
@@ -317,8 +318,8 @@ fn slabs_move_between_any_two_axes() {
                         .zip((0..).map(|at| input(rank, at))),
                 );
             }
-            let (from_shards, to_shards) =
-                (Shards { axis: from, ranges: have }, Shards { axis: to, ranges: want.clone() });
+            let from_shards = Shards { axis: from, ranges: have };
+            let to_shards = Shards { axis: to, ranges: want.clone() };
             let routes = Routes::Slabs {
                 shape: shape.clone(),
                 element_bytes: 1,

@@ -2,6 +2,11 @@
 //!
 //! Every sidecar makes a key when it starts. A client knows the one key that it expects, and a
 //! server asks whether a client's key is on its roster. Nothing expires, so nothing is rotated.
+//!
+//! QUIC links, TCP links and the roster stream all take their TLS settings from here.
+
+#[cfg(test)]
+mod tests;
 
 use std::{fmt, sync::Arc};
 
@@ -34,6 +39,19 @@ pub const SERVER_NAME: &str = "paceline";
 const KEY_PREFIX: [u8; 12] =
     [0x30, 0x2a, 0x30, 0x05, 0x06, 0x03, 0x2b, 0x65, 0x70, 0x03, 0x21, 0x00];
 
+fn provider() -> CryptoProvider {
+    #[allow(deprecated, reason = "ring has no post-quantum key exchange; the docs say so")]
+    let defaults = backend::default_provider();
+    CryptoProvider {
+        // The fastest standard suite, and the one that QUIC's first packets need anyway.
+        cipher_suites: vec![backend::cipher_suite::TLS13_AES_128_GCM_SHA256],
+        // A rustls server takes the client's first choice, which is P-384 by default. So a server
+        // must support X25519 alone to get it from every client.
+        kx_groups: vec![backend::kx_group::X25519],
+        ..defaults
+    }
+}
+
 #[derive(Clone)]
 pub struct Identity {
     provider: Arc<CryptoProvider>,
@@ -58,13 +76,7 @@ impl Identity {
         let signer = backend::sign::any_eddsa_type(&PrivatePkcs8KeyDer::from(document))?;
         let info = CertificateDer::from([&KEY_PREFIX, pair.public_key().as_ref()].concat());
         let public = key_in(&info)?;
-        // The fastest standard suite, and the one that QUIC's first packets need anyway.
-        let cipher_suites = vec![backend::cipher_suite::TLS13_AES_128_GCM_SHA256];
-        #[allow(
-            deprecated,
-            reason = "the key exchange is X25519, not post-quantum; the docs say so"
-        )]
-        let provider = Arc::new(CryptoProvider { cipher_suites, ..backend::default_provider() });
+        let provider = Arc::new(provider());
         Ok(Self { provider, key: Arc::new(CertifiedKey::new(vec![info], signer)), public })
     }
 

@@ -40,7 +40,7 @@ pub struct Subgroup {
     /// Ranks of the base.
     pub ranks: Progression,
     /// Counts the job's named groupings from 1, which keeps two with the same members apart.
-    /// Names from 128 are those of twins.
+    /// The numbers from 128 are for the groups that [`GroupInfo::twin`] makes.
     pub name: u8,
 }
 
@@ -74,13 +74,8 @@ pub struct Remarks {
 
 impl Remarks {
     pub fn check(&self) -> Result<(), Fault> {
-        match self
-            .label
-            .iter()
-            .chain(&self.fused)
-            .map(String::len)
-            .find(|bytes| *bytes > limits::LABEL_BYTES)
-        {
+        let mut lengths = self.label.iter().chain(&self.fused).map(String::len);
+        match lengths.find(|bytes| *bytes > limits::LABEL_BYTES) {
             Some(bytes) => Err(Fault::limit(format!(
                 "a label has at most {} bytes, not {bytes}",
                 limits::LABEL_BYTES
@@ -90,7 +85,7 @@ impl Remarks {
     }
 }
 
-/// To follow the operation in a message.
+/// Formats the remarks to follow the operation in an error message.
 impl fmt::Display for Remarks {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.fused.iter().try_for_each(|arrays| {
@@ -110,12 +105,12 @@ pub struct GroupInfo {
     pub world_rank: Rank,
     pub pod: PodIndex,
     pub local_rank: LocalRank,
-    /// If every pod has this many of the group's ranks, in a row.
+    /// This is set if every pod has this many of the group's ranks in a row.
     pub ranks_per_pod: Option<u32>,
 }
 
-/// Reads [`GroupInfo::ranks_per_pod`] off each rank's pod. `count` is the number of pods, if the
-/// ranks may return to one.
+/// Computes [`GroupInfo::ranks_per_pod`] from each rank's pod. If a pod's ranks might not be
+/// consecutive, `count` must give the number of different pods.
 pub fn ranks_per_pod<T: PartialEq>(pods: &[T], count: Option<usize>) -> Option<u32> {
     let runs = || pods.chunk_by(T::eq).map(<[T]>::len);
     let first = runs().next()?;
@@ -126,15 +121,14 @@ pub fn ranks_per_pod<T: PartialEq>(pods: &[T], count: Option<usize>) -> Option<u
 impl GroupInfo {
     /// The place of a rank that has joined no epoch.
     pub fn nowhere() -> Self {
-        let (epoch, rank, pod, local_rank) = Default::default();
         Self {
-            epoch,
+            epoch: Epoch(0),
             id: GroupId::WORLD,
-            rank,
+            rank: Rank(0),
             size: 1,
-            world_rank: rank,
-            pod,
-            local_rank,
+            world_rank: Rank(0),
+            pod: PodIndex(0),
+            local_rank: LocalRank(0),
             ranks_per_pod: Some(1),
         }
     }
@@ -224,7 +218,7 @@ pub struct Handover {
 /// What `agree` finds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Agreement {
-    /// The and of all flags.
+    /// True only if every rank passed true.
     pub agreed: bool,
     /// How many pods wait for the ranks to regroup.
     pub joiners: u32,

@@ -10,7 +10,7 @@ const BEFORE_CAUSE: &str = " failed: ";
 pub enum FaultKind {
     /// The call was refused before anything was sent.
     Usage,
-    /// As `Usage`, because a stated limit was passed.
+    /// The call was refused because it exceeds a documented limit.
     Limit,
     /// The ranks' calls differ, or their sizes do not fit together.
     Mismatch,
@@ -20,7 +20,8 @@ pub enum FaultKind {
     Stall,
     /// The job no longer needs this rank, which should exit with status 0.
     Dismissed,
-    /// A rank gave a NaN or an infinity to a reduction, in a job that checks. The group stays usable.
+    /// A rank gave a NaN or an infinity to a reduction, in a job that checks. The group stays
+    /// usable.
     NonFinite,
 }
 
@@ -46,7 +47,7 @@ impl Fault {
         Self::new(FaultKind::Limit, RankSet::default(), detail)
     }
 
-    /// Puts the call in front of a cause that ended calls of all kinds.
+    /// Puts the call's name in front of a cause that ended several calls.
     pub fn name_call(&mut self, call: impl std::fmt::Display) {
         self.detail = format!("{call}{BEFORE_CAUSE}{}", self.detail);
     }

@@ -1,12 +1,12 @@
-//! What a sidecar tells about its pod, and what is made of all pods' word. Times are durations, or
-//! points on one pod's own clock, since the pods' clocks need not agree.
+//! The state that a sidecar reports for its pod, and the status and trace that are built from all
+//! pods' reports. Times are durations or points on one pod's own clock, since clocks may differ.
 
 use paceline_core::{PodIndex, Rank, RankSet};
 use serde::{Deserialize, Serialize};
 
 use crate::{Epoch, GroupId, Seq};
 
-/// Of [`Status`] and [`Trace`], which users keep.
+/// The version of [`Status`] and [`Trace`], which users keep.
 pub const VERSION: u32 = 1;
 /// A container that is stopped in a larger share of its scheduler periods counts as throttled.
 pub const THROTTLED: f64 = 0.05;
@@ -19,7 +19,8 @@ pub struct PodState {
     /// Set while it is on the roster.
     pub pod: Option<PodIndex>,
     pub epoch: Epoch,
-    pub verdict: Option<String>,
+    #[serde(rename = "verdict")]
+    pub failure_report: Option<String>,
     pub ranks: Vec<RankState>,
     pub links: Vec<LinkState>,
     pub setup: Setup,
@@ -42,9 +43,10 @@ pub struct RankState {
 pub struct Period {
     pub calls: u64,
     pub bytes: u64,
-    /// Those that held the rank up noticeably, and for how long in all.
+    /// How many of them blocked the rank for a noticeable time, and for how long in all.
     pub long_calls: u64,
-    pub held_seconds: f64,
+    #[serde(rename = "held_seconds")]
+    pub blocked_seconds: f64,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -57,7 +59,7 @@ pub struct OpenCall {
     pub partners: RankSet,
     pub seconds: f64,
     pub is_moving: bool,
-    /// Its caller owes the sidecar copies, and makes none.
+    /// Its caller has been asked for copies, and has stopped making them.
     pub has_stopped: bool,
 }
 
@@ -68,7 +70,7 @@ pub struct LinkState {
     pub to: PodIndex,
     /// Why the last attempt to connect failed, while there is no connection.
     pub failure: Option<String>,
-    /// The least of late, which leaves out queues and busy cores.
+    /// The least round-trip time of the last seconds, which excludes queues and busy cores.
     pub rtt_seconds: f64,
     pub sent_packets: u64,
     pub lost_packets: u64,
@@ -78,7 +80,7 @@ pub struct LinkState {
 
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub struct Setup {
-    /// For QUIC: whether the kernel cuts batches up, and the socket buffer granted and asked for.
+    /// For QUIC: whether the kernel has GSO, and the socket buffer that was granted and asked for.
     pub udp: Option<(bool, usize, usize)>,
     /// The share of scheduler periods in which the sidecar's CPU limit stopped it.
     pub throttled: f64,
@@ -166,7 +168,7 @@ pub struct RankRow {
 pub struct Trace {
     pub version: u32,
     pub pods: Vec<PodTrace>,
-    /// Those that were asked and did not answer.
+    /// How many pods were asked and did not answer.
     #[serde(default)]
     pub silent_pods: usize,
 }

@@ -21,7 +21,7 @@ pub const VERSION: u32 = 2;
 
 /// In a launcher's termination message, this shows that its rank's failure followed from another.
 pub const FOLLOW_ON: &str = ", after its last call ended with: ";
-/// And so do these words of the coordinator.
+/// These words from the coordinator show the same.
 pub const JOB_HAS_FAILED: &str = "the job has failed";
 /// Where a training container on Kubernetes has the sockets and the launcher.
 pub const POD_FOLDER: &str = "/run/paceline";
@@ -49,7 +49,8 @@ pub enum Ending {
     Signal(i32),
     /// It never started, or its end was not seen. The text completes "rank 2 ...".
     Other(String),
-    /// It has let go of a sidecar that did not start it. Only calls that need it fail.
+    /// The rank has disconnected from a sidecar that did not start it. Only calls that need it
+    /// fail.
     Detached,
 }
 
@@ -86,7 +87,7 @@ pub struct Exit {
     pub ending: Ending,
 }
 
-/// From the launcher.
+/// What the launcher tells the sidecar.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum News {
@@ -95,14 +96,15 @@ pub enum News {
     Drain,
 }
 
-/// From the sidecar.
+/// What the sidecar tells the launcher.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Direction {
     /// Start these ranks, each with its restart count.
     Start(Assignment, Vec<(LocalRank, u32)>),
     /// The answer to an [`Exit`].
-    Witness {
+    #[serde(rename = "witness")]
+    ExitAck {
         local_rank: LocalRank,
         /// Its rank in the last epoch that it was in.
         rank: Option<Rank>,
@@ -113,6 +115,7 @@ pub enum Direction {
     },
     /// The ranks that the job has given up on, to be ended unless they come back in time.
     Laggards(Vec<LocalRank>),
+    /// The launcher may now pass on the signal that stops the pod.
     Release,
     /// No more ranks will be started.
     Close(Closing),

@@ -24,9 +24,9 @@ pub const INLINE_BYTES: u64 = 32 << 10;
 pub const BODY_BYTES: u64 = 1 << 30;
 /// All of a pod's unfinished HTTP requests and replies.
 pub const ALL_BODIES_BYTES: u64 = 4 << 30;
-/// For calls that set none, unless the job does.
+/// The timeout of a call, if neither the call nor the job sets one.
 pub const USUAL_TIMEOUT_SECONDS: u64 = 1800;
-/// A longer timeout, infinity included, means this one.
+/// The longest timeout. Longer ones, including infinity, are reduced to this.
 pub const TIMEOUT: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 /// One line from a sidecar to the coordinator: room for a token, or for a report that names every
 /// pod several times.

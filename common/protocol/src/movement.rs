@@ -251,8 +251,8 @@ impl Movement {
                 .for_each(|rank| resolved.outputs[rank.index()] = None);
         }
         let misfit = |rank: Rank| {
-            let (out, result) =
-                (shards[rank.index()].out.as_ref()?, resolved.outputs[rank.index()].as_ref()?);
+            let out = shards[rank.index()].out.as_ref()?;
+            let result = resolved.outputs[rank.index()].as_ref()?;
             (out != result).then(|| format!("out is {out}, but the result is {result}"))
         };
         match ranks().find_map(misfit) {
@@ -283,7 +283,9 @@ fn slabs(
 
 fn by_counts(template: &ArraySpec, shards: &[Shard]) -> Result<Resolved, Misfit> {
     let size = shards.len() as u32;
-    let (mut cuts, mut received, mut from_equal_parts) = (Vec::new(), vec![0; shards.len()], 0);
+    let mut cuts = Vec::new();
+    let mut received = vec![0; shards.len()];
+    let mut from_equal_parts = 0;
     for (rank, shard) in (0..).map(Rank).zip(shards) {
         let how = Movement::Alltoall { counts: shard.counts.clone() };
         let checked = how.check(Some(&template.with_length(0, shard.len)), None, rank, size);

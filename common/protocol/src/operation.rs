@@ -1,4 +1,4 @@
-//! What a rank can ask for. Both of the sidecar's doors make these values.
+//! What a rank can ask for. The HTTP API and the sessions both produce these values.
 
 use std::{fmt, ops::Range};
 
@@ -53,7 +53,7 @@ pub enum Operation {
     Agree {
         flag: bool,
     },
-    /// These two belong to no group, and work in any epoch and between epochs.
+    /// `Save` and `Load` belong to no group, and work in any epoch and between epochs.
     Save {
         key: String,
         array: ArraySpec,
@@ -156,7 +156,8 @@ impl Operation {
         array.element.number().ok().filter(|dtype| dtype.is_float() || dtype.is_complex())
     }
 
-    /// Whether it concerns the caller and its sidecar alone, so that its refusal upsets no count.
+    /// Whether it involves only the caller and its sidecar. A refusal of such a call is not counted
+    /// in any group.
     pub fn is_private(&self) -> bool {
         matches!(self, Self::Save { .. } | Self::Load { .. })
     }
@@ -180,7 +181,7 @@ impl Operation {
         }
     }
 
-    /// Whether each tile of the output is written only after that tile of the input was read.
+    /// Whether each chunk of the output is written only after that chunk of the input was read.
     pub fn works_in_place(&self) -> bool {
         matches!(
             self,
@@ -209,9 +210,12 @@ impl Operation {
             Self::Form { ranks, .. } => {
                 ranks.iter().try_for_each(|rank| in_group("a member", rank))?;
                 let members: RankSet = ranks.iter().copied().collect();
-                (members.len() == ranks.len() && members.contains(rank)).then_some(()).ok_or_else(
-                    || Fault::usage("a group's members must differ, and include the caller"),
-                )
+                if members.len() != ranks.len() || !members.contains(rank) {
+                    return Err(Fault::usage(
+                        "a group's members must differ, and include the caller",
+                    ));
+                }
+                Ok(())
             }
             Self::Send { dst, .. } => in_group("dst", dst),
             Self::Recv { src: Some(src), .. } => in_group("src", src),

@@ -3,10 +3,9 @@
 //! A sidecar registers, then repeats its [`Report`] whenever that changes or the stream is made
 //! anew. The coordinator's messages each hold a whole state too, so none is ever missed.
 
-use std::{fmt, io, net::IpAddr, os::fd::AsFd, str::FromStr, time::Duration};
+use std::{fmt, net::IpAddr, str::FromStr};
 
 use paceline_core::{PodIndex, Rank, RankSet};
-use rustix::net::sockopt;
 use serde::{Deserialize, Serialize};
 
 use crate::{Epoch, LocalRank, Malformed, insight::Finding, limits};
@@ -59,12 +58,17 @@ pub struct Roster {
 }
 
 impl Roster {
-    /// Refuses what no coordinator announces. The other methods count on it.
+    /// Refuses a roster that no coordinator would announce. The other methods assume a valid one.
     pub fn check(&self) -> Result<(), Malformed> {
         let size = self.members.len() as u64 * u64::from(self.ranks_per_pod);
         let is_sound = (1..=limits::RANKS.into()).contains(&size)
             && self.members.is_sorted_by(|a, b| a.index < b.index);
-        is_sound.then_some(()).ok_or_else(|| Malformed("a roster that makes no sense".into()))
+        if !is_sound {
+            return Err(Malformed(
+                "a roster with no ranks, too many ranks or pods out of order".into(),
+            ));
+        }
+        Ok(())
     }
 
     pub fn size(&self) -> u32 {
@@ -108,7 +112,7 @@ impl Roster {
         LocalRank(rank.0 % self.ranks_per_pod)
     }
 
-    /// "rank 2 (pod digits-1 on node a)": where to look next.
+    /// Names ranks with their pods and nodes, as in "rank 2 (pod digits-1 on node a)".
     pub fn describe(&self, ranks: &RankSet) -> String {
         const SHOWN: usize = 4;
         let mut homes: Vec<&Member> = ranks.iter().map(|rank| self.home(rank)).collect();
@@ -153,7 +157,7 @@ pub enum Standing {
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Report {
-    /// Of the newest roster that it has seen, whether it is on that or not.
+    /// The epoch of the newest roster that it has seen, whether it is on that or not.
     pub epoch: Epoch,
     pub standing: Standing,
     /// Its launcher waits for an [`Assignment`].
@@ -167,10 +171,11 @@ pub struct Report {
     /// It is being drained.
     pub leaving: bool,
     /// The first error of this epoch.
-    pub verdict: Option<String>,
-    /// Pods that a verdict named.
+    #[serde(rename = "verdict")]
+    pub failure_report: Option<String>,
+    /// Pods that a failure report named.
     pub suspects: Vec<PodIndex>,
-    /// After a verdict, the pods in contact that it does not hear, and those that it does.
+    /// After a failure report, the pods in contact that it does not hear, and those that it does.
     pub silent: Vec<PodIndex>,
     pub heard: Vec<PodIndex>,
     pub wait: Option<Wait>,
@@ -181,7 +186,8 @@ pub struct Report {
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Message {
     Report(Box<Report>),
-    /// For all other pods. The coordinator only passes it on, so it works where links do not.
+    /// A question for all other pods. It goes through the coordinator, so it works even if the
+    /// links between pods are broken.
     Ask {
         id: u64,
         topic: Topic,
@@ -190,11 +196,11 @@ pub enum Message {
         question: Question,
         json: String,
     },
-    /// From the first pod, whenever they change.
+    /// The first pod sends these whenever they change.
     Findings {
         findings: Vec<Finding>,
     },
-    /// A `PodTrace`, ahead of the report of a verdict.
+    /// A `PodTrace`, ahead of the report of a failure report.
     LastCalls {
         json: String,
     },
@@ -252,7 +258,7 @@ pub struct Assignment {
     pub master_address: IpAddr,
 }
 
-/// What stands between an epoch and the next.
+/// The coordinator's view of the current epoch, and of what the next one waits for.
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Progress {
@@ -265,15 +271,15 @@ pub struct Progress {
     pub waiting_for: Vec<PodIndex>,
     /// Why there will be no next epoch.
     pub impasse: Option<String>,
-    /// What `agree` tells the ranks.
+    /// How many pods wait to join, which `agree` tells the ranks.
     pub joiners: u32,
     /// Whether the job can go on after a pod has left.
     pub drains: bool,
     /// A call is overlong, so every pod is to report its [`Wait`].
     pub asks_waits: bool,
-    /// For this pod alone, if it awaits a start.
+    /// This is set only for a pod whose launcher waits to start its ranks.
     pub start: Option<Assignment>,
-    /// For this pod alone.
+    /// This is set only for a pod that has no more to do.
     pub closing: Option<Closing>,
 }
 
@@ -295,13 +301,4 @@ pub enum Announcement {
     Refused {
         reason: String,
     },
-}
-
-/// Makes a roster stream end within about 10 s when its other side vanishes without closing it.
-pub fn keep_alive(stream: impl AsFd) -> io::Result<()> {
-    sockopt::set_tcp_nodelay(&stream, true)?;
-    sockopt::set_socket_keepalive(&stream, true)?;
-    sockopt::set_tcp_keepidle(&stream, Duration::from_secs(5))?;
-    sockopt::set_tcp_keepintvl(&stream, Duration::from_secs(1))?;
-    Ok(sockopt::set_tcp_user_timeout(&stream, 10_000)?)
 }

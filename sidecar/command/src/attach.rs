@@ -79,12 +79,12 @@ pub async fn run(Args { protocol, job }: Args) -> anyhow::Result<ExitCode> {
             .collect();
         let mut sidecar = greet(sockets, false, START_TIME).await?;
         println!("{}", serde_json::to_string(&answer)?);
-        let mut unwitnessed = endings.len();
-        while unwitnessed > 0 {
+        let mut unacknowledged = endings.len();
+        while unacknowledged > 0 {
             tokio::select! {
                 Some(exit) = endings.next() => sidecar.send(&News::Exit(exit)).await?,
                 direction = sidecar.receive() => {
-                    unwitnessed -= usize::from(matches!(direction?, Direction::Witness { .. }));
+                    unacknowledged -= usize::from(matches!(direction?, Direction::ExitAck { .. }));
                 }
             }
         }

@@ -27,10 +27,12 @@ enum Collective {
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// The collective to measure
     #[arg(default_value = "allreduce", ignore_case = true)]
     collective: Collective,
 
-    /// Sizes of the larger of input and result, in bytes, with K, M or G for powers of 1024
+    /// The sizes to measure, in bytes, separated by commas. A size is that of a rank's input or
+    /// result, whichever is larger. K, M and G are powers of 1024
     #[arg(long, value_delimiter = ',', default_value = "8,4K,256K,4M,64M", value_parser = size)]
     sizes: Vec<u64>,
 
@@ -38,7 +40,7 @@ pub struct Args {
     #[arg(long, value_name = "SECONDS", default_value = "0.5", value_parser = crate::seconds)]
     time: Duration,
 
-    /// Use arrays in shared memory, as from empty()
+    /// Allocate the arrays in memory that is shared with the sidecar, as Communicator.empty() does
     #[arg(long)]
     shared: bool,
 
@@ -65,7 +67,9 @@ struct Row {
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let comm = paceline::connect()?;
-    let (ranks, mut out, mut rows) = (comm.size(), std::io::stdout(), Vec::new());
+    let ranks = comm.size();
+    let mut out = std::io::stdout();
+    let mut rows = Vec::new();
     let table = comm.rank() == 0 && !args.json;
     if table {
         let name = args.collective.to_possible_value().unwrap_or_else(|| "".into());
@@ -103,11 +107,11 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         let document = serde_json::json!({"version": 1, "collective": args.collective, "dtype": "float32", "ranks": ranks, "results": rows});
         writeln!(out, "{document}")?;
     }
-    anyhow::ensure!(rows.iter().all(|row| row.wrong == 0), "some values were wrong");
+    anyhow::ensure!(rows.iter().all(|row| row.wrong == 0), "some results had wrong values");
     Ok(ExitCode::SUCCESS)
 }
 
-/// Small integers, whose sums are exact, with a period that divides no tile.
+/// Small integers, whose sums are exact, with a period that divides no chunk.
 fn input(rank: usize, index: usize) -> f32 {
     ((index + 7 * rank) % PERIOD) as f32
 }
@@ -115,7 +119,8 @@ fn input(rank: usize, index: usize) -> f32 {
 const PERIOD: usize = 251;
 
 fn measure(comm: &Communicator, args: &Args, bytes: u64) -> anyhow::Result<Row> {
-    let (rank, ranks) = (comm.rank() as usize, comm.size() as usize);
+    let rank = comm.rank() as usize;
+    let ranks = comm.size() as usize;
     let others = (ranks - 1) as f64 / ranks as f64;
     let elements = (bytes as usize).div_ceil(4);
     let block = elements.div_ceil(ranks);

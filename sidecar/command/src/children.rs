@@ -27,7 +27,7 @@ use tokio::{
 use crate::output::{Stream, Tail};
 
 /// How long leftover processes, such as a `tee`, have to finish their output.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+const OUTPUT_TIME: Duration = Duration::from_secs(1);
 /// How long killed processes have to go. One that is stuck in the kernel is then left.
 const SWEEP_TIME: Duration = Duration::from_secs(10);
 
@@ -57,7 +57,8 @@ impl Children {
         process::set_child_subreaper(Some(process::getpid()))?;
         let (forwarding, forwarded) = mpsc::channel(1);
         let children = Self { waiting: Rc::default(), forwarding };
-        let (waiting, mut ended) = (children.waiting.clone(), signal(SignalKind::child())?);
+        let waiting = children.waiting.clone();
+        let mut ended = signal(SignalKind::child())?;
         tokio::task::spawn_local(async move {
             while ended.recv().await.is_some() {
                 while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
@@ -91,7 +92,8 @@ impl Children {
         // SAFETY: the closure only makes system calls, which is safe between fork and exec.
         unsafe { command.pre_exec(die_with_parent) };
         let mut child = command.spawn()?;
-        let (pid, (sender, ending)) = (Pid::from_child(&child), oneshot::channel());
+        let pid = Pid::from_child(&child);
+        let (sender, ending) = oneshot::channel();
         self.waiting.borrow_mut().insert(pid, sender);
         self.forward(Stream::Out, child.stdout.take(), None)?;
         self.forward(Stream::Err, child.stderr.take(), errors)?;
@@ -108,7 +110,9 @@ impl Children {
     ) -> io::Result<()> {
         let forwarding = self.forwarding.clone();
         let forward = move || {
-            pipe.into_iter().for_each(|pipe| stream.forward(pipe, tail.as_ref()));
+            if let Some(pipe) = pipe {
+                stream.forward(pipe, tail.as_ref());
+            }
             drop(forwarding);
         };
         thread::Builder::new().stack_size(128 << 10).spawn(forward).map(drop)
@@ -118,11 +122,13 @@ impl Children {
 impl Sweeper {
     /// Call this once every [`Children`] has been dropped. Returns when all output has been written.
     pub async fn sweep(mut self) {
-        let _ = timeout(LAST_WORDS, self.0.recv()).await;
+        let _ = timeout(OUTPUT_TIME, self.0.recv()).await;
         let kill_all = async {
             // Killing a process makes its children ours, so this takes a round for each level.
             while let children @ [_, ..] = &own_children()[..] {
-                children.iter().for_each(|pid| _ = process::kill_process(*pid, Signal::KILL));
+                for pid in children {
+                    let _ = process::kill_process(*pid, Signal::KILL);
+                }
                 sleep(Duration::from_millis(5)).await;
             }
         };
@@ -153,7 +159,8 @@ pub fn stop_signals() -> io::Result<mpsc::Receiver<Signal>> {
         if which == Signal::HUP && is_ignored(which) {
             continue;
         }
-        let (mut stream, sender) = (signal(SignalKind::from_raw(which.as_raw()))?, sender.clone());
+        let mut stream = signal(SignalKind::from_raw(which.as_raw()))?;
+        let sender = sender.clone();
         tokio::task::spawn_local(async move {
             while stream.recv().await.is_some() && sender.send(which).await.is_ok() {}
         });

@@ -69,11 +69,13 @@ pub async fn start(
 ) -> anyhow::Result<Vec<Invitation>> {
     let listener =
         TcpListener::bind((bind, 0)).await.with_context(|| format!("cannot listen on {bind}"))?;
-    let (coordinator, identity, driven) =
-        (listener.local_addr()?, Identity::generate()?, job.clone());
+    let coordinator = listener.local_addr()?;
+    let identity = Identity::generate()?;
+    let driven = job.clone();
     // This coordinator is the only one that the job will have, so rosters need no store.
     tokio::spawn(async move { driven.drive(|_| async { Ok::<_, Infallible>(()) }).await });
-    let (key, tokens) = (identity.public_key(), Tokens::new(job.clone(), nodes)?);
+    let key = identity.public_key();
+    let tokens = Tokens::new(job.clone(), nodes)?;
     let invite = |token: &String| Invitation { coordinator, key, token: token.clone() };
     let invitations = tokens.secrets.iter().map(invite).collect();
     tokio::spawn(paceline_coordinator::serve(listener, identity, tokens));

@@ -16,7 +16,7 @@ pub struct Failure {
     pub ending: Ending,
     /// The error that its last call ended with.
     pub last_fault: Option<Fault>,
-    /// We ended it, after its grace.
+    /// The launcher ended it, after its grace period.
     pub terminated: bool,
     /// The end of its standard error.
     pub errors: Tail,
@@ -31,7 +31,8 @@ impl Failure {
         })
     }
 
-    /// For one pod's log, which cannot tell whether a rank whose call had failed was the first.
+    /// The message for one pod's log. A pod cannot tell whether a rank that exited after a failed
+    /// call was the first to fail, so this does not claim it.
     pub fn seen_alone(&self) -> String {
         match &self.last_fault {
             Some(fault) => format!("rank {} {}{FOLLOW_ON}{fault}", self.rank, self.ending),
@@ -57,6 +58,9 @@ impl Failure {
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "rank {} failed first: it {}", self.rank, self.ending)?;
-        self.last_fault.iter().try_for_each(|fault| write!(f, "{FOLLOW_ON}{fault}"))
+        match &self.last_fault {
+            Some(fault) => write!(f, "{FOLLOW_ON}{fault}"),
+            None => Ok(()),
+        }
     }
 }

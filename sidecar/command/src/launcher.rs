@@ -10,11 +10,11 @@ use std::{
 
 use anyhow::{Context, ensure};
 use futures_util::future::OptionFuture;
+use paceline_io::Lines;
 use paceline_protocol::{
     LocalRank,
     launch::{self, Direction, Ending, Exit, Hello, News},
     limits,
-    lines::Lines,
     roster::{Assignment, Closing},
 };
 use rustix::process::Signal;
@@ -34,7 +34,7 @@ use crate::{
 /// Between SIGTERM and SIGKILL, for a rank that outstays its grace.
 const KILL_DELAY: Duration = Duration::from_secs(2);
 /// How long a sidecar may take to answer a rank's exit, before it counts as frozen.
-const WITNESS_TIME: Duration = Duration::from_secs(5);
+const EXIT_ACK_TIME: Duration = Duration::from_secs(5);
 const SIDECAR_START: Duration = Duration::from_secs(120);
 
 #[derive(clap::Args, Clone)]
@@ -199,7 +199,7 @@ struct Ranks<'a> {
     running: BTreeMap<LocalRank, Process>,
     endings: JoinSet<Exit>,
     /// Ranks that have ended, and until when the sidecar's answer is awaited.
-    unwitnessed: BTreeMap<LocalRank, (Failure, Instant)>,
+    unacknowledged: BTreeMap<LocalRank, (Failure, Instant)>,
     /// Ranks that are to start again, with their last failure.
     due: BTreeMap<LocalRank, Failure>,
     /// No more ranks start.
@@ -215,7 +215,7 @@ impl<'a> Ranks<'a> {
         children: &'a Children,
         failed: &'a mut dyn FnMut(Failure),
     ) -> Self {
-        let (assignment, running, endings, unwitnessed, due) = Default::default();
+        let (assignment, running, endings, unacknowledged, due) = Default::default();
         let (ending, draining, held, conclusion) = Default::default();
         Self {
             launcher,
@@ -224,7 +224,7 @@ impl<'a> Ranks<'a> {
             assignment,
             running,
             endings,
-            unwitnessed,
+            unacknowledged,
             due,
             ending,
             draining,
@@ -235,7 +235,7 @@ impl<'a> Ranks<'a> {
 
     fn are_done(&self) -> bool {
         let none_to_start = self.ending || (self.assignment.is_some() && self.due.is_empty());
-        none_to_start && self.running.is_empty() && self.unwitnessed.is_empty()
+        none_to_start && self.running.is_empty() && self.unacknowledged.is_empty()
     }
 
     fn follow(&mut self, direction: Direction) {
@@ -247,8 +247,8 @@ impl<'a> Ranks<'a> {
                     .into_iter()
                     .for_each(|(local, restarts)| self.start(&assignment, local, restarts));
             }
-            Direction::Witness { local_rank, rank, last_fault, again } => {
-                if let Some((failure, _)) = self.unwitnessed.remove(&local_rank) {
+            Direction::ExitAck { local_rank, rank, last_fault, again } => {
+                if let Some((failure, _)) = self.unacknowledged.remove(&local_rank) {
                     let rank = rank.map_or(failure.rank, |rank| rank.0);
                     self.settle(local_rank, Failure { rank, last_fault, ..failure }, again);
                 }
@@ -322,7 +322,7 @@ impl<'a> Ranks<'a> {
                 .for_each(|group| group.signal(Signal::TERM));
             let failure =
                 Failure { rank, ending: exit.ending.clone(), last_fault: None, terminated, errors };
-            self.unwitnessed.insert(exit.local_rank, (failure, Instant::now() + WITNESS_TIME));
+            self.unacknowledged.insert(exit.local_rank, (failure, Instant::now() + EXIT_ACK_TIME));
         }
         News::Exit(exit)
     }
@@ -349,7 +349,7 @@ impl<'a> Ranks<'a> {
         self.conclusion.lacked_sidecar |= !self.due.is_empty();
         self.release();
         self.wind_down();
-        for (local, (failure, _)) in std::mem::take(&mut self.unwitnessed) {
+        for (local, (failure, _)) in std::mem::take(&mut self.unacknowledged) {
             self.settle_alone(local, failure);
         }
     }
@@ -373,7 +373,7 @@ impl<'a> Ranks<'a> {
     fn next_deadline(&self) -> Option<Instant> {
         let signals = self.running.values().filter_map(|process| process.deadline);
         signals
-            .chain(self.unwitnessed.values().map(|(_, at)| *at))
+            .chain(self.unacknowledged.values().map(|(_, at)| *at))
             .chain(self.held.map(|(_, at)| at))
             .min()
     }
@@ -390,7 +390,7 @@ impl<'a> Ranks<'a> {
             process.group.iter().for_each(|group| group.signal(signal));
             (process.deadline, process.terminated) = (Some(now + KILL_DELAY), true);
         }
-        let overdue: Vec<_> = self.unwitnessed.extract_if(.., |_, (_, at)| *at <= now).collect();
+        let overdue: Vec<_> = self.unacknowledged.extract_if(.., |_, (_, at)| *at <= now).collect();
         overdue.into_iter().for_each(|(local, (failure, _))| self.settle_alone(local, failure));
     }
 }

@@ -18,7 +18,7 @@ use std::{io::Write, process::ExitCode, time::Duration};
 use clap::{CommandFactory, Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
-// Tiles are allocated and freed at the network's speed, and glibc would hand their pages back to
+// Chunks are allocated and freed at the network's speed, and glibc would hand their pages back to
 // the kernel each time.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

@@ -33,7 +33,9 @@ impl Stream {
     /// Returns at the end of `from`, or once nobody reads our own output.
     pub fn forward(self, from: impl Read, tail: Option<&Tail>) {
         let _ = by_lines(from, |lines| {
-            tail.iter().for_each(|tail| tail.keep(lines));
+            if let Some(tail) = tail {
+                tail.keep(lines);
+            }
             self.write(lines)
         });
     }
@@ -60,20 +62,23 @@ impl Tail {
     }
 }
 
-/// Tells the user something of our own.
+/// Prints a message from Paceline itself on standard error.
 pub fn say(message: impl Display) {
     let _ = Stream::Err.write(format!("paceline: {message}\n").as_bytes());
 }
 
 fn by_lines(mut from: impl Read, mut write: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
-    let (mut pending, mut chunk) = (Vec::new(), vec![0; 64 << 10]);
+    let mut pending = Vec::new();
+    let mut chunk = vec![0; 64 << 10];
     loop {
         let read = match from.read(&mut chunk) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
             read => read?,
         };
         if read == 0 {
-            pending.extend((!pending.is_empty()).then_some(b'\n'));
+            if !pending.is_empty() {
+                pending.push(b'\n');
+            }
             return write(&pending);
         }
         let searched = pending.len().saturating_sub(1);

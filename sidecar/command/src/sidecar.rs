@@ -13,8 +13,9 @@ use std::{
 use anyhow::Context;
 use clap::value_parser;
 use paceline_core::{NamedGrouping, check_group_names};
+use paceline_io::CpuQuota;
 use paceline_protocol::{
-    CpuQuota, limits,
+    limits,
     peer::{Interface, Transport},
     roster::PublicKey,
 };

@@ -1,4 +1,4 @@
-//! The engine's surface. It admits calls, moves from epoch to epoch, and keeps the timers.
+//! The engine's public methods. They route calls and frames, change epochs, and run the timers.
 
 use std::{
     sync::Arc,
@@ -9,39 +9,34 @@ use paceline_core::{PodIndex, Rank, RankSet};
 use paceline_protocol::{
     Epoch, Fault, FaultKind, GroupId, LocalRank, Operation, Reply,
     insight::{PodState, TracedCall},
-    launch::{Direction, Ending},
+    launch::Ending,
     limits,
     peer::{Body, Frame, Manner},
     roster::{Closing, Progress, Roster},
+    session::STAGING_SLOTS,
 };
 
 use crate::{
-    Call, CallId, ClientId, Event, Memory,
-    admission::{self, admit, no_such_group},
-    budget::{Budget, Held},
-    call::Open,
-    contacts::{BEAT, Contacts},
-    context::{Context, Life, RankState, Trouble},
-    inspection,
+    calls::{Clients, Open, recorder::Totals, saved::Saved, staging::StagingBuffer, validation},
+    interface::{Call, CallId, ClientId, Event},
     lifecycle::Lifecycle,
-    recorder::{Recorder, Totals},
-    saved::Saved,
-    waits,
-    window::Window,
+    memory::Memory,
+    observation::{inspection, waits},
+    peers::{Peers, budget::Reservation, contacts::BEAT},
     world::World,
 };
 
-/// How often calls are looked at again while an inquiry into their timeout runs.
+/// How often a call that has timed out is looked at again while its status query runs.
 const OVERDUE_POLL: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Clone)]
 pub struct Config {
     pub ranks_per_pod: u32,
-    /// For calls that set none.
+    /// The timeout of calls that set none.
     pub timeout: Duration,
     /// How long another sidecar may be silent.
     pub peer_timeout: Duration,
-    /// What the pod's ranks may save in all.
+    /// How much all of the pod's ranks together may save.
     pub max_saved_bytes: u64,
     /// Whether calls that end are recorded and counted.
     pub records: bool,
@@ -49,13 +44,14 @@ pub struct Config {
 
 pub struct Engine {
     config: Config,
-    cx: Context,
+    clients: Clients,
+    peers: Peers,
     /// The last epoch that this pod was in.
     world: Option<World>,
     lifecycle: Lifecycle,
     saved: Saved,
     /// Frames of an epoch whose roster has not come yet.
-    ahead: Vec<(PodIndex, Frame, Held)>,
+    ahead: Vec<(PodIndex, Frame, Reservation)>,
     next_beat: Instant,
     /// No call times out before this.
     next_expiry: Option<Instant>,
@@ -63,134 +59,144 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(config: Config, now: Instant) -> Self {
-        let ranks = (0..config.ranks_per_pod).map(|_| RankState::new()).collect();
-        let (pod, epoch, events, windows, budget, holdings, joiners) = Default::default();
-        let contacts = Contacts::new(config.peer_timeout);
-        let cx = Context {
-            now,
-            pod,
-            epoch,
-            first_rank: Rank(0),
-            recorder: Recorder::new(config.ranks_per_pod, config.records, now),
-            events,
-            ranks,
-            windows,
-            budget,
-            holdings,
-            contacts,
-            joiners,
-        };
-        let (world, lifecycle, ahead, next_expiry) = Default::default();
-        let saved = Saved::new(config.max_saved_bytes);
-        Self { config, cx, world, lifecycle, saved, ahead, next_beat: now + BEAT, next_expiry }
+        Self {
+            clients: Clients::new(config.ranks_per_pod, config.records, now),
+            peers: Peers::new(config.peer_timeout),
+            world: None,
+            lifecycle: Lifecycle::new(config.ranks_per_pod),
+            saved: Saved::new(config.max_saved_bytes),
+            ahead: Vec::new(),
+            next_beat: now + BEAT,
+            next_expiry: None,
+            config,
+        }
     }
 
     fn update(&mut self) {
-        self.lifecycle.update(&mut self.cx, self.world.as_ref());
+        self.lifecycle.update(&mut self.clients, self.peers.contacts(), self.world.as_ref());
     }
 
+    /// Returns the next event. Frames come first, then the events for clients, and then those for
+    /// the launcher and the coordinator. Within each of the three, events keep their order.
     pub fn poll(&mut self) -> Option<Event> {
-        self.cx.events.pop_front()
+        if let Some((to, frame)) = self.peers.next_frame() {
+            return Some(Event::Send(to, frame));
+        }
+        self.clients.next_event().or_else(|| self.lifecycle.next_event())
     }
 
-    /// Moves a few tiles of each running call. Until it returns false, there may be more to move.
+    /// Moves a few chunks of each running call. Until it returns false, there may be more to move.
     pub fn work(&mut self) -> bool {
-        self.saved.work(&mut self.cx)
-            | self.world.as_mut().is_some_and(|world| world.work(&mut self.cx))
+        let mut moved = self.saved.work(&mut self.clients, &mut self.peers);
+        if let Some(world) = &mut self.world {
+            moved |= world.work(&mut self.clients, &mut self.peers);
+        }
+        moved
     }
 
     /// Sets the time for everything that follows, and runs the timers that are due.
     pub fn tick(&mut self, now: Instant) {
-        self.cx.now = now;
-        self.cx.recorder.tick(now);
+        self.clients.tick(now);
         if now >= self.next_beat {
             self.next_beat = now + BEAT;
-            if let Some(world) = self.world.as_mut().filter(|_| self.lifecycle.is_watched(&self.cx))
-            {
-                world.beat(
-                    &mut self.cx,
-                    self.config.peer_timeout,
-                    &self.lifecycle.progress.retired,
-                );
-            }
-            self.lifecycle.wait =
-                self.world.as_ref().and_then(|world| waits::survey(&self.cx, world));
-            self.update();
+            self.beat();
         }
         if self.next_expiry.is_some_and(|expiry| now >= expiry) {
-            self.world.iter_mut().for_each(|world| world.expire(&mut self.cx));
-            self.lifecycle.expire(&mut self.cx, self.world.as_ref());
-            let calls = self.world.iter().flat_map(World::calls).chain(&self.lifecycle.waiting);
-            let next_look =
-                |open: &Open| if open.deadline > now { open.deadline } else { now + OVERDUE_POLL };
-            self.next_expiry = calls.map(next_look).min();
+            self.expire(now);
         }
+    }
+
+    fn beat(&mut self) {
+        if let Some(world) = &mut self.world {
+            if self.lifecycle.is_watched() {
+                let retired = &self.lifecycle.progress().retired;
+                world.beat(&mut self.clients, &mut self.peers, self.config.peer_timeout, retired);
+            }
+            self.lifecycle.set_wait(waits::survey(&self.clients, world));
+        }
+        self.update();
+    }
+
+    fn expire(&mut self, now: Instant) {
+        if let Some(world) = &mut self.world {
+            world.expire(&mut self.clients, &mut self.peers);
+        }
+        self.lifecycle.expire(&mut self.clients, self.peers.contacts(), self.world.as_ref());
+        let calls = self.world.iter().flat_map(World::calls).chain(self.lifecycle.waiting());
+        let next_look =
+            |open: &Open| if open.deadline > now { open.deadline } else { now + OVERDUE_POLL };
+        self.next_expiry = calls.map(next_look).min();
     }
 
     pub fn next_tick(&self) -> Instant {
         self.next_expiry.map_or(self.next_beat, |expiry| expiry.min(self.next_beat))
     }
 
-    /// Bytes held for calls that local ranks have not made yet.
-    pub fn held_bytes(&self) -> usize {
-        self.cx.holdings.bytes()
+    /// The bytes that are buffered for calls which local ranks have not made yet.
+    pub fn buffered_bytes(&self) -> usize {
+        self.peers.buffered_bytes()
     }
 
-    /// Without its links and its setup, which the host knows.
+    /// The pod's state, without its links and its setup, which only the event loop knows.
     pub fn state(&self) -> PodState {
-        let seated = self.world.as_ref().filter(|_| self.cx.epoch == self.lifecycle.latest);
-        seated.map(|world| inspection::state(&self.cx, world)).unwrap_or_default()
+        match self.world.as_ref().filter(|_| self.lifecycle.is_on_roster()) {
+            Some(world) => {
+                inspection::state(&self.clients, &self.lifecycle, world, self.peers.pod())
+            }
+            None => PodState::default(),
+        }
     }
 
-    /// At most `most` calls of each rank. `now_us` is the wall clock at the last tick.
+    /// Returns at most `most` calls of each rank. `now_us` is the wall clock at the last tick.
     pub fn trace(&self, now_us: u64, most: usize) -> Vec<TracedCall> {
-        inspection::trace(&self.cx, self.world.as_ref(), now_us, most)
+        inspection::trace(&self.clients, self.world.as_ref(), now_us, most)
     }
 
     pub fn totals(&self) -> &[Totals] {
-        &self.cx.recorder.totals
+        self.clients.recorder().totals()
     }
 
     /// Starts the roster's epoch. `pod` is this pod's index, if it is on the roster.
     pub fn set_roster(&mut self, roster: Arc<Roster>, pod: Option<PodIndex>) {
-        if roster.epoch <= self.lifecycle.latest {
+        if roster.epoch <= self.lifecycle.latest_epoch() {
             return;
         }
-        let (cx, lifecycle) = (&mut self.cx, &mut self.lifecycle);
-        let Progress { drains, closing, .. } = std::mem::take(&mut lifecycle.progress);
-        lifecycle.progress = Progress { drains, closing, ..Progress::default() };
-        (lifecycle.latest, lifecycle.wait, cx.joiners) = (roster.epoch, None, 0);
-        let Some(pod) = pod else {
-            if let Some(world) = &mut self.world {
-                let detail = format!("the job went on to epoch {} without this pod", roster.epoch);
-                world.fail(
-                    cx,
-                    &Fault::new(FaultKind::PeerLost, world.roster.ranks_of(cx.pod), detail),
-                );
-            }
-            self.ahead.retain(|(_, frame, _)| frame.epoch > roster.epoch);
-            return self.update();
-        };
-        let ended = ended_epoch(cx.epoch, roster.epoch);
-        self.world.iter_mut().for_each(|world| world.fail(cx, &ended));
-        (cx.pod, cx.epoch) = (pod, roster.epoch);
-        cx.first_rank = roster.rank(pod, LocalRank(0)).unwrap_or_default();
-        cx.budget = Budget::new(roster.members.len());
-        cx.contacts = Contacts::new(self.config.peer_timeout);
-        for rank in &mut cx.ranks {
-            (rank.last_fault, rank.is_new) = (None, false);
-            rank.restarts = rank.restarts.max(roster.restarts);
+        self.lifecycle.set_roster(&roster, pod);
+        self.clients.set_joiners(0);
+        match pod {
+            Some(pod) => self.join_epoch(roster, pod),
+            None => self.miss_epoch(roster.epoch),
         }
-        self.world = Some(World::new(cx, roster));
+    }
+
+    fn miss_epoch(&mut self, epoch: Epoch) {
+        if let Some(world) = &mut self.world {
+            let detail = format!("the job went on to epoch {epoch} without this pod");
+            let ranks = world.roster().ranks_of(self.peers.pod());
+            let fault = Fault::new(FaultKind::PeerLost, ranks, detail);
+            world.fail(&mut self.clients, &mut self.peers, &fault);
+        }
+        self.ahead.retain(|(_, frame, _)| frame.epoch > epoch);
+        self.update();
+    }
+
+    fn join_epoch(&mut self, roster: Arc<Roster>, pod: PodIndex) {
+        if let Some(world) = &mut self.world {
+            let ended = ended_epoch(self.peers.epoch(), roster.epoch);
+            world.fail(&mut self.clients, &mut self.peers, &ended);
+        }
+        self.peers.begin_epoch(roster.epoch, pod, roster.members.len());
+        self.clients.begin_epoch(roster.epoch, roster.rank(pod, LocalRank(0)).unwrap_or_default());
+        self.world = Some(World::new(&mut self.peers, roster));
         // A rank can end after its pod has said that it is ready.
-        if let Some(local) =
-            cx.local_ranks().find(|rank| cx.ranks[rank.index()].life == Life::Ended)
-        {
+        let ended = self.lifecycle.local_ranks().find(|rank| self.lifecycle.has_ended(*rank));
+        if let Some(local) = ended {
             self.lose_rank(local, "ended while the epoch was being formed");
         }
-        for mut open in std::mem::take(&mut self.lifecycle.waiting) {
+        for mut open in self.lifecycle.take_waiting() {
             if open.call.operation == Operation::Regroup && open.call.epoch.is_some() {
-                (open.call.operation, open.call.group) = (Operation::Join, GroupId::WORLD);
+                open.call.operation = Operation::Join;
+                open.call.group = GroupId::WORLD;
             }
             self.dispatch(open);
         }
@@ -201,73 +207,85 @@ impl Engine {
     }
 
     pub fn set_progress(&mut self, progress: Progress) {
-        if progress.epoch != self.lifecycle.latest {
+        if progress.epoch != self.lifecycle.latest_epoch() {
             return;
         }
         for (pod, reason) in &progress.gone {
             self.lose_pod(*pod, reason);
         }
-        self.cx.joiners = progress.joiners;
-        self.lifecycle.progress = progress;
+        self.clients.set_joiners(progress.joiners);
+        self.lifecycle.set_progress(progress);
         self.update();
     }
 
-    /// The job has ended, whatever its last epoch was.
+    /// Notes that the job has ended, whatever its last epoch was.
     pub fn close(&mut self, closing: Closing) {
-        self.lifecycle.progress.closing.get_or_insert(closing);
+        self.lifecycle.close(closing);
         self.update();
     }
 
-    /// Until the coordinator is back no epoch can begin, so no rank is told to wait for one.
+    /// No epoch can begin until the coordinator is back, so no rank is told to wait for one.
     pub fn lose_coordinator(&mut self) {
-        let progress = &mut self.lifecycle.progress;
-        (progress.drains, progress.start, self.cx.joiners) = (false, None, 0);
+        self.lifecycle.lose_coordinator();
+        self.clients.set_joiners(0);
         self.update();
     }
 
-    /// From now on the engine says when to start ranks.
+    /// From now on the engine tells the launcher when to start ranks.
     pub fn attach_launcher(&mut self) {
-        self.lifecycle.has_launcher = true;
+        self.lifecycle.set_has_launcher(true);
         self.update();
     }
 
-    /// Ranks do not outlive their launcher.
+    /// Ends all ranks, since they do not outlive their launcher.
     pub fn detach_launcher(&mut self, ending: &Ending) {
-        self.lifecycle.has_launcher = false;
-        self.cx.local_ranks().for_each(|rank| self.end_rank(rank, ending));
+        self.lifecycle.set_has_launcher(false);
+        for rank in self.lifecycle.local_ranks() {
+            self.end_rank(rank, ending);
+        }
     }
 
-    /// The pod is being stopped.
+    /// Notes that the pod is being stopped.
     pub fn drain(&mut self) {
-        self.lifecycle.leaving = true;
+        self.lifecycle.drain();
         self.update();
     }
 
-    /// Frames to or from the pod may have been lost.
+    /// Aborts the epoch, because frames to or from this pod may have been lost.
     pub fn lose_pod(&mut self, pod: PodIndex, cause: &str) {
-        self.world.iter_mut().for_each(|world| world.lose_pods(&mut self.cx, &[pod], cause));
+        if let Some(world) = &mut self.world {
+            world.lose_pods(&mut self.clients, &mut self.peers, &[pod], cause);
+        }
     }
 
     /// `from` must be the authenticated sender.
     pub fn receive(&mut self, from: PodIndex, frame: Frame) {
-        let world = self.world.as_mut().filter(|world| world.roster.member(from).is_some());
-        if let Some(world) = world {
-            self.cx.contacts.heard(from);
-            if frame.epoch == self.cx.epoch {
-                return world.receive(&mut self.cx, from, frame.body, frame.payload);
+        if let Some(world) = &mut self.world
+            && world.roster().member(from).is_some()
+        {
+            self.peers.contacts_mut().heard(from);
+            if frame.epoch == self.peers.epoch() {
+                let Frame { body, payload, .. } = frame;
+                return world.receive(&mut self.clients, &mut self.peers, from, body, payload);
             }
         }
-        if frame.epoch > self.lifecycle.latest {
-            // One heartbeat shows who is in contact; more would only pile up.
-            let repeats =
-                |(other, held, _): &(_, Frame, _)| *other == from && held.epoch == frame.epoch;
-            if frame.body == Body::Heartbeat && self.ahead.iter().any(repeats) {
-                return;
-            }
-            match self.cx.hold(from, frame.held_bytes()) {
-                Ok(held) => self.ahead.push((from, frame, held)),
-                Err(breach) => {
-                    self.world.iter_mut().for_each(|world| world.breach(&mut self.cx, breach))
+        if frame.epoch > self.lifecycle.latest_epoch() {
+            self.keep_for_later_epoch(from, frame);
+        }
+    }
+
+    fn keep_for_later_epoch(&mut self, from: PodIndex, frame: Frame) {
+        // One frame is enough to show that the sender is alive, so more heartbeats are dropped.
+        let is_from_same_pod =
+            |(other, kept, _): &(_, Frame, _)| *other == from && kept.epoch == frame.epoch;
+        if frame.body == Body::Heartbeat && self.ahead.iter().any(is_from_same_pod) {
+            return;
+        }
+        match self.peers.reserve(from, frame.buffered_bytes()) {
+            Ok(reservation) => self.ahead.push((from, frame, reservation)),
+            Err(violation) => {
+                if let Some(world) = &mut self.world {
+                    world.report_violation(&mut self.clients, &mut self.peers, violation);
                 }
             }
         }
@@ -275,120 +293,104 @@ impl Engine {
 
     pub fn submit(&mut self, call: Call) {
         let timeout = call.timeout.unwrap_or(self.config.timeout).min(limits::TIMEOUT);
-        let deadline = self.cx.now + timeout;
+        let open = self.clients.open(call, timeout);
+        let deadline = open.deadline;
         self.next_expiry = Some(self.next_expiry.map_or(deadline, |expiry| expiry.min(deadline)));
-        let rank = &mut self.cx.ranks[call.local_rank.index()];
-        (rank.open_calls, rank.active_at) = (rank.open_calls + 1, Some(self.cx.now));
-        let (rank, refused, gathered, seq, moving_since) = Default::default();
-        self.dispatch(Open { call, rank, refused, timeout, deadline, gathered, seq, moving_since });
+        self.dispatch(open);
     }
 
     fn dispatch(&mut self, mut open: Open) {
-        let (cx, call) = (&mut self.cx, &open.call);
-        if cx.ranks[call.local_rank.index()].open_calls > limits::OPEN_CALLS {
-            let (rank, epoch, group) = (call.local_rank, call.epoch, call.group);
+        let Call { local_rank, epoch, group, .. } = open.call;
+        if self.clients.rank(local_rank).open_calls > limits::OPEN_CALLS {
             let limit = limits::OPEN_CALLS;
-            cx.finish(
-                open,
-                Err(Fault::limit(format!(
-                    "a rank may have {limit} unfinished calls; wait for some"
-                ))),
-            );
-            return self.refuse(rank, epoch, group);
+            let detail = format!("a rank may have {limit} unfinished calls; wait for some");
+            self.clients.finish(open, Err(Fault::limit(detail)));
+            return self.refuse(local_rank, epoch, group);
         }
-        if call.operation.is_private() {
-            return match admission::check(call, Rank(0), 1) {
+        if open.call.operation.is_private() {
+            return match validation::check(&open.call, Rank(0), 1) {
                 Ok(()) => self.saved.submit(open),
-                Err(fault) => cx.finish(open, Err(fault)),
+                Err(fault) => self.clients.finish(open, Err(fault)),
             };
         }
-        let is_new = cx.ranks[call.local_rank.index()].is_new;
-        let Some((world, rank)) = locate(&mut self.world, cx, call.local_rank).filter(|_| !is_new)
-        else {
-            self.lifecycle.waiting.push(open);
+        let place = locate(&mut self.world, self.peers.pod(), local_rank);
+        let Some((world, rank)) = place.filter(|_| !self.lifecycle.is_new(local_rank)) else {
+            self.lifecycle.add_waiting(open);
             return self.update();
         };
-        let epoch = call.epoch.unwrap_or(cx.epoch);
-        match call.operation {
-            Operation::Regroup if epoch >= cx.epoch => {
+        let current = self.peers.epoch();
+        let epoch = epoch.unwrap_or(current);
+        match open.call.operation {
+            Operation::Regroup if epoch >= current => {
                 open.call.epoch = Some(epoch);
-                world.leave(cx, rank, Manner::Regrouped);
-                self.lifecycle.waiting.push(open);
+                world.leave(&mut self.clients, &mut self.peers, rank, Manner::Regrouped);
+                self.lifecycle.add_waiting(open);
                 self.update();
             }
             Operation::Join | Operation::Regroup => {
-                let group =
-                    if call.operation == Operation::Join { call.group } else { GroupId::WORLD };
-                let result = match world.group(cx, group) {
-                    Some(group) => {
-                        group.seat(rank).map(|(rank, _)| rank).map(|rank| group.members.info(rank))
-                    }
-                    None => None,
-                };
-                cx.finish(open, result.map(Reply::Group).ok_or_else(no_such_group));
+                let id =
+                    if open.call.operation == Operation::Join { group } else { GroupId::WORLD };
+                let info = world.group_info(id, rank);
+                self.clients.finish(open, info.map(Reply::Group));
             }
-            _ if epoch != cx.epoch => cx.finish(open, Err(ended_epoch(epoch, cx.epoch))),
-            _ => match admit(cx, world, rank, &mut open) {
-                Ok(()) => world.act(cx, open.call.group, |group, cx| group.submit(cx, open)),
-                Err(fault) => cx.finish(open, Err(fault)),
-            },
+            _ if epoch != current => self.clients.finish(open, Err(ended_epoch(epoch, current))),
+            _ => world.submit(&mut self.clients, &mut self.peers, rank, open),
         }
     }
 
-    /// Counts a call that a door or a client library refused.
+    /// Whether a client's epoch is the one that this pod is in. `None` stands for that one.
+    fn is_current(&self, epoch: Option<Epoch>) -> bool {
+        epoch.is_none_or(|epoch| epoch == self.peers.epoch())
+    }
+
+    /// Counts a call that the HTTP API or a client library refused.
     pub fn refuse(&mut self, local: LocalRank, epoch: Option<Epoch>, group: GroupId) {
-        if epoch.is_none_or(|epoch| epoch == self.cx.epoch)
-            && let Some((world, rank)) = locate(&mut self.world, &self.cx, local)
-            && let Some((_, seat)) =
-                world.group(&mut self.cx, group).and_then(|group| group.seat(rank))
+        if self.is_current(epoch)
+            && let Some((world, rank)) = locate(&mut self.world, self.peers.pod(), local)
         {
-            seat.refused += 1;
+            world.count_refusal(group, rank);
         }
     }
 
-    /// Frees a rank's part in a group, once its calls there are done. The world and the groups of
-    /// groupings stay: other connections of the same rank may use them.
+    /// Frees a rank's part in a group, once its calls there have finished. The world and the groups
+    /// of groupings stay, since other connections of the same rank may use them.
     pub fn close_group(&mut self, local: LocalRank, epoch: Option<Epoch>, group: GroupId) {
         if group != GroupId::WORLD
             && group.part.is_none()
-            && epoch.is_none_or(|epoch| epoch == self.cx.epoch)
-            && let Some((world, rank)) = locate(&mut self.world, &self.cx, local)
+            && self.is_current(epoch)
+            && let Some((world, rank)) = locate(&mut self.world, self.peers.pod(), local)
         {
-            world.act(&mut self.cx, group, |group, _| {
-                group.seat(rank).into_iter().for_each(|(_, seat)| seat.closing = true);
-                Ok(())
-            });
+            world.close_group(&mut self.clients, &mut self.peers, group, rank);
         }
     }
 
-    /// Gives a session's window, of `session::WINDOW_BYTES`.
-    pub fn open_client(&mut self, client: ClientId, window: Box<dyn Memory>) {
-        self.cx.windows.insert(client, Window::new(window, self.cx.now));
+    /// Takes the slots of a session's staging buffer. Each must have `schedule::CHUNK_BYTES`.
+    pub fn open_client(&mut self, client: ClientId, slots: [impl Memory; STAGING_SLOTS]) {
+        let staging = StagingBuffer::new(slots, self.clients.now());
+        self.clients.connect(client, staging);
     }
 
+    /// Notes that the client has made `count` more of the copies that it was asked for.
     pub fn copied(&mut self, client: ClientId, count: u64) {
-        if let Some(window) = self.cx.windows.get_mut(&client) {
-            window.copied(count, self.cx.now);
+        let now = self.clients.now();
+        if let Some(staging) = self.clients.staging_mut(client) {
+            staging.copied(count, now);
         }
     }
 
-    /// No copy is asked for a call while it is held.
-    pub fn set_held(&mut self, call: CallId, held: bool) {
-        if let Some(window) = self.cx.windows.get_mut(&call.client) {
-            let _ = if held {
-                window.held.insert(call.number)
-            } else {
-                window.held.remove(&call.number)
-            };
+    /// While a call waits for its GPU, the client is not asked to copy its arrays.
+    pub fn set_awaits_device(&mut self, call: CallId, awaits_device: bool) {
+        if let Some(staging) = self.clients.staging_mut(call.client) {
+            staging.set_awaits_device(call.number, awaits_device);
         }
     }
 
-    /// The rank says that it cannot go on. The words are its own.
+    /// Aborts the epoch, because the rank says that it cannot go on. The text comes from the rank.
     pub fn give_up(&mut self, local: LocalRank, what_it_did: &str) {
         self.lose_rank(local, &one_line(what_it_did));
     }
 
-    /// The rank has found that `late` hold up a call that it was handed back. That fails the group.
+    /// Fails a group, because a call that this rank ran over NCCL has timed out waiting for `late`.
     pub fn declare_stall(
         &mut self,
         local: LocalRank,
@@ -397,120 +399,119 @@ impl Engine {
         late: RankSet,
         detail: &str,
     ) {
-        if epoch == self.cx.epoch
-            && let Some((world, rank)) = locate(&mut self.world, &self.cx, local)
-            && late.fits(world.roster.size())
-            && let Some(group) = world.group(&mut self.cx, id)
-            && group.seat(rank).is_some()
+        if self.is_current(Some(epoch))
+            && let Some((world, rank)) = locate(&mut self.world, self.peers.pod(), local)
+            && late.fits(world.roster().size())
+            && world.is_member(id, rank)
         {
             let fault = Fault::new(FaultKind::Stall, late, one_line(detail));
-            if group.fault.is_none() {
-                world.act(&mut self.cx, id, |_, _| Err(Trouble::News(fault.clone())));
-            }
-            self.cx.ranks[local.index()].last_fault = Some(fault);
+            world.abort_group(&mut self.clients, &mut self.peers, id, fault.clone());
+            self.clients.set_last_fault(local, fault);
         }
     }
 
-    /// The client has hung up. If it was in a call, its rank is lost.
+    /// Notes that the client has hung up. If it was in a call, its rank is lost.
     pub fn close_client(&mut self, client: ClientId) {
         self.abandon(
             |id| id.client == client,
             "hung up in",
             "; it was killed, crashed or was interrupted",
         );
-        self.cx.windows.remove(&client);
+        self.clients.disconnect(client);
     }
 
-    /// The caller has left the call. If that had not finished, its rank is lost.
+    /// Notes that the caller has left the call. If that had not finished, its rank is lost.
     pub fn cancel(&mut self, call: CallId) {
         self.abandon(|id| id == call, "was interrupted in", "");
     }
 
     fn abandon(&mut self, chosen: impl Fn(CallId) -> bool, how: &str, hint: &str) {
-        for open in self.lifecycle.waiting.extract_if(.., |open| chosen(open.call.id)) {
-            self.cx.finish(open, Err(Fault::usage("the call was cancelled")));
-        }
-        self.saved.abandon(&mut self.cx, &chosen);
+        self.lifecycle.abandon(&mut self.clients, &chosen);
+        self.saved.abandon(&mut self.clients, &chosen);
         self.update();
-        let call = self.world.iter().flat_map(World::calls).find(|open| chosen(open.call.id));
-        if let Some((local, what)) =
-            call.map(|open| (open.call.local_rank, open.call.operation.to_string()))
-        {
-            self.lose_rank(local, &format!("{how} {what}{hint}"));
+        let open = self.world.iter().flat_map(World::calls).find(|open| chosen(open.call.id));
+        if let Some(Open { call, .. }) = open {
+            let local = call.local_rank;
+            let what_it_did = format!("{how} {}{hint}", call.operation);
+            self.lose_rank(local, &what_it_did);
         }
     }
 
-    /// Fails the epoch. A rank that goes because of a verdict passes that on, and is not blamed.
+    /// Aborts the epoch. If the rank's last call had failed, that error is reported instead of the
+    /// rank, since it is probably why the rank went.
     fn lose_rank(&mut self, local: LocalRank, what_it_did: &str) {
-        let own = self.blame(local, what_it_did);
-        let fault = self.cx.ranks[local.index()].last_fault.clone().unwrap_or(own);
-        self.world.iter_mut().for_each(|world| world.condemn(&mut self.cx, fault.clone()));
+        let last_fault = self.clients.rank(local).last_fault.clone();
+        let fault = last_fault.unwrap_or_else(|| self.blame(local, what_it_did));
+        if let Some(world) = &mut self.world {
+            world.abort(&mut self.clients, &mut self.peers, fault);
+        }
     }
 
-    fn blame(&mut self, local: LocalRank, what_it_did: &str) -> Fault {
-        let (ranks, who) = match locate(&mut self.world, &self.cx, local) {
-            Some((world, rank)) => (RankSet::of(rank), world.roster.describe(&RankSet::of(rank))),
-            None => {
-                (RankSet::default(), format!("local rank {local} of a pod that was about to join"))
-            }
-        };
+    fn blame(&self, local: LocalRank, what_it_did: &str) -> Fault {
+        let named = self.world.as_ref().and_then(|world| {
+            let ranks = RankSet::of(world.roster().rank(self.peers.pod(), local)?);
+            Some((world.roster().describe(&ranks), ranks))
+        });
+        let (who, ranks) = named.unwrap_or_else(|| {
+            (format!("local rank {local} of a pod that was about to join"), RankSet::default())
+        });
         Fault::new(FaultKind::PeerLost, ranks, format!("{who} {what_it_did}"))
     }
 
-    /// A rank's process has ended. The launcher gets a [`Direction::Witness`].
+    /// Notes that a rank's process has ended. The launcher is answered with `Direction::ExitAck`.
     pub fn end_rank(&mut self, local: LocalRank, ending: &Ending) {
-        let Some(state) = self.cx.ranks.get(local.index()).filter(|rank| rank.life != Life::Ended)
-        else {
+        if local.0 >= self.config.ranks_per_pod || self.lifecycle.has_ended(local) {
             return;
-        };
-        let (last_fault, was_new) = (state.last_fault.clone(), state.is_new);
-        let in_call =
-            self.world.iter().flat_map(World::calls).any(|open| open.call.local_rank == local);
-        if self.lifecycle.progress.closing == Some(Closing::Drained) {
-            // Its pod has left the job, and how it ends is nobody's business.
-        } else if !ending.is_clean() {
-            self.lose_rank(local, &format!("{ending}; look at its log"));
-        } else if in_call {
-            self.lose_rank(local, &format!("{ending} before its calls had finished"));
-        } else if let Some((world, rank)) = locate(&mut self.world, &self.cx, local) {
-            let is_seen = *ending != Ending::Detached;
-            world.leave(
-                &mut self.cx,
-                rank,
-                if is_seen { Manner::Exited } else { Manner::Detached },
-            );
+        }
+        let last_fault = self.clients.rank(local).last_fault.clone();
+        let was_new = self.lifecycle.is_new(local);
+        // The job has already let a drained pod go, so it does not matter how its ranks end.
+        if self.lifecycle.progress().closing != Some(Closing::Drained) {
+            self.announce_end(local, ending);
         }
         let blame = self.blame(local, &ending.to_string());
-        // The epoch's verdict names who was first, also if this rank made no call to learn it.
-        let verdict =
-            self.world.as_ref().and_then(|world| world.fault.as_ref()).filter(|_| !was_new);
-        let cause = verdict
+        // The epoch's error names the rank that failed first, even if this rank never learned of
+        // it.
+        let epochs_fault = self.world.as_ref().and_then(World::fault).filter(|_| !was_new);
+        let cause = epochs_fault
             .or(last_fault.as_ref())
             .filter(|fault| last_fault.is_some() || fault.ranks != blame.ranks);
         let cause = (!ending.is_clean()).then(|| cause.unwrap_or(&blame).detail.clone());
         let rank = blame.ranks.iter().next().filter(|_| !was_new);
-        let again = self.lifecycle.end_rank(&mut self.cx, local, blame, cause);
-        self.cx.events.push_back(Event::Direct(Direction::Witness {
-            local_rank: local,
-            rank,
-            last_fault,
-            again,
-        }));
+        let again = self.lifecycle.end_rank(&mut self.clients, local, blame, cause);
+        self.lifecycle.acknowledge_exit(local, rank, last_fault, again);
         self.update();
+    }
+
+    /// Tells the other pods that a rank has ended: with a departure if it ended cleanly between
+    /// calls, and otherwise by aborting the epoch.
+    fn announce_end(&mut self, local: LocalRank, ending: &Ending) {
+        let in_call =
+            self.world.iter().flat_map(World::calls).any(|open| open.call.local_rank == local);
+        if !ending.is_clean() {
+            self.lose_rank(local, &format!("{ending}; look at its log"));
+        } else if in_call {
+            self.lose_rank(local, &format!("{ending} before its calls had finished"));
+        } else if let Some((world, rank)) = locate(&mut self.world, self.peers.pod(), local) {
+            let manner =
+                if *ending == Ending::Detached { Manner::Detached } else { Manner::Exited };
+            world.leave(&mut self.clients, &mut self.peers, rank, manner);
+        }
     }
 }
 
-fn locate<'a>(
-    world: &'a mut Option<World>,
-    cx: &Context,
+/// Returns the world, and a local rank's world rank in it.
+fn locate(
+    world: &mut Option<World>,
+    pod: PodIndex,
     local: LocalRank,
-) -> Option<(&'a mut World, Rank)> {
+) -> Option<(&mut World, Rank)> {
     let world = world.as_mut()?;
-    let rank = world.roster.rank(cx.pod, local)?;
+    let rank = world.roster().rank(pod, local)?;
     Some((world, rank))
 }
 
-/// A client's own words, fit to stand in a verdict.
+/// Shortens a client's text and removes its control characters, so that it can go in an error.
 fn one_line(text: &str) -> String {
     text[..text.floor_char_boundary(limits::LABEL_BYTES)].replace(char::is_control, " ")
 }

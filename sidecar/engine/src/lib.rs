@@ -1,39 +1,39 @@
 //! The decisions of one sidecar, without I/O.
 //!
-//! A host hands the [`Engine`] its ranks' calls, its peers' frames, rosters and the time, and
-//! carries out the [`Event`]s that come back. The real host is the sidecar; the tests' host is a
-//! simulator.
+//! The sidecar's event loop gives the [`Engine`] its ranks' calls, its peers' frames, the rosters
+//! and the time, and carries out the [`Event`]s that come back. In the tests a simulator takes the
+//! event loop's place.
 //!
-//! ```text
-//! Engine           admits calls, and keeps the timers
-//! ├ Lifecycle      ranks that start, end and wait for an epoch; reports to the coordinator
-//! ├ Recorder       the last calls, and counts of all
-//! ├ Saved          arrays that outlive a rank
-//! └ World          one epoch: the overlay, verdicts, inquiries into timeouts
-//!   └ Group        one communicator: numbering, departures
-//!     ├ Collective the signature check, then a plan, then a Transfer
-//!     └ Mailbox    send and recv, then a Transfer
-//! ```
+//! Each module imports only from those below it in this table.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `engine` | The public methods, the timers, and the change from one epoch to the next |
+//! | `observation` | Read-only views for the status, traces and the detection of stalls |
+//! | `lifecycle` | The ranks' processes, and what the launcher and the coordinator are told |
+//! | `world` | One membership epoch: its groups, and the failures and departures that reach them |
+//! | `failures` | The gossip overlay, the detection of silent pods, and status queries |
+//! | `groups` | One communicator: matching collectives and messages, and planning them |
+//! | `calls` | One call: validating it, moving its chunks, and answering its client |
+//! | `peers` | Frames for other pods, and the limits on what they may send early |
+//! | `interface`, `memory` | The types that the event loop and the engine exchange |
+//!
+//! The engine acts on the outside through three parts, and each keeps its own state and queue of
+//! events: `Peers` for other pods, `Clients` for this pod's ranks, and `Lifecycle` for the launcher
+//! and the coordinator. A function's parameters show which of them it can affect.
 
-mod admission;
-mod budget;
-mod call;
-mod contacts;
-mod context;
+mod calls;
 mod engine;
-mod group;
-mod inquiry;
-mod inspection;
+mod failures;
+mod groups;
+mod interface;
 mod lifecycle;
-mod losses;
-mod overlay;
-mod recorder;
-mod saved;
-mod transfer;
-mod waits;
-mod window;
+mod memory;
+mod observation;
+mod peers;
 mod world;
 
-pub use call::{Call, CallId, ClientId, Event, Input, Memory, Output};
+pub use calls::recorder::Totals;
 pub use engine::{Config, Engine};
-pub use recorder::Totals;
+pub use interface::{Call, CallId, ClientId, Event, Input, Output};
+pub use memory::{Memory, Region, RegionGuard};

@@ -1,46 +1,57 @@
-//! The pod's life between epochs: ranks that start, end and wait for the next epoch.
+//! The pod's life across epochs: ranks that start, end, and wait for the next epoch.
 //!
-//! All that the coordinator and the launcher are told follows from the state here, in
-//! [`Lifecycle::update`].
+//! [`Lifecycle::update`] derives everything that the coordinator and the launcher are told from the
+//! state here. The engine calls it after every change to that state.
 
-use paceline_core::{PodIndex, RankSet};
+use std::collections::VecDeque;
+
+use paceline_core::{PodIndex, Rank, RankSet};
 use paceline_protocol::{
     Epoch, Fault, FaultKind, LocalRank, Operation,
     launch::Direction,
-    roster::{Assignment, Closing, Progress, Report, Standing, Wait},
+    roster::{Assignment, Closing, Progress, Report, Roster, Standing, Wait},
 };
 
 use crate::{
-    Event,
-    call::Open,
-    context::{Context, Life},
+    calls::{Clients, Open},
+    interface::{CallId, Event},
+    peers::contacts::Contacts,
     world::World,
 };
 
-#[derive(Default)]
-pub struct Lifecycle {
-    /// Calls to `regroup`, and all calls of ranks that have been in no epoch yet.
-    pub waiting: Vec<Open>,
-    /// Of the newest roster, which this pod may not be on.
-    pub latest: Epoch,
-    pub progress: Progress,
-    pub has_launcher: bool,
-    pub leaving: bool,
-    pub wait: Option<Wait>,
-    /// The end of the first rank that does not start again.
-    ended: Option<Fault>,
-    /// The cause of the last failure of a rank, and whether the pod has failed with it.
-    cause: Option<String>,
-    failed: bool,
-    /// The last that ranks were started with.
-    assignment: Option<Assignment>,
-    /// The pods that have not been ready at any time since calls began to wait here.
-    absent: Option<Vec<PodIndex>>,
-    /// Those that a timeout of `regroup` has named, in this epoch.
-    overdue: (Epoch, RankSet),
-    told: Told,
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Life {
+    /// The process waits to be started.
+    Due,
+    Running,
+    Ended,
 }
 
+/// The process of one local rank.
+#[derive(Debug, Clone)]
+struct Process {
+    life: Life,
+    /// It has not been in any epoch, so its calls wait for the next one.
+    is_new: bool,
+    /// How many restarts the job has used, as far as this rank knows. Ranks that fail in the same
+    /// epoch all count on from the same number, so together they use only one restart.
+    restarts: u32,
+    /// The rank's previous process made no call, so this one may start even if no epoch can follow.
+    needs_no_epoch: bool,
+}
+
+impl Process {
+    const FIRST: Self = Self { life: Life::Due, is_new: true, restarts: 0, needs_no_epoch: false };
+
+    /// Returns the restart count to start the process with.
+    fn start(&mut self, jobs_restarts: u32) -> u32 {
+        self.life = Life::Running;
+        self.restarts = self.restarts.max(jobs_restarts);
+        self.restarts
+    }
+}
+
+/// What the coordinator and the launcher were last told, so that only changes are sent.
 #[derive(Default)]
 struct Told {
     report: Report,
@@ -49,50 +60,175 @@ struct Told {
     closed: bool,
 }
 
+#[derive(Default)]
+pub struct Lifecycle {
+    processes: Vec<Process>,
+    /// Calls to `regroup`, and all calls of ranks that have not been in an epoch yet.
+    waiting: Vec<Open>,
+    /// The epoch of the newest roster, which this pod may not be on.
+    latest: Epoch,
+    /// The last epoch that this pod was in, and its index there.
+    joined: Epoch,
+    pod: PodIndex,
+    progress: Progress,
+    has_launcher: bool,
+    /// The pod is being stopped.
+    leaving: bool,
+    /// The calls that have been open for a while, as of the last heartbeat.
+    wait: Option<Wait>,
+    /// How the first rank ended that does not start again.
+    ended: Option<Fault>,
+    /// Why a rank last failed, and whether the whole pod has failed because of that.
+    cause: Option<String>,
+    failed: bool,
+    /// The assignment that ranks were last started with.
+    assignment: Option<Assignment>,
+    /// The pods that have not been ready at any time since calls began to wait here.
+    absent: Option<Vec<PodIndex>>,
+    /// The ranks that a timeout of `regroup` has blamed, and the epoch in which it did.
+    overdue: (Epoch, RankSet),
+    told: Told,
+    events: VecDeque<Event>,
+}
+
 impl Lifecycle {
-    pub fn is_seated(&self, cx: &Context) -> bool {
-        cx.epoch == self.latest && cx.epoch != Epoch(0)
+    pub fn new(ranks: u32) -> Self {
+        Self { processes: vec![Process::FIRST; ranks as usize], ..Self::default() }
     }
 
-    /// Whether the others still watch this pod, and it them.
-    pub fn is_watched(&self, cx: &Context) -> bool {
-        self.is_seated(cx) && !self.failed && self.progress.closing.is_none()
+    pub fn next_event(&mut self) -> Option<Event> {
+        self.events.pop_front()
     }
 
-    fn waits(&self, cx: &Context, rank: LocalRank) -> bool {
-        let is_new = cx.ranks[rank.index()].is_new;
-        let own = || self.waiting.iter().filter(|open| open.call.local_rank == rank);
-        own().any(|open| is_new || open.call.operation == Operation::Regroup)
+    pub fn local_ranks(&self) -> impl Iterator<Item = LocalRank> + use<> {
+        (0..self.processes.len() as u32).map(LocalRank)
     }
 
-    /// Notes the end of a rank's process, with `cause` if it failed. Returns true if it starts again.
+    /// Whether the rank's process has not been in any epoch.
+    pub fn is_new(&self, rank: LocalRank) -> bool {
+        self.processes[rank.index()].is_new
+    }
+
+    /// Whether the rank's process has ended, and no other takes its place.
+    pub fn has_ended(&self, rank: LocalRank) -> bool {
+        self.processes[rank.index()].life == Life::Ended
+    }
+
+    /// The epoch of the newest roster, which this pod may not be on.
+    pub fn latest_epoch(&self) -> Epoch {
+        self.latest
+    }
+
+    pub fn is_on_roster(&self) -> bool {
+        self.joined == self.latest && self.joined != Epoch(0)
+    }
+
+    /// Whether this pod and the others still expect heartbeats from each other.
+    pub fn is_watched(&self) -> bool {
+        self.is_on_roster() && !self.failed && self.progress.closing.is_none()
+    }
+
+    pub fn progress(&self) -> &Progress {
+        &self.progress
+    }
+
+    pub fn set_progress(&mut self, progress: Progress) {
+        self.progress = progress;
+    }
+
+    /// Notes a newer roster. `pod` is this pod's index, if it is on that roster.
+    pub fn set_roster(&mut self, roster: &Roster, pod: Option<PodIndex>) {
+        let Progress { drains, closing, .. } = std::mem::take(&mut self.progress);
+        self.progress = Progress { drains, closing, ..Progress::default() };
+        self.latest = roster.epoch;
+        self.wait = None;
+        let Some(pod) = pod else { return };
+        self.joined = roster.epoch;
+        self.pod = pod;
+        for process in &mut self.processes {
+            process.is_new = false;
+            process.restarts = process.restarts.max(roster.restarts);
+        }
+    }
+
+    pub fn close(&mut self, closing: Closing) {
+        self.progress.closing.get_or_insert(closing);
+    }
+
+    pub fn lose_coordinator(&mut self) {
+        self.progress.drains = false;
+        self.progress.start = None;
+    }
+
+    pub fn set_has_launcher(&mut self, has_launcher: bool) {
+        self.has_launcher = has_launcher;
+    }
+
+    pub fn drain(&mut self) {
+        self.leaving = true;
+    }
+
+    pub fn set_wait(&mut self, wait: Option<Wait>) {
+        self.wait = wait;
+    }
+
+    /// Keeps a call until the next epoch begins.
+    pub fn add_waiting(&mut self, open: Open) {
+        self.waiting.push(open);
+    }
+
+    pub fn waiting(&self) -> &[Open] {
+        &self.waiting
+    }
+
+    pub fn take_waiting(&mut self) -> Vec<Open> {
+        std::mem::take(&mut self.waiting)
+    }
+
+    /// Ends the chosen calls among those that wait for an epoch.
+    pub fn abandon(&mut self, clients: &mut Clients, chosen: impl Fn(CallId) -> bool) {
+        for open in self.waiting.extract_if(.., |open| chosen(open.call.id)) {
+            clients.finish(open, Err(Fault::usage("the call was cancelled")));
+        }
+    }
+
+    /// Whether the rank waits for the next epoch.
+    fn waits(&self, rank: LocalRank) -> bool {
+        let mut own = self.waiting.iter().filter(|open| open.call.local_rank == rank);
+        own.any(|open| self.is_new(rank) || open.call.operation == Operation::Regroup)
+    }
+
+    /// Notes the end of a rank's process, and decides whether another takes its place. `blame`
+    /// describes the end, and `cause` is set if the rank failed. Returns true if it starts again.
     pub fn end_rank(
         &mut self,
-        cx: &mut Context,
+        clients: &mut Clients,
         local: LocalRank,
         blame: Fault,
         cause: Option<String>,
     ) -> bool {
-        for open in self.waiting.extract_if(.., |open| open.call.local_rank == local) {
-            cx.finish(open, Err(blame.clone()));
-        }
-        let goes_on = self.obstacle(cx, None).is_none();
-        let rank = &mut cx.ranks[local.index()];
+        clients.fail_all(self.waiting.extract_if(.., |open| open.call.local_rank == local), &blame);
+        let epoch_can_follow = self.obstacle(None).is_none();
+        let made_no_call = clients.rank(local).active_at.is_none();
+        let process = &mut self.processes[local.index()];
         let again = cause.is_some()
             && self.has_launcher
             && !(self.leaving || self.failed)
             && self.progress.closing.is_none()
-            && (goes_on || rank.active_at.is_none())
-            && self.assignment.is_some_and(|assignment| rank.restarts < assignment.max_restarts);
+            && (epoch_can_follow || made_no_call)
+            && self.assignment.is_some_and(|assignment| process.restarts < assignment.max_restarts);
         if again {
-            rank.restart();
+            let restarts = process.restarts + 1;
+            *process = Process { restarts, needs_no_epoch: made_no_call, ..Process::FIRST };
+            clients.restart_rank(local);
         } else {
-            rank.life = Life::Ended;
+            process.life = Life::Ended;
             // A rank that ends because it is told to stop has not finished the job.
             let stopped = || format!("{}, as its pod is being stopped", blame.detail);
             let cause = if self.leaving { Some(stopped()) } else { cause.clone() };
             if !self.failed && cause.is_some() {
-                (self.failed, self.cause) = (true, cause);
+                self.failed = true;
+                self.cause = cause;
             }
             self.ended.get_or_insert(blame);
         }
@@ -100,30 +236,45 @@ impl Lifecycle {
         again
     }
 
-    /// Why this pod will be in no later epoch.
-    fn obstacle(&self, cx: &Context, world: Option<&World>) -> Option<Fault> {
+    /// Answers the launcher's report that a rank has exited.
+    pub fn acknowledge_exit(
+        &mut self,
+        local_rank: LocalRank,
+        rank: Option<Rank>,
+        last_fault: Option<Fault>,
+        again: bool,
+    ) {
+        self.direct(Direction::ExitAck { local_rank, rank, last_fault, again });
+    }
+
+    fn direct(&mut self, direction: Direction) {
+        self.events.push_back(Event::Direct(direction));
+    }
+
+    /// Returns the reason, if this pod can be in no later epoch.
+    fn obstacle(&self, world: Option<&World>) -> Option<Fault> {
         let lost = |reason: &String| {
-            let at_fault = world.map(|world| match &world.fault {
+            let at_fault = world.map(|world| match world.fault() {
                 Some(fault) => fault.ranks.clone(),
-                None => world.roster.ranks_of_all(&self.progress.retired),
+                None => world.roster().ranks_of_all(&self.progress.retired),
             });
             Fault::new(FaultKind::PeerLost, at_fault.unwrap_or_default(), reason)
         };
         let dismissed = |why| Some(Fault::new(FaultKind::Dismissed, RankSet::default(), why));
-        // A pod outside the roster waits to hear how the job ends, since it may well succeed.
-        let is_outside = self.latest != Epoch(0) && !self.is_seated(cx);
-        let impasse = self.progress.impasse.as_ref().filter(|_| !is_outside);
-        let fault = match (&self.progress.closing, &self.ended, impasse) {
+        // A pod outside the roster waits to hear how the job ends, since the job may well succeed.
+        let is_outside = self.latest != Epoch(0) && !self.is_on_roster();
+        let no_quorum = self.progress.impasse.as_ref().filter(|_| !is_outside);
+        let fault = match (&self.progress.closing, &self.ended, no_quorum) {
             (Some(Closing::Finished), ..) => {
                 return dismissed("the job has finished without this pod");
             }
             (Some(Closing::Drained), ..) => {
                 return dismissed("this pod is being stopped, and has left the job");
             }
-            (_, Some(ended), _) => match world.and_then(|world| world.fault.as_ref()) {
-                // A rank that ends because of a verdict is not to blame.
-                Some(verdict) if verdict.ranks != ended.ranks => {
-                    lost(&format!("{}; and {}", verdict.detail, ended.detail))
+            (_, Some(ended), _) => match world.and_then(World::fault) {
+                // A rank that ends because another has failed is not to blame.
+                Some(first) if first.ranks != ended.ranks => {
+                    lost(&format!("{}; and {}", first.detail, ended.detail))
                 }
                 _ => ended.clone(),
             },
@@ -133,11 +284,12 @@ impl Lifecycle {
         Some(Fault { detail: format!("cannot join a new epoch: {}", fault.detail), ..fault })
     }
 
-    /// Fails calls that wait in vain, and passes on whatever has changed.
-    pub fn update(&mut self, cx: &mut Context, world: Option<&World>) {
-        let obstacle = self.obstacle(cx, world);
+    /// Fails the calls that wait for an epoch which cannot come, and tells the launcher and the
+    /// coordinator what has changed.
+    pub fn update(&mut self, clients: &mut Clients, contacts: &Contacts, world: Option<&World>) {
+        let obstacle = self.obstacle(world);
         if let Some(fault) = &obstacle {
-            self.waiting.drain(..).for_each(|open| cx.finish(open, Err(fault.clone())));
+            clients.fail_all(self.waiting.drain(..), fault);
         }
         let waiting_for = &self.progress.waiting_for;
         match &mut self.absent {
@@ -147,46 +299,49 @@ impl Lifecycle {
             }
             _ => self.absent = Some(waiting_for.clone()),
         }
-        self.direct_launcher(cx, world, obstacle);
-        let report = self.report(cx, world);
+        self.direct_launcher(clients, world, obstacle);
+        let report = self.report(clients, contacts, world);
         if report != self.told.report {
             self.told.report = report.clone();
-            cx.events.push_back(Event::Report(Box::new(report)));
+            self.events.push_back(Event::Report(Box::new(report)));
         }
     }
 
-    fn due(&self, cx: &Context) -> Vec<LocalRank> {
+    /// Lists the ranks that the launcher has yet to start.
+    fn due(&self) -> Vec<LocalRank> {
         let is_due =
-            |rank: &LocalRank| self.has_launcher && cx.ranks[rank.index()].life == Life::Due;
-        cx.local_ranks().filter(is_due).collect()
+            |rank: &LocalRank| self.has_launcher && self.processes[rank.index()].life == Life::Due;
+        self.local_ranks().filter(is_due).collect()
     }
 
     fn direct_launcher(
         &mut self,
-        cx: &mut Context,
+        clients: &Clients,
         world: Option<&World>,
         obstacle: Option<Fault>,
     ) {
         if !self.has_launcher {
             return;
         }
-        let (due, mut closing) = (self.due(cx), self.progress.closing.clone());
-        let alone = closing.is_none()
+        let due = self.due();
+        let mut closing = self.progress.closing.clone();
+        let may_run_alone = closing.is_none()
             && !self.failed
-            && due.iter().all(|rank| cx.ranks[rank.index()].needs_no_epoch);
+            && due.iter().all(|rank| self.processes[rank.index()].needs_no_epoch);
         let assignment = if obstacle.is_none() {
             self.progress.start
         } else {
-            self.assignment.filter(|_| alone)
+            self.assignment.filter(|_| may_run_alone)
         };
         match (assignment, obstacle) {
             _ if due.is_empty() || self.leaving => {}
             (Some(assignment), _) => {
                 self.assignment = Some(assignment);
-                let start =
-                    |local: LocalRank| (local, cx.ranks[local.index()].start(assignment.restarts));
+                let start = |local: LocalRank| {
+                    (local, self.processes[local.index()].start(assignment.restarts))
+                };
                 let ranks = due.into_iter().map(start).collect();
-                cx.events.push_back(Event::Direct(Direction::Start(assignment, ranks)));
+                self.direct(Direction::Start(assignment, ranks));
             }
             (None, Some(fault)) if fault.kind != FaultKind::Dismissed => {
                 self.failed = true;
@@ -195,127 +350,133 @@ impl Lifecycle {
             }
             _ => {}
         }
-        let at_a_step =
-            self.progress.drains && self.is_watched(cx) && cx.ranks.iter().all(|rank| rank.agrees);
-        let release = self.leaving && !at_a_step && closing != Some(Closing::Drained);
-        if release && !std::mem::replace(&mut self.told.released, true) {
-            cx.events.push_back(Event::Direct(Direction::Release));
+        // Ranks that call `agree` can leave between two steps. Other ranks get the signal at once.
+        let can_leave_between_steps = self.progress.drains
+            && self.is_watched()
+            && clients.ranks().iter().all(|rank| rank.agrees);
+        let release = self.leaving && !can_leave_between_steps && closing != Some(Closing::Drained);
+        if release && !self.told.released {
+            self.told.released = true;
+            self.direct(Direction::Release);
         }
         if let Some(closing) = closing.filter(|_| !self.told.closed) {
             self.told.closed = true;
-            cx.events.push_back(Event::Direct(Direction::Close(closing)));
+            self.direct(Direction::Close(closing));
         }
-        let laggards = world.map(|world| self.laggards(cx, world)).unwrap_or_default();
+        let laggards = world.map(|world| self.laggards(world)).unwrap_or_default();
         if laggards != self.told.laggards {
             self.told.laggards = laggards.clone();
-            cx.events.push_back(Event::Direct(Direction::Laggards(laggards)));
+            self.direct(Direction::Laggards(laggards));
         }
     }
 
-    /// Ranks that the job has gone on without, or that it waits for though a timeout named them.
-    fn laggards(&self, cx: &Context, world: &World) -> Vec<LocalRank> {
+    /// Lists the running ranks that have not regrouped, although the job has gone on without them
+    /// or a timeout has blamed them.
+    fn laggards(&self, world: &World) -> Vec<LocalRank> {
         let timed_out = |local: LocalRank| {
             let stalls = || world.faults().filter(|fault| fault.kind == FaultKind::Stall);
-            self.progress.waiting_for.contains(&cx.pod)
-                && (world.roster.rank(cx.pod, local))
-                    .is_some_and(|rank| stalls().any(|fault| fault.ranks.contains(rank)))
+            let is_blamed = |rank| stalls().any(|fault| fault.ranks.contains(rank));
+            self.progress.waiting_for.contains(&self.pod)
+                && world.roster().rank(self.pod, local).is_some_and(is_blamed)
         };
         let lags = |local: &LocalRank| {
-            let rank = &cx.ranks[local.index()];
-            (!self.is_seated(cx) || timed_out(*local))
-                && rank.life == Life::Running
-                && !rank.is_new
-                && !self.waits(cx, *local)
+            let process = &self.processes[local.index()];
+            (!self.is_on_roster() || timed_out(*local))
+                && process.life == Life::Running
+                && !process.is_new
+                && !self.waits(*local)
         };
-        cx.local_ranks().filter(lags).collect()
+        self.local_ranks().filter(lags).collect()
     }
 
-    fn standing(&self, cx: &Context) -> Standing {
+    fn standing(&self) -> Standing {
         match (&self.cause, &self.ended) {
             (Some(reason), _) if self.failed => Standing::Failed { reason: reason.clone() },
-            _ if cx.ranks.iter().all(|rank| rank.life == Life::Ended) => Standing::Finished,
+            _ if self.local_ranks().all(|rank| self.has_ended(rank)) => Standing::Finished,
             (_, Some(fault)) => Standing::Finishing { reason: fault.detail.clone() },
-            _ if cx.local_ranks().all(|rank| self.waits(cx, rank)) => Standing::Ready,
-            _ if cx.ranks.iter().any(|rank| rank.is_new) => Standing::Starting,
+            _ if self.local_ranks().all(|rank| self.waits(rank)) => Standing::Ready,
+            _ if self.local_ranks().any(|rank| self.is_new(rank)) => Standing::Starting,
             _ => Standing::Working,
         }
     }
 
-    fn report(&self, cx: &Context, world: Option<&World>) -> Report {
+    fn report(&self, clients: &Clients, contacts: &Contacts, world: Option<&World>) -> Report {
         let mut report = Report {
             epoch: self.latest,
-            standing: self.standing(cx),
-            awaits_start: !self.due(cx).is_empty(),
-            restarts: cx.ranks.iter().map(|rank| rank.restarts).max().unwrap_or(0),
+            standing: self.standing(),
+            awaits_start: !self.due().is_empty(),
+            restarts: self.processes.iter().map(|process| process.restarts).max().unwrap_or(0),
             warm: world.is_some(),
-            agrees: cx.ranks.iter().any(|rank| rank.agrees),
+            agrees: clients.ranks().iter().any(|rank| rank.agrees),
             leaving: self.leaving,
             ..Report::default()
         };
-        let Some(world) = world.filter(|_| self.is_seated(cx)) else { return report };
+        let Some(world) = world.filter(|_| self.is_on_roster()) else { return report };
         let told = &self.told.report;
-        // What happens to an epoch after all ranks have left it fails no call.
-        report.verdict = match told.standing {
-            Standing::Ready if told.epoch == self.latest => told.verdict.clone(),
+        // A failure that comes after all local ranks have left the epoch fails no call here, so it
+        // is not reported.
+        report.failure_report = match told.standing {
+            Standing::Ready if told.epoch == self.latest => told.failure_report.clone(),
             _ => world.faults().next().map(|fault| fault.detail.clone()),
         };
         if matches!(report.standing, Standing::Ready | Standing::Starting) {
             let faults = world.faults().filter(|fault| fault.kind != FaultKind::Mismatch);
             let overdue = (self.overdue.0 == self.latest).then_some(&self.overdue.1);
             let ranks = faults.map(|fault| &fault.ranks).chain(overdue).flat_map(RankSet::iter);
-            report.suspects = ranks.map(|rank| world.roster.home(rank).index).collect();
+            report.suspects = ranks.map(|rank| world.roster().home(rank).index).collect();
             report.suspects.sort_unstable();
             report.suspects.dedup();
         }
-        if world.fault.is_some() {
-            (report.silent, report.heard) = cx.contacts.survey();
+        if world.fault().is_some() {
+            (report.silent, report.heard) = contacts.survey();
         }
         report.wait =
             self.wait.clone().filter(|wait| wait.overlong.is_some() || self.progress.asks_waits);
         report
     }
 
-    /// Ends the waiting calls whose time is up.
-    pub fn expire(&mut self, cx: &mut Context, world: Option<&World>) {
-        if self.waiting.iter().all(|open| open.deadline > cx.now) {
+    /// Ends the waiting calls that have timed out.
+    pub fn expire(&mut self, clients: &mut Clients, contacts: &Contacts, world: Option<&World>) {
+        let now = clients.now();
+        if self.waiting.iter().all(|open| open.deadline > now) {
             return;
         }
-        let (at_fault, cause) = self.hold_up(cx, world.filter(|_| self.is_seated(cx)));
+        let (at_fault, cause) = self.explain_delay(world.filter(|_| self.is_on_roster()));
         self.overdue = (self.latest, at_fault.clone());
-        let now = cx.now;
         for open in self.waiting.extract_if(.., |open| open.deadline <= now) {
             let detail =
                 format!("{} timed out after {:?}: {cause}", open.call.operation, open.timeout);
-            cx.finish(open, Err(Fault::new(FaultKind::Stall, at_fault.clone(), detail)));
+            clients.finish(open, Err(Fault::new(FaultKind::Stall, at_fault.clone(), detail)));
         }
-        self.update(cx, world);
+        self.update(clients, contacts, world);
     }
 
-    fn hold_up(&self, cx: &Context, world: Option<&World>) -> (RankSet, String) {
-        // A pod whose own regroup has just timed out is not ready either, but is not to blame.
-        let (waiting_for, retired) =
-            (self.absent.as_deref().unwrap_or_default(), &self.progress.retired);
-        if let Some(World { roster, .. }) = world {
-            let others = waiting_for.iter().filter(|pod| **pod != cx.pod && !retired.contains(pod));
+    /// Says which ranks keep the next epoch from beginning, and how.
+    fn explain_delay(&self, world: Option<&World>) -> (RankSet, String) {
+        // A pod whose own regroup has just timed out is not ready either, but is not to blame. So
+        // only the pods that were never ready count.
+        let absent = self.absent.as_deref().unwrap_or_default();
+        let roster = world.map(World::roster);
+        if let Some(roster) = roster {
+            let retired = &self.progress.retired;
+            let others = absent.iter().filter(|pod| **pod != self.pod && !retired.contains(pod));
             let mut ranks = roster.ranks_of_all(others);
-            let locals = cx.local_ranks().filter(|rank| !self.waits(cx, *rank));
-            ranks.add(&locals.filter_map(|local| roster.rank(cx.pod, local)).collect());
+            let locals = self.local_ranks().filter(|rank| !self.waits(*rank));
+            ranks.add(&locals.filter_map(|local| roster.rank(self.pod, local)).collect());
             if !ranks.is_empty() {
                 let cause = format!("{} never called regroup()", roster.describe(&ranks));
                 return (ranks, cause);
             }
         }
-        let cause = match (waiting_for, self.progress.epoch == self.latest && !self.is_seated(cx)) {
-            ([], true) if self.latest != Epoch(0) => {
-                "the running pods have not regrouped to let this one in".into()
-            }
-            ([], _) => "the coordinator has not answered".into(),
-            (pods, _) => {
-                let state =
-                    if self.latest == Epoch(0) { "have not started" } else { "are not ready" };
-                format!("these pods {state}: {}", paceline_core::list(pods))
-            }
+        let has_begun = self.latest != Epoch(0);
+        let cause = if !absent.is_empty() {
+            let state = if has_begun { "are not ready" } else { "have not started" };
+            format!("these pods {state}: {}", paceline_core::list(absent))
+        } else if has_begun && self.progress.epoch == self.latest && !self.is_on_roster() {
+            "the running pods have not regrouped to let this one in".into()
+        } else {
+            "the coordinator has not answered".into()
         };
-        (world.map(|world| world.roster.ranks_of_all(waiting_for)).unwrap_or_default(), cause)
+        (roster.map(|roster| roster.ranks_of_all(absent)).unwrap_or_default(), cause)
     }
 }

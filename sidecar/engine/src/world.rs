@@ -1,79 +1,103 @@
-//! One epoch: its groups, and the verdicts and departures that reach them.
+//! One membership epoch: its groups, and the failure reports and departures that reach them.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
+    time::Duration,
 };
 
 use bytes::Bytes;
 use paceline_core::{PodIndex, Rank, RankSet};
 use paceline_protocol::{
-    Fault, GroupId, Operation, Seq, limits,
-    peer::{Body, Departure, Fact, GroupBody, Manner, Tally, Testimony, wire_bytes},
+    Fault, GroupId, GroupInfo, Operation, Seq, limits,
+    peer::{Body, Departure, Gossip, GroupBody, Manner, StatusReply, Tally, wire_bytes},
     roster::Roster,
 };
+use smallvec::SmallVec;
 
 use crate::{
-    budget::Held,
-    call::Open,
-    context::{Breach, Context, Trouble},
-    group::{Group, Members},
-    inquiry::{Inquiry, testify},
-    overlay::Overlay,
+    calls::{Clients, Open, validation},
+    failures::{
+        Overlay,
+        detection::{self, Loss},
+        status_query::{StatusQuery, status_of},
+    },
+    groups::{Group, GroupError, Members},
+    peers::{Peers, Violation, budget::Reservation},
 };
 
-/// Word of a group that may be about to exist here: a split ends at different times in each pod.
+/// A message about a group that this pod may be about to make. A split finishes at a different time
+/// in each pod, so the others may use the new group first.
 enum Deferred {
     Frame(GroupId, GroupBody),
-    Fact(Fact),
+    Gossip(Gossip),
 }
 
 pub struct World {
-    pub roster: Arc<Roster>,
-    pub groups: BTreeMap<GroupId, Group>,
+    roster: Arc<Roster>,
+    groups: BTreeMap<GroupId, Group>,
     /// The groups that have transfers running.
     moving: BTreeSet<GroupId>,
-    pub overlay: Overlay,
-    inquiries: BTreeMap<GroupId, Inquiry>,
-    deferred: Vec<(PodIndex, Deferred, Held)>,
-    /// The verdict that ended the epoch.
-    pub fault: Option<Fault>,
+    overlay: Overlay,
+    queries: BTreeMap<GroupId, StatusQuery>,
+    deferred: Vec<(PodIndex, Deferred, Reservation)>,
+    fault: Option<Fault>,
 }
 
 impl World {
-    pub fn new(cx: &mut Context, roster: Arc<Roster>) -> Self {
+    pub fn new(peers: &mut Peers, roster: Arc<Roster>) -> Self {
         let ranks = (0..roster.size()).map(Rank).collect();
-        let world = Group::new(Members::new(GroupId::WORLD, roster.clone(), ranks, cx.pod), cx.pod);
-        let (groups, overlay) =
-            ([(GroupId::WORLD, world)].into(), Overlay::new(cx, roster.clone()));
-        let (moving, inquiries, deferred, fault) = Default::default();
-        Self { roster, groups, moving, overlay, inquiries, deferred, fault }
+        let members = Members::new(GroupId::WORLD, roster.clone(), ranks, peers.pod());
+        Self {
+            groups: [(GroupId::WORLD, Group::new(members))].into(),
+            moving: BTreeSet::new(),
+            overlay: Overlay::new(peers, roster.clone()),
+            queries: BTreeMap::new(),
+            deferred: Vec::new(),
+            fault: None,
+            roster,
+        }
+    }
+
+    pub fn roster(&self) -> &Roster {
+        &self.roster
+    }
+
+    pub fn groups(&self) -> impl Iterator<Item = &Group> {
+        self.groups.values()
     }
 
     pub fn calls(&self) -> impl Iterator<Item = &Open> {
-        self.groups.values().flat_map(Group::calls)
+        self.groups().flat_map(Group::calls)
     }
 
-    /// The verdict on the epoch, or else those on its groups.
+    /// The error that aborted the epoch.
+    pub fn fault(&self) -> Option<&Fault> {
+        self.fault.as_ref()
+    }
+
+    /// The error that aborted the epoch or, if there is none, the errors of the failed groups.
     pub fn faults(&self) -> impl Iterator<Item = &Fault> {
-        let groups = self.groups.values().take(if self.fault.is_some() { 0 } else { usize::MAX });
-        self.fault.iter().chain(groups.filter_map(|group| group.fault.as_ref()))
+        let groups = self.fault.is_none().then(|| self.groups().filter_map(Group::fault));
+        self.fault.iter().chain(groups.into_iter().flatten())
     }
 
-    /// Finds a group, or sets up one of a grouping that has ranks in this pod.
-    pub fn group(&mut self, cx: &mut Context, id: GroupId) -> Option<&mut Group> {
+    /// Finds a group. A group of a grouping is set up on first use, if it has ranks in this pod.
+    fn group(&mut self, id: GroupId) -> Option<&mut Group> {
         if let Some(part) = id.part.filter(|_| !self.groups.contains_key(&id)) {
-            let room =
-                self.family(id).len() <= limits::OPEN_GROUPS * self.roster.ranks_per_pod as usize;
-            let mut group =
-                self.groups.get(&id.base()).filter(|_| room)?.subgroup(cx, id, part.ranks)?;
-            self.fault.iter().for_each(|fault| group.fail(cx, fault));
+            if self.family(id).len() > limits::OPEN_GROUPS * self.roster.ranks_per_pod as usize {
+                return None;
+            }
+            let mut group = self.groups.get(&id.base())?.subgroup(id, part.ranks)?;
+            if let Some(fault) = &self.fault {
+                group.inherit_fault(fault);
+            }
             self.groups.insert(id, group);
         }
         self.groups.get_mut(&id)
     }
 
-    /// A group's base, and then the groups of that one's groupings.
+    /// Lists a group's base, followed by the groups of that base's groupings.
     fn family(&self, id: GroupId) -> Vec<GroupId> {
         self.groups
             .range(id.base()..)
@@ -82,75 +106,164 @@ impl World {
             .collect()
     }
 
-    pub fn splits_held_by(&mut self, rank: Rank) -> usize {
+    fn open_splits_of(&mut self, rank: Rank) -> usize {
         let splits =
             self.groups.iter_mut().filter(|(id, _)| **id != GroupId::WORLD && id.part.is_none());
-        splits.filter_map(|(_, group)| group.seat(rank)).count()
+        splits.filter_map(|(_, group)| group.local_member(rank)).count()
     }
 
-    /// Does something to a group, and then all that follows from it.
-    pub fn act(
+    /// Describes a group to one of its local members, which is given by its world rank.
+    pub fn group_info(&mut self, id: GroupId, rank: Rank) -> Result<GroupInfo, Fault> {
+        let group = self.group(id).ok_or_else(no_such_group)?;
+        let (rank, _) = group.local_member(rank).ok_or_else(no_such_group)?;
+        Ok(group.members.info(rank))
+    }
+
+    /// Starts a call of the local rank `world_rank` in its group, or refuses it.
+    pub fn submit(
         &mut self,
-        cx: &mut Context,
+        clients: &mut Clients,
+        peers: &mut Peers,
+        world_rank: Rank,
+        mut open: Open,
+    ) {
+        match self.admit(clients, world_rank, &mut open) {
+            Ok(()) => self.act(clients, peers, open.call.group, |group, clients, peers| {
+                group.submit(clients, peers, open)
+            }),
+            Err(fault) => clients.finish(open, Err(fault)),
+        }
+    }
+
+    fn admit(
+        &mut self,
+        clients: &mut Clients,
+        world_rank: Rank,
+        open: &mut Open,
+    ) -> Result<(), Fault> {
+        let call = &open.call;
+        let too_many = matches!(call.operation, Operation::Split { .. } | Operation::Form { .. })
+            && self.open_splits_of(world_rank) >= limits::OPEN_GROUPS;
+        let group = self.group(call.group).ok_or_else(no_such_group)?;
+        let size = group.members.size();
+        let (rank, member) = group.local_member(world_rank).ok_or_else(no_such_group)?;
+        let result = if too_many {
+            Err(Fault::limit(format!(
+                "a rank may have {} open communicators; close some",
+                limits::OPEN_GROUPS
+            )))
+        } else {
+            validation::check(call, rank, size)
+        };
+        clients.note_admission(call, result.is_ok());
+        member.refused += u64::from(result.is_err());
+        open.rank = rank;
+        open.refused = member.refused;
+        result
+    }
+
+    /// Counts a call of a local rank that was refused before it reached its group.
+    pub fn count_refusal(&mut self, id: GroupId, rank: Rank) {
+        if let Some((_, member)) = self.group(id).and_then(|group| group.local_member(rank)) {
+            member.refused += 1;
+        }
+    }
+
+    /// Closes a group for one local rank, once that rank's calls in it have finished.
+    pub fn close_group(
+        &mut self,
+        clients: &mut Clients,
+        peers: &mut Peers,
         id: GroupId,
-        action: impl FnOnce(&mut Group, &mut Context) -> Result<(), Trouble>,
+        rank: Rank,
+    ) {
+        self.act(clients, peers, id, |group, _, _| {
+            if let Some((_, member)) = group.local_member(rank) {
+                member.closing = true;
+            }
+            Ok(())
+        });
+    }
+
+    pub fn is_member(&mut self, id: GroupId, rank: Rank) -> bool {
+        self.group(id).is_some_and(|group| group.local_member(rank).is_some())
+    }
+
+    /// Fails a group in all of its pods, unless it has failed already.
+    pub fn abort_group(
+        &mut self,
+        clients: &mut Clients,
+        peers: &mut Peers,
+        id: GroupId,
+        fault: Fault,
+    ) {
+        if self.groups.get(&id).is_some_and(|group| group.fault().is_none()) {
+            self.act(clients, peers, id, |_, _, _| Err(GroupError::SeenHere(fault)));
+        }
+    }
+
+    /// Runs `action` on a group, and then deals with all that follows from it: a failure, new
+    /// groups, members that can now close the group, and messages that no longer have to wait.
+    fn act(
+        &mut self,
+        clients: &mut Clients,
+        peers: &mut Peers,
+        id: GroupId,
+        action: impl FnOnce(&mut Group, &mut Clients, &mut Peers) -> Result<(), GroupError>,
     ) {
         let Some(group) = self.groups.get_mut(&id) else { return };
-        let result = action(group, cx);
-        if let Err(Trouble::Common(fault)) = &result {
-            group.fail(cx, fault);
+        let result = action(group, clients, peers);
+        if let Err(GroupError::SeenByAll(fault)) = &result {
+            group.fail(clients, peers, fault);
         }
         if group.is_moving() {
-            self.moving.insert(id)
+            self.moving.insert(id);
         } else {
-            self.moving.remove(&id)
-        };
-        let born = std::mem::take(&mut group.born);
-        let any_born = !born.is_empty();
-        for members in born {
-            // Each of the pod's members forms a group by itself.
-            self.groups.entry(members.id).or_insert_with(|| Group::new(members, cx.pod));
+            self.moving.remove(&id);
+        }
+        let new_groups = group.take_new_groups();
+        let has_new_groups = !new_groups.is_empty();
+        for members in new_groups {
+            // With `Form`, each local member makes the same group, so it may exist already.
+            self.groups.entry(members.id).or_insert_with(|| Group::new(members));
         }
         match result {
-            Ok(()) | Err(Trouble::Common(_)) => {}
-            Err(Trouble::News(fault)) => {
-                self.announce(cx, Fact::Verdict { group: Some(id), fault })
+            Ok(()) | Err(GroupError::SeenByAll(_)) => {}
+            Err(GroupError::SeenHere(fault)) => {
+                self.announce(clients, peers, Gossip::FailureReport { group: Some(id), fault })
             }
-            Err(Trouble::Breach(breach)) => self.breach(cx, breach),
+            Err(GroupError::Violation(violation)) => {
+                self.report_violation(clients, peers, violation)
+            }
         }
-        self.finish_closing(cx, id);
-        if any_born || (!self.deferred.is_empty() && !self.is_splitting()) {
+        self.finish_closing(clients, peers, id);
+        if has_new_groups || (!self.deferred.is_empty() && !self.is_splitting()) {
             for (from, deferred, _) in std::mem::take(&mut self.deferred) {
                 match deferred {
-                    Deferred::Frame(id, body) => self.group_frame(cx, from, id, body, Bytes::new()),
-                    Deferred::Fact(fact) => self.apply(cx, from, fact),
+                    Deferred::Frame(id, body) => {
+                        self.group_frame(clients, peers, from, id, body, Bytes::new())
+                    }
+                    Deferred::Gossip(gossip) => self.apply(clients, peers, from, gossip),
                 }
             }
         }
     }
 
-    /// Announces ranks that have closed the group, and frees it after the last.
-    fn finish_closing(&mut self, cx: &mut Context, id: GroupId) {
+    /// Announces the local ranks that have closed the group, and frees it after the last of them.
+    fn finish_closing(&mut self, clients: &mut Clients, peers: &mut Peers, id: GroupId) {
         while let Some(group) = self.groups.get_mut(&id)
-            && let Some(rank) = (group.seats.iter())
-                .find(|(rank, seat)| {
-                    seat.closing && !seat.closed && group.calls().all(|open| open.rank != **rank)
-                })
-                .map(|(rank, _)| *rank)
+            && let Some(world_rank) = group.close_next_member()
         {
-            group.seats.entry(rank).or_default().closed = true;
-            let (world_rank, last) = (
-                group.members.world_ranks[rank.index()],
-                group.seats.values().all(|seat| seat.closed),
-            );
+            let was_last = group.is_closed();
             let family = self.family(id);
             let tallies =
                 family.iter().filter_map(|id| self.groups[id].tally(world_rank)).collect();
-            for mut group in family.iter().filter(|_| last).filter_map(|id| self.groups.remove(id))
-            {
-                group.fail(cx, &Fault::usage("the communicator is closed"));
+            if was_last {
+                for mut group in family.iter().filter_map(|id| self.groups.remove(id)) {
+                    group.fail(clients, peers, &Fault::usage("the communicator is closed"));
+                }
             }
-            self.depart(cx, world_rank, Manner::Closed, tallies);
+            self.depart(clients, peers, world_rank, Manner::Closed, tallies);
         }
     }
 
@@ -158,206 +271,306 @@ impl World {
         self.calls().any(|open| matches!(open.call.operation, Operation::Split { .. }))
     }
 
-    fn defer(&mut self, cx: &mut Context, from: PodIndex, bytes: usize, deferred: Deferred) {
-        match cx.hold(from, bytes) {
-            Ok(held) => self.deferred.push((from, deferred, held)),
-            Err(breach) => self.breach(cx, breach),
+    fn defer(
+        &mut self,
+        clients: &mut Clients,
+        peers: &mut Peers,
+        from: PodIndex,
+        bytes: usize,
+        deferred: Deferred,
+    ) {
+        match peers.reserve(from, bytes) {
+            Ok(reservation) => self.deferred.push((from, deferred, reservation)),
+            Err(violation) => self.report_violation(clients, peers, violation),
         }
     }
 
     /// Gives every transfer a turn. Returns true if any moved.
-    pub fn work(&mut self, cx: &mut Context) -> bool {
+    pub fn work(&mut self, clients: &mut Clients, peers: &mut Peers) -> bool {
         let mut moved = false;
-        for id in self.moving.iter().copied().collect::<smallvec::SmallVec<[_; 4]>>() {
+        for id in self.moving.iter().copied().collect::<SmallVec<[_; 4]>>() {
             self.moving.remove(&id);
-            self.act(cx, id, |group, cx| group.work(cx).map(|any| moved |= any));
+            self.act(clients, peers, id, |group, clients, peers| {
+                moved |= group.work(clients, peers)?;
+                Ok(())
+            });
         }
         moved
     }
 
-    pub fn receive(&mut self, cx: &mut Context, from: PodIndex, body: Body, payload: Bytes) {
-        if !self.is_sound(&body) {
-            return self.breach(cx, Breach(from, "ranks or pods that are not in the job"));
+    pub fn receive(
+        &mut self,
+        clients: &mut Clients,
+        peers: &mut Peers,
+        from: PodIndex,
+        body: Body,
+        payload: Bytes,
+    ) {
+        if !self.fits_roster(&body) {
+            let violation = Violation(from, "ranks or pods that are not in the job");
+            return self.report_violation(clients, peers, violation);
         }
         match body {
             Body::Heartbeat => {}
-            Body::Probe(about) => self.answer_probe(cx, from, about),
-            Body::Sighting(pod) => cx.contacts.sighted(pod),
-            Body::Group(id, body) => self.group_frame(cx, from, id, body, payload),
-            Body::Fact { origin, number, fact } => {
-                if self.overlay.relay(cx, origin, number, &fact) {
-                    self.apply(cx, from, fact);
+            Body::Probe(about) => detection::answer_probe(peers, &self.roster, from, about),
+            Body::ProbeAck(pod) => peers.contacts_mut().probe_acked(pod),
+            Body::Group(id, body) => self.group_frame(clients, peers, from, id, body, payload),
+            Body::Gossip { origin, number, gossip } => {
+                if self.overlay.relay(peers, origin, number, &gossip) {
+                    self.apply(clients, peers, from, gossip);
                 }
             }
-            Body::Refund { bytes } => cx.budget.refunded(from, bytes),
-            Body::Inquiry { group, seq } => {
-                self.group(cx, group);
-                let testimony = self.testimony(cx, group, seq);
-                cx.send(from, Body::Testimony { group, seq, testimony });
+            Body::Refund { bytes } => peers.budget_mut().refunded(from, bytes),
+            Body::StatusQuery { group, seq } => {
+                // If no local rank has used the group yet, this sets it up to report them as
+                // absent.
+                self.group(group);
+                let reply = self.status_reply(clients, group, seq);
+                peers.send(from, Body::StatusReply { group, seq, reply });
             }
-            Body::Testimony { group, seq, testimony } => {
-                if let Some(inquiry) =
-                    self.inquiries.get_mut(&group).filter(|inquiry| inquiry.seq == seq)
-                {
-                    inquiry.hear(from, testimony);
-                    self.conclude(cx, group);
+            Body::StatusReply { group, seq, reply } => {
+                if let Some(query) = self.queries.get_mut(&group).filter(|query| query.seq == seq) {
+                    query.add_reply(from, reply);
+                    self.conclude_query(clients, peers, group);
                 }
             }
         }
     }
 
-    fn is_sound(&self, body: &Body) -> bool {
+    fn fits_roster(&self, body: &Body) -> bool {
         let fits = |ranks: &RankSet| ranks.fits(self.roster.size());
         match body {
-            Body::Fact { origin, fact: Fact::Verdict { fault, .. }, .. } => {
+            Body::Gossip { origin, gossip: Gossip::FailureReport { fault, .. }, .. } => {
                 self.roster.member(*origin).is_some() && fits(&fault.ranks)
             }
-            Body::Fact { origin, fact: Fact::Departure(departure), .. } => {
+            Body::Gossip { origin, gossip: Gossip::Departure(departure), .. } => {
                 self.roster.ranks_of(*origin).contains(departure.rank)
                     && departure.cause.iter().all(|cause| fits(&cause.ranks))
             }
-            Body::Testimony { testimony, .. } => {
-                fits(&testimony.absent) && fits(&testimony.stopped)
-            }
+            Body::StatusReply { reply, .. } => fits(&reply.absent) && fits(&reply.stopped),
             _ => true,
         }
     }
 
     fn group_frame(
         &mut self,
-        cx: &mut Context,
+        clients: &mut Clients,
+        peers: &mut Peers,
         from: PodIndex,
         id: GroupId,
         body: GroupBody,
         payload: Bytes,
     ) {
-        match self.group(cx, id).map(|group| group.fault.is_none()) {
-            Some(true) => {
-                self.act(cx, id, |group, cx| group.receive(cx, from, body, payload));
-            }
+        let is_usable = self.group(id).map(|group| group.fault().is_none());
+        match is_usable {
+            Some(true) => self.act(clients, peers, id, |group, clients, peers| {
+                group.receive(clients, peers, from, body, payload)
+            }),
             None if self.is_splitting() => {
-                self.defer(cx, from, body.held_bytes(), Deferred::Frame(id, body))
+                self.defer(clients, peers, from, body.buffered_bytes(), Deferred::Frame(id, body))
             }
             _ => {
-                if let GroupBody::Offer(offer) = body {
-                    offer.data.iter().for_each(|data| cx.refund(from, data));
+                if let GroupBody::Envelope(envelope) = body
+                    && let Some(data) = &envelope.data
+                {
+                    peers.refund(from, data);
                 }
             }
         }
     }
 
-    fn announce(&mut self, cx: &mut Context, fact: Fact) {
-        self.overlay.announce(cx, &fact);
-        self.apply(cx, cx.pod, fact);
+    fn announce(&mut self, clients: &mut Clients, peers: &mut Peers, gossip: Gossip) {
+        self.overlay.announce(peers, &gossip);
+        let here = peers.pod();
+        self.apply(clients, peers, here, gossip);
     }
 
-    fn apply(&mut self, cx: &mut Context, from: PodIndex, fact: Fact) {
-        let mut unknown = None;
-        match fact {
-            Fact::Verdict { group: None, fault } => self.fail(cx, &fault),
-            Fact::Verdict { group: Some(id), ref fault } if self.group(cx, id).is_some() => {
-                self.act(cx, id, |_, _| Err(Trouble::Common(fault.clone())));
+    fn apply(&mut self, clients: &mut Clients, peers: &mut Peers, from: PodIndex, gossip: Gossip) {
+        let about_unknown_groups = match gossip {
+            Gossip::FailureReport { group: None, fault } => {
+                return self.fail(clients, peers, &fault);
             }
-            Fact::Verdict { .. } => unknown = Some(fact),
-            Fact::Departure(Departure { rank, manner, cause, tallies }) => {
-                let (mut known, tallies): (Vec<_>, _) = tallies
-                    .into_iter()
-                    .partition(|tally| self.groups.contains_key(&tally.group.base()));
-                // It made no call in those groups of a grouping that its own pod never set up.
-                let families = known
-                    .iter()
-                    .filter(|tally| tally.group.part.is_none())
-                    .flat_map(|tally| self.family(tally.group));
-                known.extend(families.map(Tally::empty).collect::<Vec<_>>());
-                // A base comes last, or its new groups would take the rank to have made no call.
-                known.sort_by_key(|tally| tally.group.part.is_none());
-                for tally in known {
-                    if self.group(cx, tally.group).is_some() {
-                        self.act(cx, tally.group, |group, cx| {
-                            group.depart(cx, rank, manner, cause.clone(), tally);
-                            Ok(())
-                        });
-                    }
-                }
-                unknown = (!tallies.is_empty()).then_some(Fact::Departure(Departure {
-                    rank,
-                    manner,
-                    cause,
-                    tallies,
-                }));
+            Gossip::FailureReport { group: Some(id), ref fault } if self.group(id).is_some() => {
+                return self
+                    .act(clients, peers, id, |_, _, _| Err(GroupError::SeenByAll(fault.clone())));
             }
-        }
-        if let Some(fact) = unknown.filter(|_| self.is_splitting()) {
-            self.defer(cx, from, wire_bytes(&fact), Deferred::Fact(fact));
+            Gossip::FailureReport { .. } => Some(gossip),
+            Gossip::Departure(departure) => {
+                self.apply_departure(clients, peers, departure).map(Gossip::Departure)
+            }
+        };
+        if let Some(gossip) = about_unknown_groups.filter(|_| self.is_splitting()) {
+            self.defer(clients, peers, from, wire_bytes(&gossip), Deferred::Gossip(gossip));
         }
     }
 
-    /// Fails every group, here alone.
-    pub fn fail(&mut self, cx: &mut Context, fault: &Fault) {
+    /// Returns the part of the departure that is about groups which this pod does not have.
+    fn apply_departure(
+        &mut self,
+        clients: &mut Clients,
+        peers: &mut Peers,
+        departure: Departure,
+    ) -> Option<Departure> {
+        let Departure { rank, manner, cause, tallies } = departure;
+        let (mut known, unknown): (Vec<_>, Vec<_>) =
+            tallies.into_iter().partition(|tally| self.groups.contains_key(&tally.group.base()));
+        // The rank's pod sends no tally for a group of a grouping that it never set up. The rank
+        // has made no call in those, so they get an empty tally. Only a group's first tally counts.
+        let families = known
+            .iter()
+            .filter(|tally| tally.group.part.is_none())
+            .flat_map(|tally| self.family(tally.group));
+        known.extend(families.map(Tally::empty).collect::<Vec<_>>());
+        // Bases come last. A group that is set up after its base has seen the departure assumes
+        // that the rank made no call in it.
+        known.sort_by_key(|tally| tally.group.part.is_none());
+        for tally in known {
+            if self.group(tally.group).is_some() {
+                self.act(clients, peers, tally.group, |group, clients, peers| {
+                    group.depart(clients, peers, rank, manner, cause.clone(), tally);
+                    Ok(())
+                });
+            }
+        }
+        (!unknown.is_empty()).then_some(Departure { rank, manner, cause, tallies: unknown })
+    }
+
+    /// Fails every group in this pod, without telling the other pods.
+    pub fn fail(&mut self, clients: &mut Clients, peers: &mut Peers, fault: &Fault) {
         let fault = self.fault.get_or_insert_with(|| fault.clone());
-        self.groups.values_mut().for_each(|group| group.fail(cx, fault));
+        for group in self.groups.values_mut() {
+            group.fail(clients, peers, fault);
+        }
         self.deferred.clear();
     }
 
-    /// Fails the epoch everywhere.
-    pub fn condemn(&mut self, cx: &mut Context, fault: Fault) {
+    /// Fails the epoch in all pods, unless it has failed already.
+    pub fn abort(&mut self, clients: &mut Clients, peers: &mut Peers, fault: Fault) {
         if self.fault.is_none() {
-            self.announce(cx, Fact::Verdict { group: None, fault });
+            self.announce(clients, peers, Gossip::FailureReport { group: None, fault });
+        }
+    }
+
+    pub fn report_violation(
+        &mut self,
+        clients: &mut Clients,
+        peers: &mut Peers,
+        violation: Violation,
+    ) {
+        self.abort(clients, peers, detection::violated(&self.roster, violation));
+    }
+
+    /// Aborts the epoch because these pods are lost. That is skipped if all of their ranks, or all
+    /// of this pod's, have already exited cleanly.
+    pub fn lose_pods(
+        &mut self,
+        clients: &mut Clients,
+        peers: &mut Peers,
+        pods: &[PodIndex],
+        cause: &str,
+    ) {
+        let ranks =
+            self.roster.ranks_of_all(pods.iter().filter(|pod| !self.overlay.has_left(**pod)));
+        if !ranks.is_empty() && !self.overlay.has_left(peers.pod()) {
+            self.abort(clients, peers, detection::lost(&self.roster, ranks, cause));
+        }
+    }
+
+    /// Sends heartbeats and acts on silence. `retired` are the pods that the coordinator knows to
+    /// be out of the job.
+    ///
+    /// Heartbeats go on after the epoch has failed, so that a second loss is noticed and does not
+    /// delay the next epoch.
+    pub fn beat(
+        &mut self,
+        clients: &mut Clients,
+        peers: &mut Peers,
+        peer_timeout: Duration,
+        retired: &[PodIndex],
+    ) {
+        let has_failed = self.fault.is_some();
+        let is_done = self.overlay.has_left(peers.pod());
+        let is_out = |pod| self.overlay.has_left(pod) || (has_failed && retired.contains(&pod));
+        detection::send_heartbeats(peers, |pod| !is_done && !is_out(pod));
+        if has_failed {
+            return;
+        }
+        match detection::find_loss(peers, &self.roster, peer_timeout) {
+            None => detection::send_probes(peers),
+            Some(Loss::Pods(pods, cause)) => self.lose_pods(clients, peers, &pods, &cause),
+            Some(Loss::Link(fault)) => self.abort(clients, peers, fault),
+            Some(Loss::Isolated { here, elsewhere }) => {
+                let report = Gossip::FailureReport { group: None, fault: elsewhere };
+                self.overlay.announce(peers, &report);
+                self.fail(clients, peers, &here);
+            }
         }
     }
 
     /// Announces that a local rank will make no more calls in any group.
-    pub fn leave(&mut self, cx: &mut Context, rank: Rank, manner: Manner) {
-        let tallies = self.groups.values().filter_map(|group| group.tally(rank)).collect();
-        self.depart(cx, rank, manner, tallies);
+    pub fn leave(&mut self, clients: &mut Clients, peers: &mut Peers, rank: Rank, manner: Manner) {
+        let tallies = self.groups().filter_map(|group| group.tally(rank)).collect();
+        self.depart(clients, peers, rank, manner, tallies);
     }
 
-    fn depart(&mut self, cx: &mut Context, rank: Rank, manner: Manner, tallies: Vec<Tally>) {
+    fn depart(
+        &mut self,
+        clients: &mut Clients,
+        peers: &mut Peers,
+        rank: Rank,
+        manner: Manner,
+        tallies: Vec<Tally>,
+    ) {
         if self.fault.is_none() {
-            let cause = cx.ranks[self.roster.local_rank(rank).index()].last_fault.clone();
-            self.announce(cx, Fact::Departure(Departure { rank, manner, cause, tallies }));
+            let cause = clients.rank(self.roster.local_rank(rank)).last_fault.clone();
+            let departure = Departure { rank, manner, cause, tallies };
+            self.announce(clients, peers, Gossip::Departure(departure));
         }
     }
 
-    /// Looks into the calls whose time is up.
-    pub fn expire(&mut self, cx: &mut Context) {
-        self.inquiries.retain(|id, _| self.groups.contains_key(id));
+    /// Acts on calls that have timed out. A send or a receive fails its group at once. A collective
+    /// first starts a status query, to find out which ranks are to blame.
+    pub fn expire(&mut self, clients: &mut Clients, peers: &mut Peers) {
+        self.queries.retain(|id, _| self.groups.contains_key(id));
         for id in self.groups.keys().copied().collect::<Vec<_>>() {
-            self.act(cx, id, |group, cx| {
-                group
-                    .mailbox
-                    .stall(cx, &group.members, cx.now)
-                    .map_or(Ok(()), |fault| Err(Trouble::News(fault)))
+            self.act(clients, peers, id, |group, clients, _| {
+                match group.stalled_message(clients) {
+                    Some(fault) => Err(GroupError::SeenHere(fault)),
+                    None => Ok(()),
+                }
             });
-            if !self.inquiries.contains_key(&id)
+            let has_left = |pod| self.overlay.has_left(pod);
+            if !self.queries.contains_key(&id)
                 && let Some(group) = self.groups.get(&id)
-                && let Some(mut inquiry) =
-                    Inquiry::open(cx, group, |pod| self.overlay.has_left(pod))
+                && let Some(mut query) = StatusQuery::open(peers, clients.now(), group, has_left)
             {
-                inquiry.hear(cx.pod, self.testimony(cx, id, inquiry.seq));
-                self.inquiries.insert(id, inquiry);
+                query.add_reply(peers.pod(), self.status_reply(clients, id, query.seq));
+                self.queries.insert(id, query);
             }
-            self.conclude(cx, id);
+            self.conclude_query(clients, peers, id);
         }
     }
 
-    fn testimony(&self, cx: &Context, id: GroupId, seq: Seq) -> Testimony {
-        self.groups
-            .get(&id)
-            .map(|group| testify(cx, group, seq, self.groups.values()))
-            .unwrap_or_default()
+    fn status_reply(&self, clients: &Clients, id: GroupId, seq: Seq) -> StatusReply {
+        let reply = |group| status_of(clients, group, seq, self.groups());
+        self.groups.get(&id).map(reply).unwrap_or_default()
     }
 
-    fn conclude(&mut self, cx: &mut Context, id: GroupId) {
-        let (Some(inquiry), Some(group)) = (self.inquiries.get(&id), self.groups.get_mut(&id))
-        else {
-            return;
-        };
-        if group.collective_calls().all(|(seq, _)| seq != inquiry.seq) {
-            self.inquiries.remove(&id);
-        } else if let Some(fault) = inquiry.verdict(cx.now, group) {
-            self.inquiries.remove(&id);
-            self.announce(cx, Fact::Verdict { group: Some(id), fault });
+    fn conclude_query(&mut self, clients: &mut Clients, peers: &mut Peers, id: GroupId) {
+        let Some(query) = self.queries.get(&id) else { return };
+        let Some(group) = self.groups.get_mut(&id) else { return };
+        let has_finished = group.collective_calls().all(|(seq, _)| seq != query.seq);
+        if has_finished {
+            self.queries.remove(&id);
+        } else if let Some(fault) = query.failure_report(clients.now(), group) {
+            self.queries.remove(&id);
+            self.announce(clients, peers, Gossip::FailureReport { group: Some(id), fault });
         }
     }
+}
+
+fn no_such_group() -> Fault {
+    Fault::usage(
+        "this rank has no such communicator: it was closed, ended by regroup(), or never made",
+    )
 }

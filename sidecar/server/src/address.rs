@@ -4,15 +4,15 @@ use std::{io, net::IpAddr};
 
 use paceline_protocol::peer::Interface;
 
-use crate::{Config, link};
+use crate::{config::Config, link};
 
-/// The one that the coordinator knows the pod by.
+/// The address that the coordinator knows the pod by.
 pub fn usual(config: &Config) -> io::Result<IpAddr> {
     let towards_coordinator = || link::route(config.coordinator).map(|route| route.source);
     Ok(config.address.map_or_else(towards_coordinator, Ok)?.to_canonical())
 }
 
-/// Of those on the interface, one of the same family as `usual`, so that all pods choose alike.
+/// An address on the interface, if possible of the same family as `usual`, so that all pods agree.
 /// Link-local addresses are left out, since a roster cannot say which link they are on.
 pub fn on(interface: &Interface, usual: IpAddr) -> io::Result<IpAddr> {
     let mut all = if_addrs::get_if_addrs()?;

@@ -52,6 +52,6 @@ pub struct Snapshot {
     pub state: PodState,
     pub roster: Option<Arc<Roster>>,
     pub totals: Vec<Totals>,
-    /// Epochs that it was in, and those of them that had a verdict.
+    /// Epochs that it was in, and those of them that had a failure report.
     pub epochs: (u64, u64),
 }

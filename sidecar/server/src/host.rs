@@ -9,12 +9,13 @@ use std::{
 };
 
 use paceline_engine::{CallId, ClientId, Engine, Event};
+use paceline_io::{CpuQuota, spin_time};
 use paceline_protocol::{
-    CpuQuota, Fault, Reply,
+    Fault, Reply,
     insight::{PodTrace, Setup},
     launch::{Direction, Ending, Exit, News},
     roster::{Report, Roster},
-    session::{Notice, Side, spin_time},
+    session::{Notice, Side},
 };
 use rustc_hash::FxHashMap;
 use rustix::event::{PollFd, PollFlags};
@@ -47,7 +48,7 @@ pub struct Host {
     /// This pod's, on the last roster that it was on.
     name: String,
     recent_links: RecentLinks,
-    /// Epochs that this pod was in, and those that had a verdict.
+    /// Epochs that this pod was in, and those that had a failure report.
     epochs: (u64, u64),
 }
 
@@ -263,10 +264,10 @@ impl Host {
                 },
                 Event::Report(report) => {
                     let before = self.report.send_replace(*report.clone());
-                    let is_news = before.verdict.is_none() || before.epoch != report.epoch;
-                    if let Some(verdict) = report.verdict.filter(|_| is_news) {
+                    let is_news = before.failure_report.is_none() || before.epoch != report.epoch;
+                    if let Some(failure_report) = report.failure_report.filter(|_| is_news) {
                         self.epochs.1 += 1;
-                        tracing::info!(verdict, "calls have failed");
+                        tracing::info!(verdict = failure_report, "calls have failed");
                     }
                 }
                 Event::Direct(direction) => {

@@ -2,9 +2,9 @@
 
 use std::{io, sync::Arc, time::Duration};
 
+use paceline_io::Lines;
 use paceline_protocol::{
     launch::{Direction, Hello, VERSION},
-    lines::Lines,
     roster::Closing,
 };
 use tokio::{

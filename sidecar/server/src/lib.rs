@@ -8,6 +8,8 @@
 mod address;
 mod api;
 mod command;
+mod config;
+mod error;
 mod host;
 mod insight;
 mod launcher;
@@ -16,78 +18,23 @@ mod log;
 mod queue;
 mod roster;
 mod session;
+mod socket;
 
-use std::{
-    fs, io,
-    net::{IpAddr, SocketAddr},
-    os::unix::fs::PermissionsExt,
-    path::{Path, PathBuf},
-    time::Duration,
-};
-
-use paceline_core::NamedGrouping;
 use paceline_identity::Identity;
 use paceline_protocol::{
     LocalRank,
     launch::{launcher_socket, rank_socket},
-    peer::Interface,
-    roster::PublicKey,
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::{
-    net::{TcpListener, UnixListener, UnixStream},
-    sync::watch,
-    task::JoinSet,
-};
+use tokio::{net::TcpListener, sync::watch, task::JoinSet};
 
-use crate::{command::Command, host::Host};
-pub use crate::{link::LinkConfig, log::log_fields};
+use crate::{command::Command, host::Host, socket::Socket};
+pub use crate::{config::Config, error::Error, link::LinkConfig, log::log_fields};
 
-/// What reads bytes from other processes.
+/// The code that parses input from other processes, for the fuzz targets.
 #[cfg(feature = "fuzz")]
 pub mod parsers {
     pub use crate::{api::Format, insight::diagnose, session::Session};
-}
-
-#[derive(Debug, Clone)]
-pub struct Config {
-    /// The folder to bind the Unix sockets in.
-    pub sockets: PathBuf,
-    pub ranks_per_pod: u32,
-    /// The pod's own. By default, the address that leads to the coordinator.
-    pub address: Option<IpAddr>,
-    /// Where other pods reach this one, if not on that address.
-    pub interface: Option<Interface>,
-    pub coordinator: SocketAddr,
-    pub coordinator_key: PublicKey,
-    pub token_file: PathBuf,
-    pub groups: Vec<NamedGrouping>,
-    pub links: LinkConfig,
-    /// For calls that set none.
-    pub timeout: Duration,
-    pub peer_timeout: Duration,
-    pub max_saved_bytes: u64,
-    pub check_finite: bool,
-    pub records: bool,
-    /// Its name, for the log.
-    pub job: Option<String>,
-    pub metrics_port: Option<u16>,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("cannot bind {path}: {cause}")]
-    Socket { path: PathBuf, cause: io::Error },
-    #[error("cannot read the token in {path}: {cause}")]
-    Token { path: PathBuf, cause: io::Error },
-    #[error("the coordinator refused this pod: {0}")]
-    Refused(String),
-    #[error("cannot make a key")]
-    Key(#[from] rustls::Error),
-    #[error("cannot open the links to other pods")]
-    Links(#[from] io::Error),
-    #[error("a part of the sidecar stopped unexpectedly")]
-    Crashed,
 }
 
 /// Serves the pod until `stop` completes, then finishes sending what its peers still need.
@@ -117,7 +64,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
     let room = api::Room::default();
     for rank in (0..config.ranks_per_pod).map(LocalRank) {
         let socket = Socket::bind(rank_socket(&config.sockets, rank))?;
-        let door = api::Door {
+        let frontend = api::Frontend {
             rank,
             host: host.clone(),
             room: room.clone(),
@@ -126,7 +73,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
             insight: insight.clone(),
             groups: config.groups.as_slice().into(),
         };
-        tasks.spawn(api::serve(socket, door));
+        tasks.spawn(api::serve(socket, frontend));
     }
     let socket = Socket::bind(launcher_socket(&config.sockets))?;
     tasks.spawn(launcher::serve(socket, host.clone()));
@@ -153,46 +100,4 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
     host.send(Command::Stop);
     host_ended.await.map_err(|_| Error::Crashed)?;
     result
-}
-
-/// A listening Unix socket, whose file goes when it does.
-struct Socket {
-    listener: UnixListener,
-    path: PathBuf,
-}
-
-impl Socket {
-    fn bind(path: PathBuf) -> Result<Self, Error> {
-        // A restarted container finds its old socket.
-        remove(&path);
-        // The trainer may run as any user. The folder decides who gets here.
-        let open = |listener| {
-            fs::set_permissions(&path, fs::Permissions::from_mode(0o666)).map(|()| listener)
-        };
-        match UnixListener::bind(&path).and_then(open) {
-            Ok(listener) => Ok(Self { listener, path }),
-            Err(cause) => Err(Error::Socket { path, cause }),
-        }
-    }
-
-    async fn accept(&self) -> UnixStream {
-        loop {
-            match self.listener.accept().await {
-                Ok((stream, _)) => return stream,
-                Err(error) => tracing::warn!(%error, "cannot accept a connection"),
-            }
-            tokio::time::sleep(Duration::from_millis(100)).await;
-        }
-    }
-}
-
-impl Drop for Socket {
-    fn drop(&mut self) {
-        remove(&self.path);
-    }
-}
-
-fn remove(path: &Path) {
-    // A file that is still there shows as an error from `bind`.
-    let _ = fs::remove_file(path);
 }

@@ -9,6 +9,7 @@ pub fn log_fields() -> String {
     FIELDS.read().unwrap_or_else(PoisonError::into_inner).clone()
 }
 
+/// `place` is the epoch, the pod's first rank and its number of ranks.
 pub fn set(job: Option<&str>, place: Option<(u64, u32, u32)>) {
     let job = job.map(|name| format!(" job={name:?}"));
     let place = place.map(|(epoch, first, count)| match count {

@@ -1,4 +1,8 @@
 //! Queues into threads that wait in `poll`, and how those threads wait.
+//!
+//! These threads use neither mio nor tokio, which both round a timeout up to a whole millisecond.
+//! QUIC's pacing and loss timers are shorter than that inside a data centre. The threads also spin
+//! on shared memory before they sleep, and no event library can watch that.
 
 use std::{
     io,
@@ -13,58 +17,67 @@ use std::{
 
 use rustix::event::{EventfdFlags, PollFd, Timespec, eventfd};
 
-struct Bell {
-    fd: OwnedFd,
+/// What the two ends of a queue share besides its items.
+struct Shared {
+    /// Readable once an item has been sent.
+    wakeup: OwnedFd,
     queued: AtomicUsize,
 }
 
-pub struct Sender<T>(mpsc::Sender<T>, Arc<Bell>);
-pub struct Receiver<T>(mpsc::Receiver<T>, Arc<Bell>);
+pub struct Sender<T> {
+    items: mpsc::Sender<T>,
+    shared: Arc<Shared>,
+}
+
+pub struct Receiver<T> {
+    items: mpsc::Receiver<T>,
+    shared: Arc<Shared>,
+}
 
 pub fn queue<T>() -> io::Result<(Sender<T>, Receiver<T>)> {
-    let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-    let bell = Arc::new(Bell { fd, queued: AtomicUsize::new(0) });
+    let wakeup = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+    let shared = Arc::new(Shared { wakeup, queued: AtomicUsize::new(0) });
     let (sender, receiver) = mpsc::channel();
-    Ok((Sender(sender, bell.clone()), Receiver(receiver, bell)))
+    Ok((Sender { items: sender, shared: shared.clone() }, Receiver { items: receiver, shared }))
 }
 
 impl<T> Clone for Sender<T> {
     fn clone(&self) -> Self {
-        Self(self.0.clone(), self.1.clone())
+        Self { items: self.items.clone(), shared: self.shared.clone() }
     }
 }
 
 impl<T> Sender<T> {
     /// Never blocks. If the receiver is gone, the sidecar is stopping and the item is dropped.
     pub fn send(&self, item: T) {
-        self.1.queued.fetch_add(1, SeqCst);
-        if self.0.send(item).is_ok() {
-            // This fails only if the counter is full, and then the bell is ringing anyway.
-            let _ = rustix::io::write(&self.1.fd, &1u64.to_ne_bytes());
+        self.shared.queued.fetch_add(1, SeqCst);
+        if self.items.send(item).is_ok() {
+            // This fails only if the counter is full, and then the descriptor is readable anyway.
+            let _ = rustix::io::write(&self.shared.wakeup, &1u64.to_ne_bytes());
         }
     }
 
     pub fn queued(&self) -> usize {
-        self.1.queued.load(SeqCst)
+        self.shared.queued.load(SeqCst)
     }
 }
 
 impl<T> Receiver<T> {
     pub fn take(&self) -> Option<T> {
-        let item = self.0.try_recv().ok()?;
-        self.1.queued.fetch_sub(1, SeqCst);
+        let item = self.items.try_recv().ok()?;
+        self.shared.queued.fetch_sub(1, SeqCst);
         Some(item)
     }
 
-    /// Call this after the descriptor was readable, and before taking items.
+    /// Resets the descriptor. Call this after it was readable, and before taking items.
     pub fn silence(&self) {
-        let _ = rustix::io::read(&self.1.fd, &mut [0; 8]);
+        let _ = rustix::io::read(&self.shared.wakeup, &mut [0; 8]);
     }
 }
 
 impl<T> AsFd for Receiver<T> {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.1.fd.as_fd()
+        self.shared.wakeup.as_fd()
     }
 }
 

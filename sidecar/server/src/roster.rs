@@ -1,4 +1,4 @@
-//! The stream from the coordinator. If it breaks, the job keeps working while it is made anew.
+//! The stream from the coordinator. If it breaks, the job keeps working while it reconnects.
 
 use std::{
     convert::Infallible,
@@ -9,9 +9,9 @@ use std::{
 };
 
 use paceline_identity::{Identity, SERVER_NAME};
+use paceline_io::{Lines, keep_alive};
 use paceline_protocol::{
     LocalRank, limits,
-    lines::Lines,
     roster::{self, Announcement, Message, Registration, Report, Roster},
 };
 use tokio::{
@@ -21,38 +21,39 @@ use tokio::{
 };
 use tokio_rustls::TlsConnector;
 
-use crate::{Config, Error, command::Command, insight::Insight, queue::Sender};
+use crate::{command::Command, config::Config, error::Error, insight::Insight, queue::Sender};
 
 const CONNECT_TIME: Duration = Duration::from_secs(3);
-/// What all ranks together keep of a failure.
+/// How many calls from before a failure are kept, for all ranks together.
 const LAST_CALLS: u32 = 2048;
 const QUICK_TRIES: u32 = 10;
-const RETRY: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(1));
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Stream<'a> {
     pub config: &'a Config,
     pub identity: Identity,
     pub ports: Vec<u16>,
-    /// That of the chosen interface.
+    /// The pod's address on the chosen interface, if one was chosen.
     pub address: Option<IpAddr>,
     pub host: &'a Sender<Command>,
     pub report: watch::Receiver<Report>,
-    /// Once it has been in an epoch, nothing that the coordinator refuses stops its ranks' calls.
+    /// Once the pod has been in an epoch, a refusal by the coordinator no longer stops the sidecar.
     pub was_member: bool,
     pub insight: Arc<Insight>,
     pub messages: mpsc::Receiver<Message>,
-    /// Of the newest roster.
+    /// The world size of the newest roster.
     pub size: u32,
 }
 
 enum Failure {
-    Passing(io::Error),
+    Transient(io::Error),
     Final(Error),
 }
 
 impl<E: Into<io::Error>> From<E> for Failure {
     fn from(error: E) -> Self {
-        Self::Passing(error.into())
+        Self::Transient(error.into())
     }
 }
 
@@ -68,24 +69,24 @@ async fn reach_leader(address: SocketAddr) -> io::Result<TcpStream> {
 }
 
 impl Stream<'_> {
-    /// Returns only with an error that trying again would not mend.
+    /// Returns only with an error that trying again would not fix.
     pub async fn follow(mut self) -> Error {
-        let mut pause = RETRY.0;
+        let mut pause = FIRST_PAUSE;
         loop {
             let Err(failure) = self.attempt(&mut pause).await;
             self.host.send(Command::CoordinatorLost);
             let error = match failure {
                 Failure::Final(error) if !self.was_member => return error,
                 Failure::Final(error) => io::Error::other(error),
-                Failure::Passing(error) => error,
+                Failure::Transient(error) => error,
             };
-            if pause == RETRY.0 {
-                tracing::warn!(%error, coordinator = %self.config.coordinator, "no roster stream; trying again");
+            if pause == FIRST_PAUSE {
+                tracing::warn!(%error, coordinator = %self.config.coordinator, "no connection to the coordinator; trying again");
             } else {
-                tracing::debug!(%error, "still no roster stream");
+                tracing::debug!(%error, "still no connection to the coordinator");
             }
             tokio::time::sleep(pause).await;
-            pause = (pause * 2).min(RETRY.1);
+            pause = (pause * 2).min(LONGEST_PAUSE);
         }
     }
 
@@ -96,13 +97,14 @@ impl Stream<'_> {
             .map_err(|cause| Failure::Final(Error::Token { path: path.clone(), cause }))?;
         let connect = async {
             let stream = reach_leader(self.config.coordinator).await?;
-            roster::keep_alive(&stream)?;
+            keep_alive(&stream)?;
             let connector =
                 TlsConnector::from(Arc::new(self.identity.client(self.config.coordinator_key)));
             connector.connect(SERVER_NAME.try_into().map_err(io::Error::other)?, stream).await
         };
         let mut lines = Lines::new(timeout(CONNECT_TIME, connect).await??, limits::LINE_BYTES);
-        let (token, ports) = (token.trim().into(), self.ports.clone());
+        let token = token.trim().into();
+        let ports = self.ports.clone();
         lines
             .send(&Registration { version: roster::VERSION, token, ports, address: self.address })
             .await?;
@@ -112,7 +114,7 @@ impl Stream<'_> {
             tokio::select! {
                 Ok(()) = self.report.changed() => {
                     let report = self.report.borrow_and_update().clone();
-                    if report.verdict.is_some() && recorded.replace(report.epoch) != Some(report.epoch) {
+                    if report.failure_report.is_some() && recorded.replace(report.epoch) != Some(report.epoch) {
                         let most = (LAST_CALLS / self.size.max(1)).clamp(1, 128) as usize;
                         let json = self.insight.trace_to_send(most).await?;
                         lines.send(&Message::LastCalls { json }).await?;
@@ -131,27 +133,29 @@ impl Stream<'_> {
                         lines.send(&Message::Answer { question, json }).await?;
                     }
                     Announcement::Answer { id, json } => self.insight.hear(id, json),
-                    Announcement::Roster(roster) => self.heed(roster)?,
+                    Announcement::Roster(roster) => self.apply_roster(roster)?,
                     Announcement::Progress(progress) => {
                         self.host.send(Command::Progress(progress));
-                        *pause = RETRY.0;
+                        *pause = FIRST_PAUSE;
                     }
                 },
             }
         }
     }
 
-    fn heed(&mut self, roster: Arc<Roster>) -> Result<(), Failure> {
+    fn apply_roster(&mut self, roster: Arc<Roster>) -> Result<(), Failure> {
         roster.check().map_err(io::Error::other)?;
-        let (ours, theirs) = (self.config.ranks_per_pod, roster.ranks_per_pod);
+        let ours = self.config.ranks_per_pod;
+        let theirs = roster.ranks_per_pod;
         if ours != theirs {
             let reason =
-                format!("this sidecar serves {ours} ranks, but the job has {theirs} a pod");
+                format!("this sidecar serves {ours} ranks, but the job has {theirs} ranks per pod");
             return Err(Failure::Final(Error::Refused(reason)));
         }
         let own = roster.members.iter().find(|member| member.key == self.identity.public_key());
         let pod = own.map(|member| member.index);
-        (self.was_member, self.size) = (self.was_member || pod.is_some(), roster.size());
+        self.was_member |= pod.is_some();
+        self.size = roster.size();
         let first = pod.and_then(|pod| roster.rank(pod, LocalRank(0)));
         crate::log::set(
             self.config.job.as_deref(),

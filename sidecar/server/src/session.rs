@@ -9,13 +9,14 @@ use std::{
     sync::Arc,
 };
 
-use paceline_engine::{Call, CallId, ClientId, Engine, Input, Memory, Output};
+use paceline_engine::{Call, CallId, ClientId, Engine, Input, Memory, Output, Region};
+use paceline_io::{
+    Channel, Shared,
+    socket::{self, Heard},
+};
 use paceline_protocol::{
     LocalRank, Malformed, limits,
-    session::{
-        self, CallRequest, Channel, Heard, Notice, Place, Request, SESSION_BYTES, Shared, Side,
-        WINDOW_OFFSET,
-    },
+    session::{CallRequest, Notice, Place, Request, SESSION_BYTES, STAGING_OFFSET, Side},
 };
 use rustc_hash::FxHashMap;
 use tokio::sync::OwnedSemaphorePermit;
@@ -27,23 +28,20 @@ const BACKLOG_BYTES: usize = 16 << 20;
 /// Memfds that may arrive ahead of their request.
 const EARLY_MEMFDS: usize = 64;
 
-/// Part of a mapping. It keeps the mapping alive for as long as a call uses it.
-struct Region {
-    memory: Arc<Shared>,
-    start: usize,
-}
+/// A client's memory, in the form that the engine takes.
+struct Mapped(Shared);
 
-impl Memory for Region {
+impl Memory for Mapped {
     fn bytes(&self) -> usize {
-        self.memory.bytes() - self.start
+        self.0.bytes()
     }
 
     fn read(&self, offset: usize, len: usize) -> &[u8] {
-        self.memory.read(self.start + offset, len)
+        self.0.read(offset, len)
     }
 
-    fn modify(&self, offset: usize, len: usize, change: &mut dyn FnMut(&mut [u8])) {
-        self.memory.modify(self.start + offset, len, change);
+    fn modify(&mut self, offset: usize, len: usize) -> &mut [u8] {
+        self.0.modify(offset, len)
     }
 }
 
@@ -67,7 +65,7 @@ pub struct Session {
     /// Set once the first memfd has come.
     channel: Option<Channel>,
     memfds: VecDeque<OwnedFd>,
-    buffers: FxHashMap<u64, Arc<Shared>>,
+    buffers: FxHashMap<u64, Region>,
     /// The client is gone, but what it wrote before that still counts.
     hung_up: bool,
     _connection: Arc<OwnedSemaphorePermit>,
@@ -86,7 +84,7 @@ impl Session {
 
     /// Reads the socket once. Returns false if it had nothing.
     pub fn listen(&mut self) -> bool {
-        match session::listen(&self.socket) {
+        match socket::listen(&self.socket) {
             Heard::Nothing => return false,
             Heard::Wake => {}
             Heard::Memfd(fd) if self.memfds.len() < EARLY_MEMFDS => self.memfds.push_back(fd),
@@ -98,14 +96,12 @@ impl Session {
     /// Serves the requests that have come. Returns true if there were any.
     pub fn serve(&mut self, engine: &mut Engine) -> Result<bool, Ended> {
         if self.channel.is_none() && !self.memfds.is_empty() {
-            let memory = self.next_mapping()?;
+            let mut memory = self.next_mapping()?;
             if memory.bytes() != SESSION_BYTES {
                 return Err(malformed("a first memfd of the wrong size"));
             }
-            engine.open_client(
-                self.id,
-                Box::new(Region { memory: memory.clone(), start: WINDOW_OFFSET }),
-            );
+            let slots = memory.split_off(STAGING_OFFSET).split_evenly();
+            engine.open_client(self.id, slots.map(Mapped));
             self.channel = Some(Channel::new(memory, Side::Sidecar));
         }
         let mut served = 0;
@@ -123,15 +119,15 @@ impl Session {
     fn handle(&mut self, engine: &mut Engine, request: Request) -> Result<(), Ended> {
         match request {
             Request::Call(request) => {
-                let (held, call) = (request.held, self.call(*request)?);
-                if held {
-                    engine.set_held(call.id, true);
-                    self.notify(&Notice::Held);
+                let (awaits_device, call) = (request.awaits_device, self.call(*request)?);
+                if awaits_device {
+                    engine.set_awaits_device(call.id, true);
+                    self.notify(&Notice::AwaitsDevice);
                 }
                 engine.submit(call);
             }
             Request::Release { call } => {
-                engine.set_held(CallId { client: self.id, number: call }, false)
+                engine.set_awaits_device(CallId { client: self.id, number: call }, false)
             }
             Request::GiveUp(what) => engine.give_up(self.rank, &what),
             Request::Stalled(epoch, group, late, detail) => {
@@ -146,14 +142,15 @@ impl Session {
             }
             Request::Map { buffer } => {
                 let memory = self.next_mapping()?;
-                self.buffers.insert(buffer, memory);
+                self.buffers.insert(buffer, Region::new(Mapped(memory)));
             }
             Request::Unmap { buffer } => drop(self.buffers.remove(&buffer)),
         }
         Ok(())
     }
 
-    fn next_mapping(&mut self) -> Result<Arc<Shared>, Ended> {
+    #[allow(unsafe_code)]
+    fn next_mapping(&mut self) -> Result<Shared, Ended> {
         // The memfd was sent before its request, so it lies in the socket, behind at most a
         // socket's worth of wake-up bytes.
         for _ in 0..4096 {
@@ -162,8 +159,10 @@ impl Session {
             }
         }
         let fd = self.memfds.pop_front().ok_or_else(|| malformed("a buffer without its memfd"))?;
-        Shared::open(fd)
-            .map(Arc::new)
+        // SAFETY: the protocol has a client leave bytes alone while it is the sidecar's turn. That
+        // cannot be enforced, so the sidecar treats borrowed bytes only as array values: it copies
+        // out whatever it parses, and takes no length or index from them.
+        unsafe { Shared::open(fd) }
             .map_err(|error| malformed(format!("a memfd that cannot be mapped: {error}")))
     }
 
@@ -214,11 +213,9 @@ impl Session {
     }
 
     /// The rest of a buffer. The engine checks that the call's array fits there.
-    fn region(&self, buffer: u64, offset_bytes: u64) -> Result<Box<dyn Memory>, Ended> {
-        let memory =
-            self.buffers.get(&buffer).filter(|memory| offset_bytes <= memory.bytes() as u64);
-        let memory = memory.ok_or_else(|| malformed("an array outside its shared buffer"))?.clone();
-        Ok(Box::new(Region { memory, start: offset_bytes as usize }))
+    fn region(&self, buffer: u64, offset_bytes: u64) -> Result<Region, Ended> {
+        let region = self.buffers.get(&buffer).and_then(|whole| whole.skip(offset_bytes));
+        region.ok_or_else(|| malformed("an array outside its shared buffer"))
     }
 
     pub fn notify(&mut self, notice: &Notice) {
@@ -227,7 +224,7 @@ impl Session {
 
     pub fn flush(&mut self) {
         if self.channel.as_mut().is_some_and(Channel::flush) {
-            session::wake(&self.socket);
+            socket::wake(&self.socket);
         }
     }
 

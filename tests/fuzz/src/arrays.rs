@@ -1,4 +1,5 @@
-//! An HTTP body in any format. What is read must fit its shape, and come back the same from a reply.
+//! An HTTP body in any format. What is read must fit its shape, and come back the same from a
+//! reply.
 
 use bytes::Bytes;
 use paceline_core::DType;
@@ -10,8 +11,8 @@ pub const TARGET: Target = Target { name: "arrays", run, seeds };
 
 fn run(data: &[u8]) -> bool {
     let [format, dtype, body @ ..] = data else { return false };
-    let (format, dtype) =
-        (Format::ALL[usize::from(*format) % 3], DType::ALL.get(usize::from(*dtype)));
+    let format = Format::ALL[usize::from(*format) % 3];
+    let dtype = DType::ALL.get(usize::from(*dtype));
     let Ok((array, data)) = format.read(Bytes::copy_from_slice(body), dtype.copied()) else {
         return false;
     };

@@ -23,7 +23,7 @@ pub const TARGET: Target = Target { name: "frames", run, seeds };
 
 #[derive(Serialize, Deserialize)]
 enum Step {
-    /// By each rank whose bit is set.
+    /// Each rank whose bit is set makes the call.
     Call(u8, GroupId, Operation),
     Rounds(u8),
     /// Replaces part of the header of one of the frames that are on their way.
@@ -40,7 +40,7 @@ enum Step {
     Repeat {
         frame: u8,
     },
-    /// On the channel from one pod to another.
+    /// Puts these bytes on the channel from one pod to another.
     Bytes(u8, u8, Vec<u8>),
     Exit {
         rank: u8,
@@ -63,18 +63,25 @@ struct Job {
     decoders: [[Decoder; PODS]; PODS],
     parcels: VecDeque<Parcel>,
     calls: u64,
-    /// Of the calls that have succeeded.
+    /// How many calls have succeeded.
     results: u64,
 }
 
 fn run(data: &[u8]) -> bool {
-    let (now, (decoders, parcels, calls, results)) = (Instant::now(), Default::default());
+    let now = Instant::now();
     let engines = std::array::from_fn(|pod| {
         let mut engine = job::engine(now);
         engine.set_roster(job::roster(PODS as u32), Some(PodIndex(pod as u32)));
         engine
     });
-    let mut job = Job { now, engines, decoders, parcels, calls, results };
+    let mut job = Job {
+        now,
+        engines,
+        decoders: Default::default(),
+        parcels: VecDeque::new(),
+        calls: 0,
+        results: 0,
+    };
     (0..PODS * PODS).for_each(|pair| job.feed(pair / PODS, pair % PODS, &PREAMBLE));
     for step in crate::steps(data) {
         job.take(step);
@@ -136,7 +143,8 @@ impl Job {
     }
 
     fn feed(&mut self, from: usize, to: usize, bytes: &[u8]) {
-        let (engine, decoder) = (&mut self.engines[to], &mut self.decoders[from][to]);
+        let engine = &mut self.engines[to];
+        let decoder = &mut self.decoders[from][to];
         let sender = PodIndex(from as u32);
         if from != to
             && let Err(malformed) = decoder.feed(bytes, &mut |frame| engine.receive(sender, frame))
@@ -161,7 +169,8 @@ impl Job {
 
 /// As on a real link, a frame to no other pod of the roster is dropped.
 fn parcel(from: usize, to: PodIndex, frame: &Frame) -> Option<Parcel> {
-    let (to, mut head) = (Some(to.0 as usize).filter(|to| *to < PODS)?, Vec::new());
+    let to = Some(to.0 as usize).filter(|to| *to < PODS)?;
+    let mut head = Vec::new();
     frame.encode_head(&mut head);
     Some(Parcel { from, to, header: head.split_off(PREFIX_BYTES), payload: frame.payload.to_vec() })
 }
@@ -181,11 +190,14 @@ fn seeds() -> Vec<Vec<u8>> {
             nothing(),
         ])
     };
-    // Verdicts, departures and inquiries, and the regroup in which a pod reports what they said.
+    // Failure reports, departures and status queries, and the regroup in which a pod reports what
+    // they said.
     let failure = |cause| {
         let some = Step::Call(0b1111, GroupId::WORLD, Operation::Barrier);
-        let (regroup, later) = (by_all(Operation::Regroup), Step::Milliseconds(2500));
-        let (start, round) = (by_all(Operation::Barrier), || Step::Rounds(1));
+        let regroup = by_all(Operation::Regroup);
+        let later = Step::Milliseconds(2500);
+        let start = by_all(Operation::Barrier);
+        let round = || Step::Rounds(1);
         script(&[
             start,
             Step::Rounds(4),

@@ -18,7 +18,9 @@ const ARRAY_BYTES: usize = 1 << 20;
 static ZEROS: [u8; ARRAY_BYTES] = [0; ARRAY_BYTES];
 
 pub fn member(pod: u32) -> Member {
-    let (name, node, address) = (pod.to_string(), "node".into(), [10, 0, 0, 1].into());
+    let name = pod.to_string();
+    let node = "node".into();
+    let address = [10, 0, 0, 1].into();
     let key = PublicKey([pod as u8; 32]);
     Member { index: PodIndex(pod), name, node, address, ports: vec![1], key }
 }
@@ -39,7 +41,7 @@ pub fn engine(now: Instant) -> Engine {
     Engine::new(config, now)
 }
 
-/// As the HTTP door makes it, with zeros for its input.
+/// Makes a call as the HTTP API does, with zeros for its input.
 pub fn call(number: u64, rank: Rank, group: GroupId, operation: &Operation) -> Call {
     let zeros = operation.input(rank).and_then(|array| ZEROS.get(..array.bytes() as usize));
     let output = match operation {
@@ -95,7 +97,7 @@ pub fn operations() -> Vec<Operation> {
     all
 }
 
-/// What makes a `Send` or a `Save` whole.
+/// Returns the `Recv` for a `Send`, or the `Load` for a `Save`.
 pub fn counterpart(operation: &Operation) -> Option<Operation> {
     match operation {
         Operation::Send { .. } => Some(Operation::Recv { src: None, tag: 0, array: None }),

@@ -1,7 +1,8 @@
 //! Fuzz targets. Each carries what it has parsed on into the engine or the coordinator, since a
 //! message that decodes can still be nonsense.
 //!
-//! `make fuzz` runs them. An input that it finds goes into `findings/TARGET`, where the tests replay it.
+//! `make fuzz` runs them. An input that it finds goes into `findings/TARGET`, where the tests
+//! replay it.
 
 pub mod arrays;
 pub mod frames;

@@ -21,12 +21,14 @@ pub const TARGET: Target = Target { name: "roster", run, seeds };
 
 fn run(data: &[u8]) -> bool {
     let mut now = Instant::now();
-    let (ranks_per_pod, spares) = (job::RANKS_PER_POD, Spares::WhileAnySurvives);
+    let ranks_per_pod = job::RANKS_PER_POD;
+    let spares = Spares::WhileAnySurvives;
     let shape =
         Shape { pods: PODS, ranks_per_pod, min_pods: 1, unit_pods: 1, max_restarts: 1, spares };
     let mut membership = Membership::restore(shape, job::roster(PODS), now);
     (0..PODS).for_each(|pod| _ = membership.register(job::member(pod), now));
-    let (mut engine, mut states) = (job::engine(now), Vec::new());
+    let mut engine = job::engine(now);
+    let mut states = Vec::new();
     engine.attach_launcher();
     engine.set_roster(job::roster(PODS), Some(PodIndex(0)));
 
@@ -100,7 +102,8 @@ fn seeds() -> Vec<Vec<u8>> {
 /// to single bytes leave no JSON.
 pub fn change_number(data: &mut [u8], size: usize, most: usize, seed: u32) -> Option<usize> {
     const NUMBERS: [u64; 8] = [0, 1, 2, 5, 6, 1 << 31, u32::MAX as u64, u64::MAX];
-    let (seed, text) = (seed as usize, &data[..size]);
+    let seed = seed as usize;
+    let text = &data[..size];
     let number = NUMBERS.get(seed % (2 * NUMBERS.len()))?.to_string();
     let begins = |at: &usize| b":,[".contains(&text[at - 1]) && text[*at].is_ascii_digit();
     let starts: Vec<_> = (1..size).filter(begins).collect();

@@ -1,19 +1,22 @@
 //! A pod's two clients send any requests, and write anywhere in their shared memory.
+#![allow(unsafe_code)]
 
 use std::{
     io,
-    os::{fd::AsFd, unix::net::UnixStream},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::net::UnixStream,
+    },
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use paceline_core::{PodIndex, Rank};
 use paceline_engine::{ClientId, Engine, Event};
+use paceline_io::{Channel, Shared, socket};
 use paceline_protocol::{
     Epoch, GroupId, LocalRank, Operation, Remarks, limits,
-    session::{
-        self, CallRequest, Channel, Place, Request, SESSION_BYTES, Shared, Side, WINDOW_OFFSET,
-    },
+    session::{CallRequest, Place, Request, SESSION_BYTES, STAGING_OFFSET, Side},
 };
 use paceline_sidecar::parsers::Session;
 use rustix::fs::{self, MemfdFlags, SealFlags};
@@ -23,12 +26,12 @@ use tokio::sync::Semaphore;
 use crate::{Target, job, script};
 
 const BUFFER_BYTES: u32 = 1 << 17;
-/// A client makes no more, or a sound call on a huge array would take seconds.
+/// A client stops after this many copies, or a valid call on a huge array would take seconds.
 const COPIES: u32 = 20;
 
 pub const TARGET: Target = Target { name: "session", run, seeds };
 
-/// Each is taken by the clients whose bits are set.
+/// Each step comes with a mask of the clients that take it.
 #[derive(PartialEq, Serialize, Deserialize)]
 enum Step {
     Send(Request),
@@ -39,7 +42,8 @@ enum Step {
 
 struct Client {
     socket: UnixStream,
-    memory: Arc<Shared>,
+    /// A second mapping of the channel's memory, for writing over it.
+    memory: Shared,
     channel: Channel,
     copies: u32,
     /// The sidecar's side, until it closes that.
@@ -47,28 +51,32 @@ struct Client {
 }
 
 /// Unlike `Shared::create`, it takes no pages, which would be most of a run's time.
-fn share(socket: &UnixStream, bytes: usize) -> io::Result<Shared> {
+fn share(socket: &UnixStream, bytes: usize) -> io::Result<OwnedFd> {
     let memfd = fs::memfd_create("fuzz", MemfdFlags::ALLOW_SEALING)?;
     fs::ftruncate(&memfd, bytes as u64)?;
     fs::fcntl_add_seals(&memfd, SealFlags::SHRINK)?;
-    session::pass(socket, memfd.as_fd())?;
-    Shared::open(memfd)
+    socket::pass(socket, memfd.as_fd())?;
+    Ok(memfd)
 }
 
 fn connect(rank: u32) -> io::Result<Client> {
     let (socket, theirs) = UnixStream::pair()?;
-    let memory = Arc::new(share(&socket, SESSION_BYTES)?);
+    let memfd = share(&socket, SESSION_BYTES)?;
+    // SAFETY: the clients and the sidecar take turns on one thread.
+    let (memory, mut rings) = unsafe { (Shared::open(&memfd)?, Shared::open(&memfd)?) };
+    drop(rings.split_off(STAGING_OFFSET));
     let permit = Arc::new(Semaphore::new(1)).try_acquire_owned().map_err(io::Error::other)?;
     let mut session =
         Session::new(ClientId(rank.into()), LocalRank(rank), theirs, Arc::new(permit));
     session.listen();
-    let channel = Channel::new(memory.clone(), Side::Client);
+    let channel = Channel::new(rings, Side::Client);
     Ok(Client { socket, memory, channel, copies: 0, session: Some(session) })
 }
 
 fn run(data: &[u8]) -> bool {
     let mut now = Instant::now();
-    let (mut engine, mut results) = (job::engine(now), 0);
+    let mut engine = job::engine(now);
+    let mut results = 0;
     engine.set_roster(job::roster(1), Some(PodIndex(0)));
     let mut clients = [0, 1].map(|rank| connect(rank).expect("the system has sockets and memory"));
     for (chosen, step) in crate::steps::<(u8, Step)>(data) {
@@ -77,7 +85,7 @@ fn run(data: &[u8]) -> bool {
                 Step::Send(request) => client.channel.send(request),
                 Step::Memfd { bytes } => drop(share(&client.socket, *bytes as usize % (1 << 20))),
                 Step::Scribble { at, bytes } => {
-                    client.memory.write(*at as usize % WINDOW_OFFSET, bytes)
+                    client.memory.write(*at as usize % STAGING_OFFSET, bytes)
                 }
                 Step::Milliseconds(count) => now += Duration::from_millis((*count).into()),
             }
@@ -135,7 +143,7 @@ fn request(call: u64, rank: u32, operation: &Operation, shared: bool) -> (u8, St
         timeout: None,
         input,
         output,
-        held: false,
+        awaits_device: false,
         offers: false,
         not_finite: false,
     };

@@ -1,116 +1,55 @@
 //! Who is in the job, epoch by epoch.
 //!
-//! This file takes in what sidecars and the pods' owner say. `epochs` decides the next roster,
-//! `outcome` what a loss costs and when the job has ended, and `view` what everybody is told.
+//! `state` holds what is known, and this file updates it with what the sidecars and the pods' owner
+//! report. From that, `epochs` decides the next roster, `outcome` decides whether a lost pod is
+//! replaced and when the job has ended, and `view` computes what everybody is told.
 
 mod epochs;
-mod evidence;
+mod last_calls;
 mod outcome;
 mod partition;
 mod pod;
+mod state;
 mod view;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    time::Instant,
-};
+use std::{sync::Arc, time::Instant};
 
 use paceline_core::PodIndex;
 use paceline_protocol::{
-    Epoch,
     insight::Finding,
     roster::{Member, PublicKey, Report, Roster, Standing},
 };
 
-use self::pod::{Out, Pod};
+use self::pod::{Departure, Pod};
 pub use self::{
-    evidence::LastCalls,
-    outcome::Outcome,
+    state::{Membership, Outcome},
     view::{Summary, View},
 };
-use crate::Shape;
+use crate::shape::Shape;
 
-/// A sidecar has one, besides broken ones that have not timed out yet.
+/// The most roster streams of one sidecar. It uses one, but broken ones linger until they time out.
 const STREAMS: u32 = 16;
-
-#[derive(Debug)]
-pub struct Membership {
-    shape: Shape,
-    /// An index can have several: a member that is on its way out, and its replacement.
-    pods: BTreeMap<PublicKey, Pod>,
-    roster: Option<Arc<Roster>>,
-    /// Of the last roster, also if that belonged to an earlier run of the job.
-    last_epoch: Epoch,
-    restarts: u32,
-    finished: BTreeSet<PodIndex>,
-    /// Indexes whose pod failed and is not replaced, and why.
-    vacant: BTreeMap<PodIndex, String>,
-    /// The first loss since the last epoch began.
-    first_loss: Option<String>,
-    verdict: Option<(Epoch, String)>,
-    /// Since when some call has been overlong.
-    stalled_since: Option<Instant>,
-    outcome: Option<Outcome>,
-    findings: (Epoch, Vec<Finding>),
-    last_calls: Arc<LastCalls>,
-}
+/// The most findings that are kept.
+const FINDINGS: usize = 16;
 
 impl Membership {
-    /// A job that starts from the beginning. Its epochs follow `last_epoch`.
-    pub fn new(shape: Shape, last_epoch: Epoch) -> Self {
-        let (pods, roster, restarts, finished, vacant) = Default::default();
-        let (first_loss, verdict, stalled_since, outcome, findings, last_calls) =
-            Default::default();
-        Self {
-            shape,
-            pods,
-            roster,
-            last_epoch,
-            restarts,
-            finished,
-            vacant,
-            first_loss,
-            verdict,
-            stalled_since,
-            outcome,
-            findings,
-            last_calls,
-        }
-    }
-
-    /// Takes over a running job. All but the roster comes back as its sidecars register again.
-    pub fn restore(shape: Shape, roster: Arc<Roster>, now: Instant) -> Self {
-        let seat = |member: &Member| (member.key, Pod::new(member.clone(), true, now));
-        Self {
-            pods: roster.members.iter().map(seat).collect(),
-            restarts: roster.restarts,
-            roster: Some(roster.clone()),
-            ..Self::new(shape, roster.epoch)
-        }
-    }
-
     pub fn reshape(&mut self, shape: Shape) {
         self.shape = shape;
     }
 
-    fn epoch(&self) -> Epoch {
-        self.roster.as_ref().map_or(Epoch(0), |roster| roster.epoch)
-    }
-
-    /// Opens a stream. A sidecar may register again, but only as what it was.
+    /// Opens a stream. A sidecar may register again, but only as the same pod.
     pub fn register(&mut self, member: Member, now: Instant) -> Result<(), String> {
         if let Some(pod) = self.pods.get_mut(&member.key) {
             if pod.member != member {
                 return Err("another pod has registered with this key".into());
             }
             if pod.streams >= STREAMS {
-                return Err(format!("a sidecar may have {STREAMS} roster streams"));
+                return Err(format!("a sidecar may have at most {STREAMS} roster streams"));
             }
             pod.streams += 1;
             return Ok(());
         }
-        let holds_name = |pod: &Pod| pod.member.name == member.name && pod.out.is_none();
+        let holds_name = |pod: &Pod| pod.member.name == member.name && pod.departure.is_none();
         if self.pods.values().any(|pod| holds_name(pod) && pod.streams > 0) {
             return Err(format!("another sidecar has registered as pod {}", member.name));
         }
@@ -128,23 +67,26 @@ impl Membership {
 
     pub fn report(&mut self, key: PublicKey, report: Report, now: Instant) {
         let current = self.epoch();
-        let Some(pod) = self.pods.get_mut(&key).filter(|pod| pod.out.is_none()) else { return };
+        let Some(pod) = self.pods.get_mut(&key).filter(|pod| pod.departure.is_none()) else {
+            return;
+        };
         if pod.report.standing != report.standing {
             pod.since = now;
         }
-        if !pod.seated && report.epoch == current {
+        if !pod.is_member && report.epoch == current {
             pod.silent_since = None;
         }
         self.restarts = self.restarts.max(report.restarts);
         pod.report = report;
-        if let Some(verdict) = pod.testimony(current).and_then(|report| report.verdict.as_ref())
-            && self.verdict.as_ref().is_none_or(|(epoch, _)| *epoch < current)
+        if let Some(failure_report) =
+            pod.current_report(current).and_then(|report| report.failure_report.as_ref())
+            && self.failure_report.as_ref().is_none_or(|(epoch, _)| *epoch < current)
         {
-            self.verdict = Some((current, verdict.clone()));
+            self.failure_report = Some((current, failure_report.clone()));
         }
         match pod.report.standing.clone() {
-            Standing::Finished => self.go_out(key, Out::Finished),
-            Standing::Failed { reason } => self.go_out(key, Out::Failed(reason)),
+            Standing::Finished => self.depart(key, Departure::Finished),
+            Standing::Failed { reason } => self.depart(key, Departure::Failed(reason)),
             _ => {}
         }
     }
@@ -152,13 +94,17 @@ impl Membership {
     /// The pod is known to be gone. Returns false if no sidecar has registered under its name.
     pub fn lose(&mut self, name: &str, reason: &str) -> bool {
         let keys = self.named(name);
-        keys.iter().for_each(|key| self.go_out(*key, Out::Gone(reason.into())));
+        for key in &keys {
+            self.depart(*key, Departure::Gone(reason.into()));
+        }
         !keys.is_empty()
     }
 
     /// The pod has ended with status 0, whether its sidecar could say so or not.
     pub fn finish(&mut self, name: &str, index: PodIndex) {
-        self.named(name).into_iter().for_each(|key| self.go_out(key, Out::Finished));
+        for key in self.named(name) {
+            self.depart(key, Departure::Finished);
+        }
         self.finished.insert(index);
     }
 
@@ -175,31 +121,46 @@ impl Membership {
 
     /// The names of the pods that have registered and have a part in the job.
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.pods.values().filter(|pod| pod.out.is_none()).map(|pod| pod.member.name.as_str())
+        self.pods.values().filter(|pod| pod.departure.is_none()).map(|pod| pod.member.name.as_str())
     }
 
     fn named(&self, name: &str) -> Vec<PublicKey> {
         self.pods.iter().filter(|(_, pod)| pod.member.name == name).map(|(key, _)| *key).collect()
     }
 
-    fn seated(&self) -> impl Iterator<Item = &Pod> {
-        self.pods.values().filter(|pod| pod.seated)
+    /// Keeps findings for people to read. No decision depends on them.
+    pub fn note_findings(&mut self, key: PublicKey, mut findings: Vec<Finding>) {
+        if self.pods.get(&key).is_some_and(|pod| pod.is_member) {
+            findings.truncate(FINDINGS);
+            self.findings = (self.epoch(), findings);
+        }
     }
 
-    /// Draws the conclusions from all that has been said. Returns the next roster if one is due,
+    /// Keeps a pod's last calls for people to read. No decision depends on them.
+    pub fn keep_last_calls(&mut self, key: PublicKey, json: String) {
+        let epoch = self.epoch();
+        if let Some(pod) = self.pods.get(&key).filter(|pod| pod.is_member) {
+            Arc::make_mut(&mut self.last_calls).add(epoch, pod.member.index, json);
+        }
+    }
+
+    /// Acts on everything that has been reported. Returns the next roster if one is due,
     /// which must be stored and then given to [`commit`](Self::commit).
     pub fn decide(&mut self, now: Instant) -> Option<Arc<Roster>> {
-        self.weigh_suspicions(now);
-        self.dismiss(now);
-        self.judge();
+        self.track_suspicions(now);
+        self.remove_leavers(now);
+        self.decide_outcome();
         self.note_stall(now);
-        self.outcome.is_none().then(|| self.propose(now))?
+        if self.outcome.is_some() {
+            return None;
+        }
+        self.propose(now)
     }
 
-    /// When [`decide`](Self::decide) or the view may next change with nothing new being said.
+    /// When [`decide`](Self::decide) or the view may next change without any new report.
     pub fn next_deadline(&self, now: Instant) -> Option<Instant> {
-        let of_pod = |pod: &Pod| [pod.deadline(false), pod.give_up_at(), pod.benched_until];
-        let of_job = [self.gathering_ends(), self.stall_shows_at()];
+        let of_pod = |pod: &Pod| [pod.deadline(false), pod.give_up_at(), pod.quarantined_until];
+        let of_job = [self.rendezvous_ends(), self.stall_shows_at()];
         self.pods.values().flat_map(of_pod).chain(of_job).flatten().filter(|at| *at > now).min()
     }
 }

@@ -1,8 +1,9 @@
 //! Which pods go on when some cannot reach each other.
 //!
-//! Each pod knows only of those that it is in contact with. So pods are first grouped by who hears
-//! whom, which separates the sides of a partition, and then rid of single broken links. The largest
-//! such set is hard to find in general; this finds it for a partition and for one link.
+//! Each pod reports only on the pods that it has links to. So pods are first grouped by who hears
+//! whom, which separates the sides of a partition. Then pods are removed from each side until it
+//! has no broken link. Finding the largest such set is hard in general, but this does find it for a
+//! partition and for a single broken link.
 
 use std::{
     cmp::Reverse,
@@ -25,9 +26,11 @@ pub fn cut_off(
     }
     let working = graph(reports, |report| &report.heard);
     let all: BTreeSet<_> = reports.keys().copied().collect();
-    let (mut unseen, mut sets) = (all.clone(), Vec::new());
+    let mut unseen = all.clone();
+    let mut sets = Vec::new();
     while let Some(first) = unseen.pop_first() {
-        let (mut side, mut frontier) = (BTreeSet::from([first]), vec![first]);
+        let mut side = BTreeSet::from([first]);
+        let mut frontier = vec![first];
         while let Some(pod) = frontier.pop() {
             let next = working.get(&pod).into_iter().flatten();
             frontier.extend(next.filter(|pod| unseen.remove(pod) && side.insert(**pod)));

@@ -7,21 +7,22 @@ use paceline_protocol::{
     roster::{Member, Report, Standing},
 };
 
-/// How long a pod that a verdict named has to ask for the next epoch, before the others go on
-/// without it. A pod that nobody suspects is waited for: slowness is not failure.
+/// How long a pod that is named in a failure report has to ask for the next epoch, before the
+/// others continue without it. A pod that nobody suspects is waited for, as it may only be slow.
 const SUSPECT_GRACE: Duration = Duration::from_secs(2);
-/// The same for one that its peers do not hear. They have already waited for seconds.
+/// The same for a pod that its peers do not hear. It is short, as they have waited for seconds.
 const SILENT_GRACE: Duration = Duration::from_millis(750);
 /// After this long without a sign of life, a pod is given up, so that it can be replaced.
 const GIVE_UP: Duration = Duration::from_secs(10);
 /// How long an epoch waits for ranks that are starting, if they could not join it later.
 const START_GRACE: Duration = Duration::from_secs(60);
-/// How long a pod on the wrong side of a partition stays out, the first time and at most.
-const BENCH: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(320));
+/// How long a pod on the losing side of a partition is kept out. The time doubles with each repeat.
+const FIRST_QUARANTINE: Duration = Duration::from_secs(10);
+const LONGEST_QUARANTINE: Duration = Duration::from_secs(320);
 
 /// Why a pod has no further part in the job.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Out {
+pub enum Departure {
     Finished,
     Drained,
     /// A rank has failed. The sidecar still answers for it.
@@ -31,7 +32,7 @@ pub enum Out {
     GivenUp,
 }
 
-impl Out {
+impl Departure {
     /// Completes "in pod 2, ...".
     pub fn reason(&self) -> &str {
         match self {
@@ -48,48 +49,47 @@ pub struct Pod {
     pub member: Member,
     pub report: Report,
     /// It is on the current roster.
-    pub seated: bool,
+    pub is_member: bool,
     /// Its open roster streams. An old one can linger beside a new one.
     pub streams: u32,
-    pub out: Option<Out>,
+    pub departure: Option<Departure>,
     /// When it registered, or its standing last changed.
     pub since: Instant,
     pub suspected_since: Option<Instant>,
     pub silent_since: Option<Instant>,
-    pub benched_until: Option<Instant>,
-    times_benched: u32,
+    pub quarantined_until: Option<Instant>,
+    times_quarantined: u32,
 }
 
 impl Pod {
-    pub fn new(member: Member, seated: bool, since: Instant) -> Self {
-        let (report, streams, out, times_benched) = Default::default();
-        let (suspected_since, silent_since, benched_until) = Default::default();
+    pub fn new(member: Member, is_member: bool, since: Instant) -> Self {
         Self {
             member,
-            report,
-            seated,
-            streams,
-            out,
+            report: Report::default(),
+            is_member,
+            streams: 0,
+            departure: None,
             since,
-            suspected_since,
-            silent_since,
-            benched_until,
-            times_benched,
+            suspected_since: None,
+            silent_since: None,
+            quarantined_until: None,
+            times_quarantined: 0,
         }
     }
 
     /// Its ranks may still make calls.
     pub fn is_active(&self) -> bool {
-        self.out.is_none() && !matches!(self.report.standing, Standing::Finishing { .. })
+        self.departure.is_none() && !matches!(self.report.standing, Standing::Finishing { .. })
     }
 
-    pub fn is_warm(&self) -> bool {
-        self.seated || self.report.warm
+    /// It has been in an epoch, so it can pass the job's training state on to joiners.
+    pub fn has_job_state(&self) -> bool {
+        self.is_member || self.report.warm
     }
 
-    /// Its report, if that speaks of the current epoch as a member.
-    pub fn testimony(&self, current: Epoch) -> Option<&Report> {
-        (self.seated && self.report.epoch == current).then_some(&self.report)
+    /// Its report, if it is a member and the report is about the current epoch.
+    pub fn current_report(&self, current: Epoch) -> Option<&Report> {
+        (self.is_member && self.report.epoch == current).then_some(&self.report)
     }
 
     pub fn is_ready(&self, current: Epoch) -> bool {
@@ -106,18 +106,18 @@ impl Pod {
         match self.silent_since {
             Some(since) => Some(since + SILENT_GRACE),
             None if starting && !admits_later => Some(self.since + START_GRACE),
-            None if starting || !self.seated => Some(self.since),
+            None if starting || !self.is_member => Some(self.since),
             None => self.suspected_since.map(|since| since + SUSPECT_GRACE),
         }
     }
 
     pub fn give_up_at(&self) -> Option<Instant> {
-        self.silent_since.filter(|_| self.out.is_none()).map(|since| since + GIVE_UP)
+        self.silent_since.filter(|_| self.departure.is_none()).map(|since| since + GIVE_UP)
     }
 
-    pub fn bench(&mut self, now: Instant) {
-        let time = BENCH.0.saturating_mul(2u32.saturating_pow(self.times_benched));
-        self.benched_until = Some(now + time.min(BENCH.1));
-        self.times_benched += 1;
+    pub fn quarantine(&mut self, now: Instant) {
+        let time = FIRST_QUARANTINE.saturating_mul(2u32.saturating_pow(self.times_quarantined));
+        self.quarantined_until = Some(now + time.min(LONGEST_QUARANTINE));
+        self.times_quarantined += 1;
     }
 }

@@ -15,13 +15,14 @@ use paceline_protocol::{
 };
 
 use super::{
-    LastCalls, Membership, Outcome,
-    pod::{Out, Pod},
+    last_calls::LastCalls,
+    pod::{Departure, Pod},
+    state::{Membership, Outcome},
 };
-use crate::Spares;
+use crate::shape::Spares;
 
 /// How long all pods have to report their waits, before those who have none are named.
-const STALL_INQUIRY: Duration = Duration::from_secs(2);
+const STALL_QUERY_TIME: Duration = Duration::from_secs(2);
 
 /// The state of a job, for whoever owns its pods.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
@@ -30,10 +31,10 @@ pub struct Summary {
     pub restarts: u32,
     /// Pods outside the roster that could be on the next, by name.
     pub joiners: BTreeSet<String>,
-    /// Why no epoch is at work.
-    pub hold_up: Option<String>,
+    /// What the job is waiting for, if it is not running.
+    pub wait_reason: Option<String>,
     /// The first error of the last epoch that had one.
-    pub verdict: Option<(Epoch, String)>,
+    pub failure_report: Option<(Epoch, String)>,
     pub stall: Option<String>,
     /// Pods that the job has given up on, which may still be running.
     pub given_up: Vec<Member>,
@@ -53,45 +54,48 @@ pub struct View {
 
 impl View {
     pub fn progress(&self, pod: PublicKey) -> Progress {
-        let (start, closing) = (self.starts.get(&pod).copied(), self.closings.get(&pod).cloned());
+        let start = self.starts.get(&pod).copied();
+        let closing = self.closings.get(&pod).cloned();
         Progress { start, closing, ..self.shared.clone() }
     }
 }
 
 impl Membership {
     pub fn view(&self, now: Instant) -> View {
-        let gone = |pod: &Pod| match &pod.out {
-            Some(out @ (Out::Gone(_) | Out::GivenUp)) => Some(out.reason().to_owned()),
+        let gone = |pod: &Pod| match &pod.departure {
+            Some(departure @ (Departure::Gone(_) | Departure::GivenUp)) => {
+                Some(departure.reason().to_owned())
+            }
             _ => None,
         };
-        let staying = self.seated().any(|pod| pod.is_active() && !pod.report.leaving);
+        let staying = self.members().any(|pod| pod.is_active() && !pod.report.leaving);
         let shared = Progress {
             epoch: self.epoch(),
-            gone: self.seated().filter_map(|pod| Some((pod.member.index, gone(pod)?))).collect(),
+            gone: self.members().filter_map(|pod| Some((pod.member.index, gone(pod)?))).collect(),
             retired: self
-                .seated()
+                .members()
                 .filter(|pod| !pod.is_active())
                 .map(|pod| pod.member.index)
                 .collect(),
             waiting_for: self.waiting_for(),
-            impasse: self.impasse(),
+            impasse: self.no_quorum(),
             joiners: self.joiners(now),
             drains: staying && self.shape.spares == Spares::WhileAnySurvives,
             asks_waits: self.stalled_since.is_some(),
             ..Progress::default()
         };
-        let outside = self.candidates().into_values().filter(|pod| !pod.seated);
+        let outside = self.candidates().into_values().filter(|pod| !pod.is_member);
         let summary = Summary {
             roster: self.roster.clone(),
             restarts: self.restarts,
             joiners: outside.map(|pod| pod.member.name.clone()).collect(),
-            hold_up: self.hold_up(&shared),
-            verdict: self.verdict.clone(),
+            wait_reason: self.wait_reason(&shared),
+            failure_report: self.failure_report.clone(),
             stall: self.stall(now),
             given_up: self
                 .pods
                 .values()
-                .filter(|pod| pod.out == Some(Out::GivenUp))
+                .filter(|pod| pod.departure == Some(Departure::GivenUp))
                 .map(|pod| pod.member.clone())
                 .collect(),
             outcome: self.outcome.clone(),
@@ -107,10 +111,13 @@ impl Membership {
     }
 
     fn closing(&self, pod: &Pod) -> Option<Closing> {
-        match (&pod.out, &self.outcome) {
-            (Some(Out::Drained), _) => Some(Closing::Drained),
-            (Some(out @ (Out::Gone(_) | Out::GivenUp)), _) => {
-                Some(Closing::Failed(format!("the job has given up on this pod: {}", out.reason())))
+        match (&pod.departure, &self.outcome) {
+            (Some(Departure::Drained), _) => Some(Closing::Drained),
+            (Some(departure @ (Departure::Gone(_) | Departure::GivenUp)), _) => {
+                Some(Closing::Failed(format!(
+                    "the job has given up on this pod: {}",
+                    departure.reason()
+                )))
             }
             (_, Some(Outcome::Failed(cause))) => {
                 Some(Closing::Failed(format!("{JOB_HAS_FAILED}: {cause}")))
@@ -124,21 +131,22 @@ impl Membership {
     fn is_regrouping(&self) -> bool {
         let current = self.epoch();
         let moves_on = |pod: &Pod| {
-            pod.testimony(current).is_some_and(|report| {
+            pod.current_report(current).is_some_and(|report| {
                 matches!(report.standing, Standing::Ready | Standing::Starting)
             })
         };
-        let mut members = self.seated().filter(|pod| pod.is_active()).peekable();
+        let mut members = self.members().filter(|pod| pod.is_active()).peekable();
         members.peek().is_none() || members.any(moves_on)
     }
 
-    /// Only pods that wait want to know, and a working job should cause no traffic.
+    /// The pods that the next epoch waits for. A running job lists none, so it causes no traffic.
     fn waiting_for(&self) -> Vec<PodIndex> {
         if !self.is_regrouping() {
             return Vec::new();
         }
-        let (current, candidates) = (self.epoch(), self.candidates());
-        let members = self.seated().filter(|pod| pod.is_active() && !pod.is_ready(current));
+        let current = self.epoch();
+        let candidates = self.candidates();
+        let members = self.members().filter(|pod| pod.is_active() && !pod.is_ready(current));
         let mut lagging: BTreeSet<_> = members.map(|pod| pod.member.index).collect();
         let is_ready =
             |index: &PodIndex| candidates.get(index).is_some_and(|pod| pod.is_ready(current));
@@ -148,18 +156,18 @@ impl Membership {
         lagging.into_iter().collect()
     }
 
-    fn hold_up(&self, progress: &Progress) -> Option<String> {
+    fn wait_reason(&self, progress: &Progress) -> Option<String> {
         const SHOWN: usize = 16;
         let waiting_for = &progress.waiting_for;
         if self.roster.is_some() && !self.finished.is_empty() {
             return None;
         }
-        let failed = self.verdict.as_ref().filter(|_| self.first_loss.is_some());
+        let failed = self.failure_report.as_ref().filter(|_| self.first_loss.is_some());
         let shown = waiting_for.iter().take(SHOWN).map(PodIndex::to_string);
         let more =
             (waiting_for.len() > SHOWN).then(|| format!("{} more", waiting_for.len() - SHOWN));
         match waiting_for.len() {
-            0 => failed.map(|(_, verdict)| verdict.clone()),
+            0 => failed.map(|(_, failure_report)| failure_report.clone()),
             1 => Some(format!("waiting for pod {}", waiting_for[0])),
             _ => Some(format!("waiting for pods {}", paceline_core::list(shown.chain(more)))),
         }
@@ -167,19 +175,21 @@ impl Membership {
 
     /// How many pods a regroup would add, or if that is more, how many wait to leave.
     fn joiners(&self, now: Instant) -> u32 {
-        let (current, mut expected) = (self.epoch(), self.candidates());
-        expected.retain(|_, pod| pod.seated || pod.is_ready(current));
-        let arriving = self.pick(expected, now).values().filter(|pod| !pod.seated).count();
+        let current = self.epoch();
+        let mut expected = self.candidates();
+        expected.retain(|_, pod| pod.is_member || pod.is_ready(current));
+        let arriving = self.pick(expected, now).values().filter(|pod| !pod.is_member).count();
         let leaving = |pod: &&Pod| pod.report.leaving || pod.member.index.0 >= self.shape.pods;
-        let members = || self.seated().filter(|pod| pod.is_active());
+        let members = || self.members().filter(|pod| pod.is_active());
         let departing = members().filter(leaving).count();
         let goes_on =
             self.shape.spares == Spares::WhileAnySurvives && departing < members().count();
         arriving.max(if goes_on { departing } else { 0 }) as u32
     }
 
-    /// Members that have not begun start with their place on the roster. Others get the place that
-    /// they are expected to have next, once enough pods are in sight to say.
+    /// The ranks to give to each pod that waits to start its processes. A member gets its place on
+    /// the roster. Any other pod gets the place that it is expected to have in the next epoch, once
+    /// enough pods have registered to predict that.
     fn starts(&self) -> BTreeMap<PublicKey, Assignment> {
         let Some(roster) = self.roster.as_ref().filter(|_| self.outcome.is_none()) else {
             return BTreeMap::new();
@@ -189,12 +199,12 @@ impl Membership {
         expected.retain(|_, pod| pod.silent_since.is_none() && !in_doubt(pod));
         let enough = self.shape.is_enough(expected.keys().copied());
         let expected: Vec<_> = expected.values().map(|pod| &pod.member).collect();
-        let seated: Vec<_> = roster.members.iter().collect();
+        let on_roster: Vec<_> = roster.members.iter().collect();
         let start = |pod: &Pod| {
             let in_place = pod
-                .testimony(roster.epoch)
+                .current_report(roster.epoch)
                 .is_some_and(|report| report.standing == Standing::Working);
-            let members = if in_place { &seated } else { enough.then_some(&expected)? };
+            let members = if in_place { &on_roster } else { enough.then_some(&expected)? };
             let position =
                 members.binary_search_by_key(&pod.member.index, |member| member.index).ok()?;
             (members[position].key == pod.member.key).then(|| Assignment {
@@ -212,10 +222,10 @@ impl Membership {
     }
 
     fn waits(&self) -> impl Iterator<Item = &Wait> {
-        let (current, size) =
-            (self.epoch(), self.roster.as_ref().map_or(0, |roster| roster.size()));
-        (self.seated().filter(|pod| pod.is_active()))
-            .filter_map(move |pod| pod.testimony(current)?.wait.as_ref())
+        let current = self.epoch();
+        let size = self.roster.as_ref().map_or(0, |roster| roster.size());
+        (self.members().filter(|pod| pod.is_active()))
+            .filter_map(move |pod| pod.current_report(current)?.wait.as_ref())
             .filter(move |wait| wait.ranks.fits(size) && wait.awaited.fits(size))
     }
 
@@ -225,14 +235,15 @@ impl Membership {
     }
 
     pub(super) fn stall_shows_at(&self) -> Option<Instant> {
-        self.stalled_since.map(|since| since + STALL_INQUIRY)
+        self.stalled_since.map(|since| since + STALL_QUERY_TIME)
     }
 
     /// The ranks that others wait for, and that wait for nobody themselves, hold the job up.
     fn stall(&self, now: Instant) -> Option<String> {
         let roster =
             self.roster.as_ref().filter(|_| self.stall_shows_at().is_some_and(|at| at <= now))?;
-        let (mut waiting, mut awaited) = (RankSet::default(), RankSet::default());
+        let mut waiting = RankSet::default();
+        let mut awaited = RankSet::default();
         for wait in self.waits() {
             waiting.add(&wait.ranks);
             awaited.add(&wait.awaited);
@@ -244,7 +255,7 @@ impl Membership {
             return (!moving).then(|| format!("{waiting} wait for each other, as in {call}"));
         }
         Some(format!(
-            "{call} is waiting for {}; look at the log there, or at its stack with py-spy or gdb",
+            "{call} is waiting for {}; check that rank's log, or inspect its stack with py-spy or gdb",
             roster.describe(&absent)
         ))
     }

@@ -1,4 +1,4 @@
-//! Reductions over tiles of bytes.
+//! Reductions over chunks of bytes.
 //!
 //! An input is *lifted* into a partial result (squared, scaled, or made 0 or 1), partial results
 //! *merge* in any order, and the last one is *finished* into the output. A partial result may
@@ -62,7 +62,7 @@ pub struct Reduction {
     partial: DType,
     lift: Lift,
     merge: Merge,
-    /// What finishes a mean.
+    /// For a mean, what the final sum is divided by.
     divisor: Option<f64>,
     ordered: bool,
     packed: bool,
@@ -87,9 +87,10 @@ impl Reduction {
         // For anything else, every order gives the same bits.
         let rounds = (dtype.is_float() || dtype.is_complex())
             && matches!(op, Op::Sum | Op::Prod | Op::Mean | Op::SumSquares);
-        let (ordered, packed) = (method.reproducible && rounds, method.compress && !is_half(dtype));
-        let (mut partial, mut divisor) =
-            (if ordered && is_half(dtype) { DType::Float32 } else { dtype }, None);
+        let ordered = method.reproducible && rounds;
+        let packed = method.compress && !is_half(dtype);
+        let mut partial = if ordered && is_half(dtype) { DType::Float32 } else { dtype };
+        let mut divisor = None;
         let logical = dtype == DType::Bool;
         let (lift, merge) = match op {
             Op::Local => return Ok(None),
@@ -225,14 +226,16 @@ impl Reduction {
 
     /// Adds one partial result to another. The order of the two does not change a bit.
     pub fn merge(&self, partial: &mut [u8], other: &[u8]) {
-        assert_eq!(partial.len(), other.len(), "tiles of different lengths");
+        assert_eq!(partial.len(), other.len(), "chunks of different lengths");
         if self.partial != DType::Float16 || matches!(self.merge, Merge::And | Merge::Or) {
             return self.merge.apply(self.partial, partial, other);
         }
-        let (mut ours, mut theirs) = (Wide::new(), Wide::new());
+        let mut ours = Wide::new();
+        let mut theirs = Wide::new();
         let block_bytes = BLOCK_ELEMENTS * self.partial_bytes();
         for (into, from) in partial.chunks_mut(block_bytes).zip(other.chunks(block_bytes)) {
-            let (a, b) = (ours.load(self.partial, into), theirs.load(self.partial, from));
+            let a = ours.load(self.partial, into);
+            let b = theirs.load(self.partial, from);
             self.merge.apply(DType::Float32, a, b);
             ours.store(self.partial, into);
         }

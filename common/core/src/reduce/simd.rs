@@ -1,7 +1,8 @@
 //! The three loops behind every kernel, compiled once for each instruction set and chosen at run
 //! time. NEON is part of every AArch64 target, so there the default version uses it.
 //!
-//! The loops take bytes of any alignment, since tiles lie wherever a frame or a window put them.
+//! The loops take bytes of any alignment, since chunks lie wherever a frame or a staging buffer put
+//! them.
 
 use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 

@@ -1,21 +1,25 @@
-//! Schedules in which tiles move one way, along a line of pods.
+//! Schedules in which chunks move one way, along a line of pods.
 
 use std::ops::Range;
 
-use super::{Part, Placement, Step, Steps, tiles};
+use super::{
+    cutting::chunks,
+    placement::Placement,
+    step::{Part, Step, Steps},
+};
 use crate::{PodIndex, Rank};
 
-/// The root's pod starts, and each pod passes tiles on around the ring as they arrive.
+/// The root's pod starts, and each pod passes chunks on around the ring as they arrive.
 pub fn broadcast(
     placement: &Placement,
     pod: PodIndex,
     root: Rank,
     elements: u64,
-    tile: u64,
+    chunk: u64,
 ) -> Steps {
     let first = placement.pod_of(root);
     let (previous, next) = placement.neighbours(pod);
-    Box::new(tiles(elements, tile).map(move |(offset, elements)| Step {
+    Box::new(chunks(elements, chunk).map(move |(offset, elements)| Step {
         elements,
         read: (pod == first).then_some(Part::of(root, offset)),
         receive: (pod != first).then_some(previous),
@@ -31,10 +35,11 @@ pub fn message(
     pod: PodIndex,
     (src, dst): (Rank, Rank),
     elements: u64,
-    tile: u64,
+    chunk: u64,
 ) -> Steps {
-    let (from, to) = (placement.pod_of(src), placement.pod_of(dst));
-    Box::new(tiles(elements, tile).map(move |(offset, elements)| Step {
+    let from = placement.pod_of(src);
+    let to = placement.pod_of(dst);
+    Box::new(chunks(elements, chunk).map(move |(offset, elements)| Step {
         elements,
         read: (pod == from).then_some(Part::of(src, offset)),
         receive: (pod != from).then_some(from),
@@ -49,12 +54,12 @@ pub fn local(
     placement: &Placement,
     pod: PodIndex,
     block_of: impl Fn(Rank) -> Range<u64>,
-    tile: u64,
+    chunk: u64,
 ) -> Steps {
     let blocks: Vec<_> =
         placement.ranks_in(pod).iter().map(|&rank| (rank, block_of(rank))).collect();
     Box::new(blocks.into_iter().flat_map(move |(rank, block)| {
-        tiles(block.end - block.start, tile).map(move |(offset, elements)| Step {
+        chunks(block.end - block.start, chunk).map(move |(offset, elements)| Step {
             elements,
             read: Some(Part::of(rank, block.start + offset)),
             write: Some(Part::of(rank, offset)),

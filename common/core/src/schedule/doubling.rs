@@ -1,14 +1,18 @@
-//! Allreduce of one tile by recursive doubling.
+//! Allreduce of one chunk by recursive doubling.
 //!
 //! In round k, pods whose positions differ in bit k swap what they have and both combine it. If
 //! the number of pods is no power of two, each extra pod first hands its values to a partner, and
 //! gets the result back at the end. The signature check runs on this pattern too.
 
-use super::{Part, Placement, Step};
+use super::{
+    placement::Placement,
+    step::{Part, Step},
+};
 use crate::PodIndex;
 
 pub fn doubling(placement: &Placement, pod: PodIndex, elements: u64) -> Vec<Step> {
-    let (position, pods) = (placement.position(pod), placement.pods().len() as u64);
+    let position = placement.position(pod);
+    let pods = placement.pods().len() as u64;
     let paired = 1 << pods.ilog2();
     let blank = Step { elements, ..Step::default() };
     let whole = Some(Part::all(0));

@@ -3,11 +3,17 @@
 
 use std::{ops::Range, sync::Arc};
 
-use super::{LINK_TILES, Part, Placement, Step, Steps, tiles};
+use super::{
+    cutting::{LINK_CHUNKS, PIPELINE_CHUNK_BYTES, chunks, lap},
+    placement::Placement,
+    step::{Part, Step, Steps},
+};
 use crate::{PodIndex, Rank, Stripes};
 
-/// Tiles for each other pod in one lap. Two laps are in flight.
-const LAP_TILES: usize = LINK_TILES as usize / 4;
+/// What all other pods together may send ahead to one, in a call where each sends to each.
+const FAN_IN_BYTES: u64 = 64 << 20;
+/// Chunks for each other pod in one lap. Two laps are in flight.
+const LAP_CHUNKS: usize = LINK_CHUNKS as usize / 4;
 
 /// Which bytes of which input belong in which output.
 #[derive(Debug, Clone)]
@@ -54,7 +60,8 @@ impl Routes {
         match self {
             Self::Rows { row_bytes, .. } => {
                 let rows = self.rows(src, dst);
-                let (from, bytes) = (Stripes::from(rows.start * row_bytes), len(&rows) * row_bytes);
+                let from = Stripes::from(rows.start * row_bytes);
+                let bytes = len(&rows) * row_bytes;
                 Piece {
                     src,
                     from,
@@ -63,13 +70,15 @@ impl Routes {
                 }
             }
             Self::Slabs { shape, element_bytes, from, to } => {
-                let (have, want) = (&from.ranges[src.index()], &to.ranges[dst.index()]);
+                let have = &from.ranges[src.index()];
+                let want = &to.ranges[dst.index()];
                 // The bytes in `axes` of an array that has only `cut` of `axis`.
                 let size = |axes: Range<usize>, axis: usize, cut: &Range<u64>| -> u64 {
                     axes.map(|at| if at == axis { len(cut) } else { shape[at] }).product::<u64>()
                         * element_bytes
                 };
-                let (all, after) = (0..shape.len(), |axis: usize| axis + 1..shape.len());
+                let all = 0..shape.len();
+                let after = |axis: usize| axis + 1..shape.len();
                 if from.axis == to.axis {
                     let both = have.start.max(want.start)..have.end.min(want.end);
                     let step = size(after(from.axis), from.axis, have);
@@ -112,10 +121,17 @@ impl Routes {
     }
 }
 
-/// In each lap a pod sends a few tiles to every other pod, each starting with the pod after it,
-/// and receives the tiles of the lap before.
-pub fn exchange(placement: &Arc<Placement>, pod: PodIndex, routes: &Routes, tile: u64) -> Steps {
-    let (position, pods) = (placement.position(pod), placement.pods().len() as u64);
+/// The chunk of an [`exchange`], which shrinks as more pods can send to one.
+pub fn exchange_chunk_bytes(placement: &Placement) -> u64 {
+    (FAN_IN_BYTES / LINK_CHUNKS / placement.pods().len() as u64)
+        .clamp(1 << 10, PIPELINE_CHUNK_BYTES)
+}
+
+/// In each lap a pod sends a few chunks to every other pod, each starting with the pod after it,
+/// and receives the chunks of the lap before.
+pub fn exchange(placement: &Arc<Placement>, pod: PodIndex, routes: &Routes, chunk: u64) -> Steps {
+    let position = placement.position(pod);
+    let pods = placement.pods().len() as u64;
     let locals = placement.ranks_in(pod);
     let wanted: Vec<Vec<Piece>> =
         locals.iter().map(|dst| routes.pieces_for(*dst, placement.size()).collect()).collect();
@@ -136,7 +152,7 @@ pub fn exchange(placement: &Arc<Placement>, pod: PodIndex, routes: &Routes, tile
             );
         }
         pieces.into_iter().flat_map(move |(dst, piece)| {
-            tiles(piece.bytes, tile).map(move |(offset, elements)| Step {
+            chunks(piece.bytes, chunk).map(move |(offset, elements)| Step {
                 elements,
                 read: (from == pod).then_some(Part::of(piece.src, offset).within(piece.from)),
                 receive: (from != pod).then_some(from),
@@ -150,10 +166,9 @@ pub fn exchange(placement: &Arc<Placement>, pod: PodIndex, routes: &Routes, tile
         (1..=pods).map(|distance| between(pod, placement.at(position + distance))).collect();
     let mut incoming: Vec<_> =
         (1..pods).map(|distance| between(placement.at(position + pods - distance), pod)).collect();
-    let first = super::lap(&mut outgoing, LAP_TILES);
+    let first = lap(&mut outgoing, LAP_CHUNKS);
     let laps = std::iter::from_fn(move || {
-        let steps =
-            [super::lap(&mut outgoing, LAP_TILES), super::lap(&mut incoming, LAP_TILES)].concat();
+        let steps = [lap(&mut outgoing, LAP_CHUNKS), lap(&mut incoming, LAP_CHUNKS)].concat();
         (!steps.is_empty()).then_some(steps)
     });
     Box::new(first.into_iter().chain(laps.flatten()))

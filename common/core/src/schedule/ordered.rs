@@ -1,11 +1,15 @@
 //! Reduction in rank order, whose bits depend on neither the array's size nor the placement.
 //!
-//! Each tile passes along a line of *stages*. First comes one for each run of consecutive ranks in
+//! Each chunk passes along a line of *stages*. First comes one for each run of consecutive ranks in
 //! one pod, which adds them. Then the result goes around the ring, or to the rank that wants it.
 
 use std::{ops::Range, sync::Arc};
 
-use super::{CHAINS, LINK_TILES, Part, Placement, Step, Steps, tiles};
+use super::{
+    cutting::{CHAINS, LINK_CHUNKS, chunks, lap},
+    placement::Placement,
+    step::{Part, Step, Steps},
+};
 use crate::{PodIndex, Rank};
 
 /// `blocks` gives each rank's part of the result. With `None`, every rank gets all of it.
@@ -14,13 +18,15 @@ pub fn ordered(
     pod: PodIndex,
     elements: u64,
     blocks: Option<&[Range<u64>]>,
-    tile: u64,
+    chunk: u64,
 ) -> Steps {
     let ranks: Vec<Rank> = (0..placement.size()).map(Rank).collect();
     let runs: Vec<&[Rank]> =
         ranks.chunk_by(|a, b| placement.pod_of(*a) == placement.pod_of(*b)).collect();
     let mut line: Vec<PodIndex> = runs.iter().map(|run| placement.pod_of(run[0])).collect();
-    let (adding, pods, last) = (runs.len(), placement.pods().len(), line[runs.len() - 1]);
+    let adding = runs.len();
+    let pods = placement.pods().len();
+    let last = line[runs.len() - 1];
     if blocks.is_none() {
         line.extend(
             (1..pods).map(|distance| placement.at(placement.position(last) + distance as u64)),
@@ -50,12 +56,13 @@ pub fn ordered(
             ranks.iter().map(|rank| (Some(*rank), blocks[rank.index()].clone())).collect()
         }
     };
-    let count: u64 = owners.iter().map(|(_, range)| (range.end - range.start).div_ceil(tile)).sum();
+    let count: u64 =
+        owners.iter().map(|(_, range)| (range.end - range.start).div_ceil(chunk)).sum();
     let mut streams: Vec<_> = (stages.iter())
         .map(|&(_, template)| {
             let placement = placement.clone();
             let all = owners.clone().into_iter().flat_map(move |(owner, range)| {
-                tiles(range.end - range.start, tile)
+                chunks(range.end - range.start, chunk)
                     .map(move |(offset, elements)| (owner, range.start, offset, elements))
             });
             all.map(move |(owner, start, offset, elements)| {
@@ -81,17 +88,17 @@ pub fn ordered(
         })
         .collect();
 
-    // Each stage works a few tiles behind the one before, which keeps the whole line busy. That
-    // puts as many tiles on a link for each time that the line crosses it. Where it does so too
-    // often for the link's credit, a few tiles at a time go the whole way instead.
+    // Each stage works a few chunks behind the one before, which keeps the whole line busy. That
+    // puts as many chunks on a link for each time that the line crosses it. Where it does so too
+    // often for the link's credit, a few chunks at a time go the whole way instead.
     let mut crossings: Vec<_> = line.windows(2).collect();
     crossings.sort_unstable();
     let busiest = crossings.chunk_by(|a, b| a == b).map(<[_]>::len).max().unwrap_or(0) as u64
         + u64::from(blocks.is_some());
-    let lag = LINK_TILES / 2 / busiest.max(1);
+    let lag = LINK_CHUNKS / 2 / busiest.max(1);
     if lag == 0 {
-        let batches = (0..count.div_ceil(CHAINS))
-            .flat_map(move |_| super::lap(&mut streams, CHAINS as usize));
+        let batches =
+            (0..count.div_ceil(CHAINS)).flat_map(move |_| lap(&mut streams, CHAINS as usize));
         return Box::new(batches.flatten());
     }
     let beats = (0..count + lag * line.len() as u64).flat_map(move |beat| {

@@ -2,25 +2,30 @@
 
 use std::ops::Range;
 
-use super::{CHAINS, Part, Placement, Step, Steps, block, tiles};
+use super::{
+    cutting::{CHAINS, block, chunks, lap},
+    placement::Placement,
+    step::{Part, Step, Steps},
+};
 use crate::{PodIndex, Rank};
 
-/// Allreduce in tiles of at most `tile` elements.
+/// Allreduce in chunks of at most `chunk` elements.
 ///
-/// The array is cut into laps of one tile a pod. Each tile starts at its own pod and makes
+/// The array is cut into laps of one chunk a pod. Each chunk starts at its own pod and makes
 /// 2(P−1) hops: the first P−1 collect every pod's inputs, and the rest hand out the result. So at
-/// hop h a pod works on the tile that started h pods before it. Several chains of laps are
+/// hop h a pod works on the chunk that started h pods before it. Several chains of laps are
 /// interleaved, and a chain starts its next lap as soon as it ends one, so the links never drain.
-pub fn ring(placement: &Placement, pod: PodIndex, elements: u64, tile: u64) -> Steps {
-    let (position, pods) = (placement.position(pod), placement.pods().len() as u64);
+pub fn ring(placement: &Placement, pod: PodIndex, elements: u64, chunk: u64) -> Steps {
+    let position = placement.position(pod);
+    let pods = placement.pods().len() as u64;
     if pods == 1 {
-        return Box::new(tiles(elements, tile).map(|(offset, elements)| {
+        return Box::new(chunks(elements, chunk).map(|(offset, elements)| {
             let part = Some(Part::all(offset));
             Step { elements, read: part, finish: true, write: part, ..Step::default() }
         }));
     }
     let (previous, next) = placement.neighbours(pod);
-    let least_laps = elements.div_ceil(tile * pods).max(1);
+    let least_laps = elements.div_ceil(chunk * pods).max(1);
     let chains = least_laps.min(CHAINS);
     let laps = least_laps.div_ceil(chains);
     let hops = 2 * (pods - 1);
@@ -40,7 +45,8 @@ pub fn ring(placement: &Placement, pod: PodIndex, elements: u64, tile: u64) -> S
         }
     };
     let steps = (0..=laps * hops).flat_map(move |beat| {
-        let (lap, hop) = (beat / hops, beat % hops);
+        let lap = beat / hops;
+        let hop = beat % hops;
         (0..chains).flat_map(move |chain| {
             let ending = (hop == 0 && lap > 0).then(|| step(lap - 1, chain, hops));
             ending.into_iter().chain((lap < laps).then(|| step(lap, chain, hop)))
@@ -49,25 +55,25 @@ pub fn ring(placement: &Placement, pod: PodIndex, elements: u64, tile: u64) -> S
     Box::new(steps.filter(|step| step.elements > 0))
 }
 
-/// Allgather, in which each rank's input is its block of the result. Each tile starts at its own
+/// Allgather, in which each rank's input is its block of the result. Each chunk starts at its own
 /// pod.
-pub fn allgather(placement: &Placement, pod: PodIndex, blocks: &[Range<u64>], tile: u64) -> Steps {
-    around(placement, pod, blocks, tile, 0, |step, rank, start, offset| Step {
+pub fn allgather(placement: &Placement, pod: PodIndex, blocks: &[Range<u64>], chunk: u64) -> Steps {
+    around(placement, pod, blocks, chunk, 0, |step, rank, start, offset| Step {
         read: step.receive.is_none().then_some(Part::of(rank, offset)),
         write: Some(Part::all(start + offset)),
         ..step
     })
 }
 
-/// Reduction into one block for each rank. Each tile starts just after its own pod, and so ends
+/// Reduction into one block for each rank. Each chunk starts just after its own pod, and so ends
 /// there. With one block that is not empty, this is a reduction to a root.
 pub fn reduce_scatter(
     placement: &Placement,
     pod: PodIndex,
     blocks: &[Range<u64>],
-    tile: u64,
+    chunk: u64,
 ) -> Steps {
-    around(placement, pod, blocks, tile, 1, |step, rank, start, offset| Step {
+    around(placement, pod, blocks, chunk, 1, |step, rank, start, offset| Step {
         read: Some(Part::all(start + offset)),
         finish: step.send.is_none(),
         write: step.send.is_none().then_some(Part::of(rank, offset)),
@@ -75,25 +81,27 @@ pub fn reduce_scatter(
     })
 }
 
-/// Takes each tile of each block P−1 hops around the ring, starting `lead` pods after its own.
-/// `complete` is given a step with its links, the block's rank and start, and the tile's offset.
+/// Takes each chunk of each block P−1 hops around the ring, starting `lead` pods after its own.
+/// `complete` is given a step with its links, the block's rank and start, and the chunk's offset.
 fn around(
     placement: &Placement,
     pod: PodIndex,
     blocks: &[Range<u64>],
-    tile: u64,
+    chunk: u64,
     lead: u64,
     complete: fn(Step, Rank, u64, u64) -> Step,
 ) -> Steps {
-    let (position, pods) = (placement.position(pod), placement.pods().len() as u64);
+    let position = placement.position(pod);
+    let pods = placement.pods().len() as u64;
     let (previous, next) = placement.neighbours(pod);
-    let tiles_at = |hop: u64| {
+    let chunks_at = |hop: u64| {
         let ranks = placement.ranks_in(placement.at(position + pods - hop - lead));
         let blocks: Vec<_> =
             ranks.iter().map(|&rank| (rank, blocks[rank.index()].clone())).collect();
-        let (receive, send) = ((hop > 0).then_some(previous), (hop < pods - 1).then_some(next));
+        let receive = (hop > 0).then_some(previous);
+        let send = (hop < pods - 1).then_some(next);
         blocks.into_iter().flat_map(move |(rank, block)| {
-            tiles(block.end - block.start, tile).map(move |(offset, elements)| {
+            chunks(block.end - block.start, chunk).map(move |(offset, elements)| {
                 complete(
                     Step { elements, receive, send, ..Step::default() },
                     rank,
@@ -103,9 +111,9 @@ fn around(
             })
         })
     };
-    let mut hops: Vec<_> = (0..pods).map(tiles_at).collect();
+    let mut hops: Vec<_> = (0..pods).map(chunks_at).collect();
     let laps = std::iter::from_fn(move || {
-        Some(super::lap(&mut hops, CHAINS as usize)).filter(|lap| !lap.is_empty())
+        Some(lap(&mut hops, CHAINS as usize)).filter(|lap| !lap.is_empty())
     });
     Box::new(laps.flatten())
 }

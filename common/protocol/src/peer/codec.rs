@@ -5,9 +5,9 @@
 
 use std::mem;
 
-use paceline_core::schedule::TILE_BYTES;
+use paceline_core::schedule::CHUNK_BYTES;
 
-use super::Frame;
+use super::frame::Frame;
 use crate::Malformed;
 
 pub const VERSION: u16 = 3;
@@ -21,11 +21,6 @@ const MAX_HEADER_BYTES: usize = 64 << 20;
 /// A larger buffer is not kept from one header to the next.
 const KEPT_HEADER_BYTES: usize = 64 << 10;
 
-/// The size of a frame's part on the wire.
-pub fn wire_bytes(part: &impl serde::Serialize) -> usize {
-    postcard::serialize_with_flavor(part, postcard::ser_flavors::Size::default()).unwrap_or(0)
-}
-
 impl Frame {
     /// Appends all of the frame but its payload, which the caller sends next without a copy.
     pub fn encode_head(&self, buffer: &mut Vec<u8>) {
@@ -38,7 +33,7 @@ impl Frame {
     }
 }
 
-/// Puts frames together from chunks of any size.
+/// Puts frames together from pieces of any size.
 #[derive(Debug, Default)]
 pub struct Decoder {
     greeted: bool,
@@ -55,42 +50,42 @@ impl Decoder {
         self.greeted
     }
 
-    /// Hands on each frame that `chunk` makes whole.
+    /// Hands on each frame that `piece` makes whole.
     pub fn feed(
         &mut self,
-        mut chunk: &[u8],
+        mut piece: &[u8],
         deliver: &mut impl FnMut(Frame),
     ) -> Result<(), Malformed> {
-        while let Some(frame) = self.next(&mut chunk)? {
+        while let Some(frame) = self.next(&mut piece)? {
             deliver(frame);
         }
         Ok(())
     }
 
     /// The payload, if the next bytes are for it and would exactly fill its capacity. A reader may
-    /// put them there itself, and then feed an empty chunk.
+    /// put them there itself, and then feed an empty piece.
     pub fn unfinished_payload(&mut self) -> Option<&mut Vec<u8>> {
         let lengths = (self.head.len(), self.payload.capacity());
         (self.lengths == Some(lengths)).then_some(&mut self.payload)
     }
 
-    /// Takes bytes from `chunk` until a frame is whole or the chunk is used up.
-    pub fn next(&mut self, chunk: &mut &[u8]) -> Result<Option<Frame>, Malformed> {
+    /// Takes bytes from `piece` until a frame is whole or the piece is used up.
+    pub fn next(&mut self, piece: &mut &[u8]) -> Result<Option<Frame>, Malformed> {
         let (head_bytes, payload_bytes) = loop {
             if let Some(lengths) = self.lengths {
                 break lengths;
             }
-            if !fill(&mut self.head, PREFIX_BYTES, chunk) {
+            if !fill(&mut self.head, PREFIX_BYTES, piece) {
                 return Ok(None);
             }
             if self.greeted { self.read_prefix()? } else { self.read_preamble()? }
         };
-        if !fill(&mut self.head, head_bytes, chunk)
-            || !fill(&mut self.payload, payload_bytes, chunk)
+        if !fill(&mut self.head, head_bytes, piece)
+            || !fill(&mut self.payload, payload_bytes, piece)
         {
             return Ok(None);
         }
-        let (epoch, body) = postcard::from_bytes(&self.head[PREFIX_BYTES..])?;
+        let (epoch, body) = crate::decode(&self.head[PREFIX_BYTES..])?;
         self.head.clear();
         self.head.shrink_to(KEPT_HEADER_BYTES);
         self.lengths = None;
@@ -115,7 +110,7 @@ impl Decoder {
     fn read_prefix(&mut self) -> Result<(), Malformed> {
         let (words, _) = self.head.as_chunks::<4>();
         let [header, payload] = [0, 1].map(|word| u32::from_le_bytes(words[word]) as usize);
-        if header > MAX_HEADER_BYTES || payload > TILE_BYTES {
+        if header > MAX_HEADER_BYTES || payload > CHUNK_BYTES {
             return Err(Malformed(format!("a frame of {header} + {payload} bytes")));
         }
         self.payload.reserve_exact(payload);
@@ -124,11 +119,11 @@ impl Decoder {
     }
 }
 
-/// Moves bytes from `chunk` until `buffer` has `len`, and says whether it does.
-fn fill(buffer: &mut Vec<u8>, len: usize, chunk: &mut &[u8]) -> bool {
-    let (taken, rest) = chunk.split_at(chunk.len().min(len - buffer.len()));
+/// Moves bytes from `piece` until `buffer` has `len`, and says whether it does.
+fn fill(buffer: &mut Vec<u8>, len: usize, piece: &mut &[u8]) -> bool {
+    let (taken, rest) = piece.split_at(piece.len().min(len - buffer.len()));
     buffer.extend_from_slice(taken);
-    *chunk = rest;
+    *piece = rest;
     buffer.len() == len
 }
 
@@ -143,20 +138,21 @@ mod tests {
         peer::{Body, Flow, GroupBody, Note, Summary},
     };
 
-    fn decode_all(bytes: &[u8], chunk_bytes: usize) -> Result<Vec<Frame>, Malformed> {
-        let (mut decoder, mut frames) = (Decoder::default(), Vec::new());
-        for chunk in bytes.chunks(chunk_bytes) {
-            decoder.feed(chunk, &mut |frame| frames.push(frame))?;
+    fn decode_all(bytes: &[u8], piece_bytes: usize) -> Result<Vec<Frame>, Malformed> {
+        let mut decoder = Decoder::default();
+        let mut frames = Vec::new();
+        for piece in bytes.chunks(piece_bytes) {
+            decoder.feed(piece, &mut |frame| frames.push(frame))?;
         }
         Ok(frames)
     }
 
     fn sample() -> (Vec<Frame>, Vec<u8>) {
-        let tile = GroupBody::Tile { flow: Flow::Collective(Seq(300)), index: 2 };
+        let chunk = GroupBody::Chunk { flow: Flow::Collective(Seq(300)), index: 2 };
         let frames = vec![
             Frame {
                 epoch: Epoch(1),
-                body: Body::Group(GroupId::WORLD, tile),
+                body: Body::Group(GroupId::WORLD, chunk),
                 payload: vec![7, 8, 9].into(),
             },
             Frame { epoch: Epoch(2), body: Body::Heartbeat, payload: Default::default() },
@@ -170,10 +166,10 @@ mod tests {
     }
 
     #[test]
-    fn frames_survive_any_chunking() {
+    fn frames_survive_being_cut_anywhere() {
         let (frames, bytes) = sample();
-        for chunk_bytes in 1..=bytes.len() {
-            assert_eq!(decode_all(&bytes, chunk_bytes).as_ref(), Ok(&frames));
+        for piece_bytes in 1..=bytes.len() {
+            assert_eq!(decode_all(&bytes, piece_bytes).as_ref(), Ok(&frames));
         }
     }
 

@@ -1,27 +1,22 @@
 //! A session between a client library and its sidecar.
 //!
-//! The client upgrades an HTTP connection (`GET /v1/session`), then passes one memfd over it. That
-//! memory holds a ring of [`Request`]s, a ring of [`Notice`]s and the window. From then on the
-//! socket only wakes a sleeping reader, passes more memfds, and shows when either side is gone.
+//! The client upgrades an HTTP connection (`GET /v1/session`), and then passes one memfd over it.
+//! That memory holds a ring of [`Request`]s, a ring of [`Notice`]s and the staging buffer. From
+//! then on the socket only wakes a sleeping reader, passes more memfds, and shows when a side has
+//! gone.
 //!
-//! An array that is neither small nor in shared memory streams through the window: the sidecar
-//! asks for one tile at a time with [`Notice::Copy`], and the client copies in that order.
+//! An array that is neither small nor in shared memory streams through the staging buffer. The
+//! sidecar asks for one chunk at a time with [`Notice::Copy`], and the client copies in that order.
 
-mod ring;
-mod shared;
-mod socket;
-mod spin;
+pub mod layout;
 
 use std::time::Duration;
 
 use bytes::Bytes;
-use paceline_core::{ArraySpec, RankSet, Stripes, schedule::TILE_BYTES};
-pub use ring::{Channel, Side};
+use paceline_core::{ArraySpec, RankSet, Stripes};
 use serde::{Deserialize, Serialize};
-pub use shared::Shared;
-pub use socket::{Heard, listen, pass, wake};
-pub use spin::spin_time;
 
+pub use self::layout::{SESSION_BYTES, STAGING_BYTES, STAGING_OFFSET, STAGING_SLOTS, Side};
 use crate::{Epoch, Fault, GroupId, Operation, Remarks, Reply};
 
 pub const VERSION: u32 = 2;
@@ -30,7 +25,8 @@ pub const PATH: &str = "/v1/session";
 pub const TIMEOUT_HEADER: &str = "paceline-timeout";
 /// In the response: the job's named groupings, with commas.
 pub const GROUPS_HEADER: &str = "paceline-groups";
-/// In the response: "true" if the client is to look at the inputs of its reductions.
+/// In the response: "true" if the client must check the inputs of reductions for NaNs and
+/// infinities.
 pub const CHECK_FINITE_HEADER: &str = "paceline-check-finite";
 
 /// A client's `Upgrade` header lists all the versions that it speaks, and the sidecar picks one.
@@ -42,12 +38,6 @@ pub fn upgrade_version(token: &str) -> Option<u32> {
     token.trim().to_ascii_lowercase().strip_prefix("paceline-session/")?.parse().ok()
 }
 
-pub const WINDOW_SLOTS: usize = 16;
-pub const WINDOW_OFFSET: usize = ring::CHANNEL_BYTES;
-pub const WINDOW_BYTES: usize = WINDOW_SLOTS * TILE_BYTES;
-/// The size of a session's first memfd.
-pub const SESSION_BYTES: usize = WINDOW_OFFSET + WINDOW_BYTES;
-
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Request {
     Call(Box<CallRequest>),
@@ -57,7 +47,7 @@ pub enum Request {
     Cancel {
         call: u64,
     },
-    /// The arrays of a call that was `held` may now be copied.
+    /// The arrays of a call with `awaits_device` may now be copied.
     Release {
         call: u64,
     },
@@ -73,7 +63,8 @@ pub enum Request {
     Unmap {
         buffer: u64,
     },
-    /// A call that was handed back has timed out because of these ranks, which fails the group.
+    /// A call that the client ran over NCCL has timed out because of these ranks, which fails the
+    /// group.
     Stalled(Epoch, GroupId, RankSet, String),
 }
 
@@ -89,10 +80,11 @@ pub struct CallRequest {
     pub input: Place,
     pub output: Place,
     /// Its arrays are on a device that is not done with them, so no copy may be asked for yet.
-    pub held: bool,
+    #[serde(rename = "held")]
+    pub awaits_device: bool,
     /// The caller could move the data itself, over NCCL, if all others could too.
     pub offers: bool,
-    /// Found by the client, if the job checks.
+    /// The input has a NaN or an infinity. The client looks for those if the job asks for it.
     pub not_finite: bool,
 }
 
@@ -119,22 +111,24 @@ pub enum Notice {
     },
     Copy {
         call: u64,
-        copy: TileCopy,
+        copy: ChunkCopy,
     },
-    /// Answers a `held` call, so that a reader that sleeps begins to watch the device.
-    Held,
+    /// Answers a call with `awaits_device`, so that a reader that sleeps begins to watch the
+    /// device.
+    #[serde(rename = "Held")]
+    AwaitsDevice,
     Finished {
         call: u64,
         result: Result<Reply, Fault>,
     },
 }
 
-/// One tile to move between an array and a slot of the window.
+/// One chunk to move between an array and a slot of the staging buffer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct TileCopy {
+pub struct ChunkCopy {
     pub direction: Direction,
     pub stripes: Stripes,
-    /// From the start of the stripes.
+    /// The offset counts from the start of the stripes.
     pub offset_bytes: u64,
     pub len_bytes: usize,
     pub slot: usize,

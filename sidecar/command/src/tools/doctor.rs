@@ -1,4 +1,4 @@
-//! `paceline doctor`: what the job's real links and nodes are like, and what to change.
+//! `paceline doctor`: checks the job's links and nodes, and suggests what to change.
 
 use std::{
     path::Path,
@@ -7,14 +7,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use paceline_protocol::{
-    CpuQuota,
-    insight::{Finding, FindingKind, Status, THROTTLED},
+use paceline_io::CpuQuota;
+use paceline_protocol::insight::{Finding, FindingKind, Status, THROTTLED};
+
+use super::{
+    print::{list_findings, print, print_json},
+    status,
 };
 
-use super::{list_findings, print, print_json, status};
-
-/// A new job's links have shown what they can do by then.
+/// How long to wait for a new job's links to connect and to find their MTU.
 const SETTLING: Duration = Duration::from_secs(4);
 const NCCL_SHARED_BYTES: u64 = 256 << 20;
 
@@ -62,7 +63,7 @@ pub fn run(status::Args { target, json }: &status::Args) -> anyhow::Result<ExitC
     Ok(if findings.is_empty() && status.size > 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// What only a trainer's own container shows.
+/// The problems that can be seen only from inside the training container.
 fn this_container() -> impl Iterator<Item = Finding> {
     let throttled = CpuQuota::throttled();
     let throttled = (throttled > THROTTLED).then(|| {

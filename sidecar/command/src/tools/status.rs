@@ -5,7 +5,10 @@ use std::process::ExitCode;
 use paceline_core::{Rank, RankSet};
 use paceline_protocol::insight::{Status, Waiting};
 
-use super::{Target, list_findings, plain, print, print_json};
+use super::{
+    print::{list_findings, plain, print, print_json},
+    target::Target,
+};
 
 const WAITS_SHOWN: usize = 20;
 
@@ -14,7 +17,7 @@ pub struct Args {
     #[command(flatten)]
     pub target: Target,
 
-    /// Print one JSON document
+    /// Print one JSON document instead of text
     #[arg(long)]
     pub json: bool,
 }
@@ -37,7 +40,7 @@ pub fn run(Args { target, json }: &Args) -> anyhow::Result<ExitCode> {
 
 pub fn headline(status: &Status) -> String {
     match status.size {
-        0 => "the job has not started: its first epoch waits for all of its pods".into(),
+        0 => "the job has not started: it is waiting for all of its pods to register".into(),
         size => format!("epoch {}, {size} rank{}", status.epoch, if size == 1 { "" } else { "s" }),
     }
 }

@@ -2,11 +2,9 @@
 
 use std::{
     env, fs,
-    io::{Read, Write},
     os::unix::net::UnixStream,
     path::{Path, PathBuf},
     process::{Command, ExitCode, Stdio},
-    time::Duration,
 };
 
 use anyhow::{Context, bail, ensure};
@@ -16,11 +14,12 @@ use paceline_protocol::{
 };
 use serde::de::DeserializeOwned;
 
-const ANSWER_TIME: Duration = Duration::from_secs(10);
+use super::http;
 
 #[derive(clap::Args)]
 pub struct Target {
-    /// A job on Kubernetes, reached through kubectl. Without one, the job of this pod or machine
+    /// The name of a job on Kubernetes, which is reached through kubectl. If omitted, the job that
+    /// runs in this pod or on this machine is used
     #[arg(value_parser = kubernetes_name)]
     pub job: Option<String>,
 
@@ -28,7 +27,7 @@ pub struct Target {
     #[arg(short, long, requires = "job", value_parser = kubernetes_name)]
     namespace: Option<String>,
 
-    /// The socket of any of the job's ranks
+    /// The Unix socket of any rank of the job, to choose among several jobs on this machine
     #[arg(long, env = "PACELINE_SOCKET", value_name = "PATH")]
     socket: Option<PathBuf>,
 }
@@ -72,10 +71,8 @@ impl Target {
         words: &[&str],
         terminal: bool,
     ) -> anyhow::Result<Option<Command>> {
-        let (label, running) = (
-            format!("-l=job-name={}", self.indexed_job(job)?),
-            "--field-selector=status.phase=Running",
-        );
+        let label = format!("-l=job-name={}", self.indexed_job(job)?);
+        let running = "--field-selector=status.phase=Running";
         let columns = r#"-o=jsonpath={range .items[*]}{.metadata.name} {.status.conditions[?(@.type=="Ready")].status} {.metadata.annotations.paceline\.dev/trainer}{"\n"}{end}"#;
         let pods = self.kubectl_get(&["pods", &label, running, columns])?;
         let rows = pods
@@ -129,27 +126,16 @@ impl Target {
     }
 
     pub fn get<T: DeserializeOwned>(&self, route: &str) -> anyhow::Result<T> {
-        let (path, mut reply) = (self.socket()?, Vec::new());
-        let exchange = UnixStream::connect(&path).and_then(|mut socket| {
-            socket.set_read_timeout(Some(ANSWER_TIME))?;
-            write!(socket, "GET {route} HTTP/1.0\r\n\r\n")?;
-            socket.read_to_end(&mut reply)
-        });
-        exchange.with_context(|| {
+        let path = self.socket()?;
+        let (status, body) = http::get(&path, route).with_context(|| {
             format!("the sidecar at {} does not answer; try another pod's", path.display())
         })?;
-        let mut headers = [httparse::EMPTY_HEADER; 32];
-        let mut response = httparse::Response::new(&mut headers);
-        let httparse::Status::Complete(head) = response.parse(&reply)? else {
-            bail!("the sidecar hung up")
-        };
-        let body = &reply[head..];
         ensure!(
-            response.code == Some(200),
+            status == hyper::StatusCode::OK,
             "the sidecar answered {}",
-            String::from_utf8_lossy(body).trim()
+            String::from_utf8_lossy(&body).trim()
         );
-        Ok(serde_json::from_slice(body)?)
+        Ok(serde_json::from_slice(&body)?)
     }
 }
 

@@ -4,7 +4,10 @@ use std::{io::IsTerminal, process::ExitCode, thread, time::Duration};
 
 use paceline_protocol::insight::{RankRow, Status};
 
-use super::{plain, print, print_json, status};
+use super::{
+    print::{plain, print, print_json},
+    status,
+};
 
 const PERIOD: Duration = Duration::from_secs(1);
 const FINDING_LINES: usize = 6;
@@ -70,8 +73,9 @@ fn describe(status: &Status, row: &RankRow) -> String {
     // Pods' names differ at their ends.
     let pod: String =
         plain(&row.pod).chars().skip(row.pod.chars().count().saturating_sub(12)).collect();
-    let (calls, megabytes, late) =
-        (row.calls_per_second, row.bytes_per_second / 1e6, row.lateness * 100.0);
+    let calls = row.calls_per_second;
+    let megabytes = row.bytes_per_second / 1e6;
+    let late = row.lateness * 100.0;
     format!("{:>5} {pod:<12} {calls:>8.1} {megabytes:>8.1} {late:>4.0}%  {state}", row.rank.0)
 }
 

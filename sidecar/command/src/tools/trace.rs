@@ -11,7 +11,7 @@ use anyhow::{Context, ensure};
 use paceline_protocol::insight::{self, PodTrace, Trace, TracedCall};
 use serde_json::{Value, json};
 
-use super::{Target, print_json};
+use super::{print::print_json, target::Target};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,11 +22,11 @@ pub struct Args {
     #[arg(short, long, value_name = "FILE", default_value = "paceline-trace.json")]
     output: PathBuf,
 
-    /// Take the calls that were kept at the job's last failure, even if it is running again
+    /// Use the calls that were saved at the job's last failure, even if the job is running again
     #[arg(long, requires = "job")]
     failure: bool,
 
-    /// Print the calls as /v1/trace gives them
+    /// Print the calls in the JSON format of the HTTP route /v1/trace, instead of writing a file
     #[arg(long)]
     json: bool,
 }
@@ -38,7 +38,10 @@ pub fn run(Args { target, output, failure, json }: &Args) -> anyhow::Result<Exit
             match target.in_a_pod(job, &["trace", "--json"], false)?.filter(|_| !failure) {
                 Some(mut command) => {
                     let reply = command.stderr(Stdio::inherit()).output()?;
-                    ensure!(reply.status.success(), "cannot ask the job's pods; try --failure");
+                    ensure!(
+                        reply.status.success(),
+                        "cannot get the trace from the job's pods; --failure gives the one from its last failure"
+                    );
                     serde_json::from_slice(&reply.stdout)?
                 }
                 None => {
@@ -67,7 +70,7 @@ pub fn run(Args { target, output, failure, json }: &Args) -> anyhow::Result<Exit
 pub fn write(trace: &Trace, file: &Path) -> anyhow::Result<()> {
     ensure!(
         trace.version <= insight::VERSION,
-        "the trace is of a newer Paceline; upgrade this command"
+        "the trace comes from a newer version of Paceline; upgrade this command"
     );
     let document =
         json!({"traceEvents": events(trace), "otherData": {"paceline_trace": insight::VERSION}});
@@ -119,7 +122,8 @@ fn events(trace: &Trace) -> Vec<Value> {
     let mut events = Vec::new();
     for (rank, (pod, mut calls)) in ranks {
         // Perfetto takes process 0 for the kernel's.
-        let (pid, mut track_ends) = (rank + 1, Vec::new());
+        let pid = rank + 1;
+        let mut track_ends = Vec::new();
         events.push(json!({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": format!("rank {rank} (pod {pod})")}}));
         calls.sort_by_key(|(times, _)| *times);
         for ([began, moving, ended], call) in calls {
@@ -147,6 +151,41 @@ fn events(trace: &Trace) -> Vec<Value> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// Panics unless everything in `stored` is also in `read`, which may have gained fields.
+    fn assert_includes(read: &Value, stored: &Value, path: &str) {
+        match (read, stored) {
+            (_, Value::Object(fields)) => {
+                for (name, value) in fields {
+                    assert_includes(&read[name], value, &format!("{path}.{name}"));
+                }
+            }
+            (Value::Array(read), Value::Array(stored)) => {
+                assert_eq!(read.len(), stored.len(), "{path}");
+                for (index, (read, stored)) in read.iter().zip(stored).enumerate() {
+                    assert_includes(read, stored, &format!("{path}[{index}]"));
+                }
+            }
+            _ => assert_eq!(read, stored, "{path}"),
+        }
+    }
+
+    #[test]
+    fn every_stored_trace_opens_whole_and_the_current_version_has_one() {
+        let mut versions = Vec::new();
+        for entry in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures")).unwrap() {
+            let entry = entry.unwrap();
+            let name = entry.file_name().into_string().unwrap();
+            assert!(name.starts_with("trace-"), "no test opens the fixture {name}");
+            let text = fs::read_to_string(entry.path()).expect(&name);
+            let trace: Trace = serde_json::from_str(&text).expect(&name);
+            assert_eq!(name, format!("trace-{}.json", trace.version));
+            assert_includes(&json!(trace), &text.parse().expect(&name), &name);
+            write(&trace, tempfile::NamedTempFile::new().unwrap().path()).expect(&name);
+            versions.push(trace.version);
+        }
+        assert!(versions.contains(&insight::VERSION), "the current version needs a fixture");
+    }
 
     /// Version 1, which later releases must read. The second pod's clock is an hour ahead.
     const KEPT: &str = include_str!("../../fixtures/trace-1.json");

@@ -1,31 +1,26 @@
 //! The ranks' side of a call: its arrays, and the copies that the engine asks for.
+#![allow(unsafe_code)]
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
-use paceline_core::schedule::TILE_BYTES;
-use paceline_engine::{Call, CallId, ClientId, Event, Input, Memory, Output};
+use paceline_core::schedule::CHUNK_BYTES;
+use paceline_engine::{Call, CallId, ClientId, Event, Input, Memory, Output, Region};
+use paceline_io::Shared;
 use paceline_protocol::{
-    Fault, GroupId, LocalRank, Operation, Reply, Target,
+    GroupId, LocalRank, Operation, Reply, Target,
     limits::INLINE_BYTES,
-    session::{Direction, Shared, TileCopy, WINDOW_BYTES},
+    session::{ChunkCopy, Direction, STAGING_BYTES},
 };
 use rand::RngExt;
 
 use crate::{
-    cluster::{Cluster, Happening},
+    cluster::{Cluster, Happening, Made, Ticket},
     network::Channel,
 };
 
-#[derive(Clone)]
-pub struct Block(Arc<Shared>);
+struct Mapped(Shared);
 
-impl Block {
-    fn new(bytes: usize) -> Self {
-        Self(Arc::new(Shared::create(bytes).expect("memory").0))
-    }
-}
-
-impl Memory for Block {
+impl Memory for Mapped {
     fn bytes(&self) -> usize {
         self.0.bytes()
     }
@@ -34,20 +29,25 @@ impl Memory for Block {
         self.0.read(offset, len)
     }
 
-    fn modify(&self, offset: usize, len: usize, change: &mut dyn FnMut(&mut [u8])) {
-        self.0.modify(offset, len, change);
+    fn modify(&mut self, offset: usize, len: usize) -> &mut [u8] {
+        self.0.modify(offset, len)
     }
 }
 
-/// A call that a rank has made.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket(u64);
+fn shared_array(bytes: usize) -> Region {
+    // SAFETY: the memfd is closed at once, so this is its only mapping.
+    let (memory, _) = unsafe { Shared::create(bytes) }.expect("memory");
+    Region::new(Mapped(memory))
+}
 
-pub struct Made {
-    pub rank: usize,
-    input: Vec<u8>,
-    output: Vec<u8>,
-    shared_output: Option<Block>,
+/// Returns a new staging buffer as the rank maps it, and as its sidecar does.
+fn staging_buffer() -> (Shared, Shared) {
+    // SAFETY: ranks and engines take turns on one thread. A rank touches a slot only when its
+    // engine asks for a copy.
+    unsafe {
+        let (ranks, memfd) = Shared::create(STAGING_BYTES).expect("memory");
+        (ranks, Shared::open(memfd).expect("memory"))
+    }
 }
 
 impl Cluster {
@@ -75,21 +75,19 @@ impl Cluster {
         };
         // Mapping memory takes most of a short run's time.
         let shared = self.rng.random_ratio(1, if is_small { 20 } else { 3 });
-        let (client, pod) = (ClientId(rank as u64), rank / self.ranks_per_pod);
-        let new_window =
-            (!is_small && !self.windows.contains_key(&rank)).then(|| Block::new(WINDOW_BYTES));
-        if let Some(window) = new_window {
-            self.windows.insert(rank, window.clone());
+        let client = ClientId(rank as u64);
+        let pod = rank / self.ranks_per_pod;
+        if !is_small && !self.staging_buffers.contains_key(&rank) {
+            let (ranks, sidecars) = staging_buffer();
+            self.staging_buffers.insert(rank, ranks);
+            let slots = sidecars.split_evenly().map(Mapped);
             self.later(
                 Channel::ToSidecar(rank),
-                Happening::Act(
-                    pod,
-                    Box::new(move |engine| engine.open_client(client, Box::new(window))),
-                ),
+                Happening::Act(pod, Box::new(move |engine| engine.open_client(client, slots))),
             );
         }
         let shared_output =
-            known_output.filter(|_| shared).map(|array| Block::new(array.bytes() as usize));
+            known_output.filter(|_| shared).map(|array| shared_array(array.bytes() as usize));
         self.tickets += 1;
         let call = Call {
             id: CallId { client, number: self.tickets },
@@ -104,9 +102,9 @@ impl Cluster {
                 None => Input::Nothing,
                 Some(data) if shared => {
                     let in_place = shared_output.clone().filter(|_| operation.works_in_place());
-                    let block = in_place.unwrap_or_else(|| Block::new(data.len()));
-                    block.write(0, data);
-                    Input::Shared(Box::new(block))
+                    let block = in_place.unwrap_or_else(|| shared_array(data.len()));
+                    block.lock().write(0, data);
+                    Input::Shared(block)
                 }
                 Some(data) if data.len() as u64 <= INLINE_BYTES => {
                     Input::Owned(data.clone().into())
@@ -114,30 +112,20 @@ impl Cluster {
                 Some(_) => Input::Streamed,
             },
             output: match &shared_output {
-                Some(block) => Output::Shared(Box::new(block.clone())),
+                Some(block) => Output::Shared(block.clone()),
                 None if matches!(operation, Operation::Send { .. }) => Output::Nothing,
                 None => Output::Streamed,
             },
             operation,
         };
-        let (ticket, input) = (Ticket(self.tickets), input.unwrap_or_default());
+        let ticket = Ticket(self.tickets);
+        let input = input.unwrap_or_default();
         self.calls.insert(ticket, Made { rank, input, output: vec![], shared_output });
         self.later(
             Channel::ToSidecar(rank),
             Happening::Act(pod, Box::new(|engine| engine.submit(call))),
         );
         ticket
-    }
-
-    /// Runs the job until this call has finished. An array's bytes are always in the reply.
-    pub fn wait(&mut self, ticket: Ticket) -> Result<Reply, Fault> {
-        let end = self.now + Duration::from_secs(1000);
-        loop {
-            if let Some((_, result)) = self.results.remove(&ticket) {
-                return result;
-            }
-            assert!(self.step(end), "the job makes no progress");
-        }
     }
 
     pub fn notice(&mut self, event: Event) {
@@ -151,14 +139,14 @@ impl Cluster {
         let rank = made.rank;
         match event {
             Event::Output(_, array) => made.output = vec![0xee; array.bytes() as usize],
-            Event::Copy(_, TileCopy { direction, stripes, offset_bytes, len_bytes, slot }) => {
-                let (window, mut at) =
-                    (self.windows.get_mut(&rank).expect("a window"), slot * TILE_BYTES);
+            Event::Copy(_, ChunkCopy { direction, stripes, offset_bytes, len_bytes, slot }) => {
+                let staging = self.staging_buffers.get_mut(&rank).expect("a staging buffer");
+                let mut at = slot * CHUNK_BYTES;
                 for run in stripes.runs(offset_bytes, len_bytes as u64) {
                     match direction {
-                        Direction::FromInput => window.write(at, &made.input[run.clone()]),
+                        Direction::FromInput => staging.write(at, &made.input[run.clone()]),
                         Direction::ToOutput => {
-                            made.output[run.clone()].copy_from_slice(window.read(at, run.len()))
+                            made.output[run.clone()].copy_from_slice(staging.read(at, run.len()))
                         }
                     }
                     at += run.len();
@@ -168,7 +156,7 @@ impl Cluster {
             Event::Finished(_, mut result) => {
                 if let Ok(Reply::Array { array, data: data @ None, .. }) = &mut result {
                     let shared = (made.shared_output.take())
-                        .map(|block| block.read(0, array.bytes() as usize).to_vec());
+                        .map(|block| block.lock().read(0, array.bytes() as usize).to_vec());
                     *data = Some(shared.unwrap_or(std::mem::take(&mut made.output)).into());
                 }
                 self.calls.remove(&ticket);

@@ -1,5 +1,5 @@
-//! A whole job in one thread: real engines and the real coordinator's decisions, with made-up links,
-//! clients and time. Frames pass through the real codec.
+//! A whole job in one thread: real engines and the real coordinator's decisions, with made-up
+//! links, clients and time. Frames pass through the real codec.
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -9,24 +9,22 @@ use std::{
 
 use paceline_coordinator::{Shape, Spares};
 use paceline_core::PodIndex;
-use paceline_engine::{ClientId, Config, Engine, Event};
+use paceline_engine::{ClientId, Config, Engine, Event, Region};
+use paceline_io::Shared;
 use paceline_protocol::{
     Epoch, Fault, LocalRank, Reply,
     launch::{Direction, Ending},
-    peer::{Decoder, Frame, PREAMBLE},
-    roster::{Member, PublicKey, Roster},
+    peer::{Frame, PREAMBLE},
+    roster::{Member, PublicKey, Report, Roster},
 };
 use rand::{SeedableRng, rngs::StdRng};
 
 use crate::{
-    calls::{Block, Made, Ticket},
-    control::{Control, Message, Stream},
-    network::{Channel, Host, Network, delay},
+    coordinator::{Control, Message, Stream},
+    network::{COORDINATOR, Channel, Host, Network, delay},
 };
 
 const LANES: usize = 3;
-/// More than any scenario needs at one instant, so that a livelock fails instead of hanging.
-const STEPS_AN_INSTANT: u64 = 2_000_000;
 
 pub enum Happening {
     /// On the connection with this number. Without bytes, it says that the connection was closed.
@@ -51,7 +49,18 @@ pub struct Pod {
     pub stream: Stream,
     pub is_paused: bool,
     pub is_dead: bool,
-    next_tick: Option<Instant>,
+    pub next_tick: Option<Instant>,
+}
+
+/// A call that a rank has made.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ticket(pub u64);
+
+pub struct Made {
+    pub rank: usize,
+    pub input: Vec<u8>,
+    pub output: Vec<u8>,
+    pub shared_output: Option<Region>,
 }
 
 pub struct Cluster {
@@ -63,17 +72,17 @@ pub struct Cluster {
     /// These ranks have stopped acting on notices.
     pub frozen: BTreeSet<usize>,
     pub now: Instant,
-    pub tile_bytes_sent: usize,
+    pub chunk_bytes_sent: usize,
     /// What the launchers have been told.
     pub directions: VecDeque<(Host, Direction)>,
     /// The epoch that a rank's calls name, if any.
     pub epochs: BTreeMap<usize, Epoch>,
-    pub windows: BTreeMap<usize, Block>,
+    pub staging_buffers: BTreeMap<usize, Shared>,
     pub calls: BTreeMap<Ticket, Made>,
     pub results: BTreeMap<Ticket, (usize, Result<Reply, Fault>)>,
     pub tickets: u64,
-    connections: BTreeMap<(Host, Host), u64>,
-    steps_this_instant: u64,
+    pub connections: BTreeMap<(Host, Host), u64>,
+    pub steps_this_instant: u64,
 }
 
 pub fn host_of(member: &Member) -> Host {
@@ -82,7 +91,8 @@ pub fn host_of(member: &Member) -> Host {
 
 impl Cluster {
     pub fn new(seed: u64, pods: usize, ranks_per_pod: usize) -> Self {
-        let (pods, ranks_per_pod) = (pods as u32, ranks_per_pod as u32);
+        let pods = pods as u32;
+        let ranks_per_pod = ranks_per_pod as u32;
         Self::of(
             seed,
             Shape {
@@ -97,28 +107,28 @@ impl Cluster {
     }
 
     pub fn of(seed: u64, shape: Shape) -> Self {
-        let (pods, frozen, tile_bytes_sent, directions, epochs, windows) = Default::default();
-        let (calls, results, tickets, connections, steps_this_instant) = Default::default();
-        let (rng, now, ranks_per_pod) =
-            (StdRng::seed_from_u64(seed), Instant::now(), shape.ranks_per_pod as usize);
-        let (control, network) = (Control::new(shape), Network::new());
+        let rng = StdRng::seed_from_u64(seed);
+        let now = Instant::now();
+        let ranks_per_pod = shape.ranks_per_pod as usize;
+        let control = Control::new(shape);
+        let network = Network::new();
         let mut cluster = Self {
             rng,
             ranks_per_pod,
-            pods,
+            pods: Vec::new(),
             control,
             network,
-            frozen,
+            frozen: BTreeSet::new(),
             now,
-            tile_bytes_sent,
-            directions,
-            epochs,
-            windows,
-            calls,
-            results,
-            tickets,
-            connections,
-            steps_this_instant,
+            chunk_bytes_sent: 0,
+            directions: VecDeque::new(),
+            epochs: BTreeMap::new(),
+            staging_buffers: BTreeMap::new(),
+            calls: BTreeMap::new(),
+            results: BTreeMap::new(),
+            tickets: 0,
+            connections: BTreeMap::new(),
+            steps_this_instant: 0,
         };
         (0..shape.pods).for_each(|index| _ = cluster.add_pod(PodIndex(index)));
         cluster.network.push(now, None, Happening::Control(Message::Connect));
@@ -126,11 +136,15 @@ impl Cluster {
     }
 
     pub fn add_pod(&mut self, index: PodIndex) -> Host {
-        let (host, mut key) = (self.pods.len(), [0; 32]);
+        let host = self.pods.len();
+        let mut key = [0; 32];
         key[..8].copy_from_slice(&(host as u64).to_be_bytes());
-        let (name, node, address) = (host.to_string(), "simulator".into(), [127, 0, 0, 1].into());
+        let name = host.to_string();
+        let node = "simulator".into();
+        let address = [127, 0, 0, 1].into();
         let member = Member { index, name, node, address, ports: vec![], key: PublicKey(key) };
-        let (timeout, peer_timeout) = (Duration::from_secs(600), Duration::from_secs(5));
+        let timeout = Duration::from_secs(600);
+        let peer_timeout = Duration::from_secs(5);
         let config = Config {
             ranks_per_pod: self.ranks_per_pod as u32,
             timeout,
@@ -138,15 +152,14 @@ impl Cluster {
             max_saved_bytes: 0,
             records: true,
         };
-        let (peers, stream, is_paused, is_dead, next_tick) = Default::default();
         self.pods.push(Pod {
             member,
             engine: Engine::new(config, self.now),
-            peers,
-            stream,
-            is_paused,
-            is_dead,
-            next_tick,
+            peers: None,
+            stream: Stream::default(),
+            is_paused: false,
+            is_dead: false,
+            next_tick: None,
         });
         self.act(host, Engine::attach_launcher);
         host
@@ -164,7 +177,7 @@ impl Cluster {
     pub fn exit(&mut self, rank: usize, ending: Ending) {
         self.calls.retain(|_, made| made.rank != rank);
         self.results.retain(|_, (other, _)| *other != rank);
-        self.windows.remove(&rank);
+        self.staging_buffers.remove(&rank);
         self.epochs.remove(&rank);
         let local = LocalRank((rank % self.ranks_per_pod) as u32);
         let end = move |engine: &mut Engine| {
@@ -177,63 +190,20 @@ impl Cluster {
         );
     }
 
-    pub fn run_for(&mut self, time: Duration) {
-        let end = self.now + time;
-        while self.step(end) {}
-    }
-
     /// Lets whatever waited for a fault to end go on.
     pub fn resume(&mut self) {
         self.network.retry(|_| true);
         (0..self.pods.len()).for_each(|host| self.act(host, |_| ()));
     }
 
-    /// Returns false, with the clock at `end`, if nothing happens before then.
-    pub fn step(&mut self, end: Instant) -> bool {
-        let (pods, frozen, ranks_per_pod) = (&self.pods, &self.frozen, self.ranks_per_pod);
-        let connections = &self.connections;
-        let takes = |happening: &Happening| match happening {
-            Happening::Frame { from, to, connection, .. } => {
-                let is_lost = pods[*to].is_dead || *connection != connections[&pair(*from, *to)];
-                is_lost || (!pods[*to].is_paused && pods[*to].trusts(&pods[*from].member))
-            }
-            Happening::Notice(rank, _) => {
-                !frozen.contains(rank) && !pods[rank / ranks_per_pod].is_paused
-            }
-            Happening::Act(host, _) | Happening::Control(Message::Down(host, ..)) => {
-                !pods[*host].is_paused
-            }
-            Happening::Tick(_) | Happening::Control(_) => true,
-        };
-        let Some((at, happening)) = self.network.pop(end, takes) else {
-            self.now = self.now.max(end);
-            return false;
-        };
-        self.steps_this_instant = if at > self.now { 0 } else { self.steps_this_instant + 1 };
-        assert!(self.steps_this_instant < STEPS_AN_INSTANT, "time stands still");
-        self.now = self.now.max(at);
-        match happening {
-            Happening::Frame { from, to, connection, .. }
-                if connection != self.connections[&pair(from, to)] => {}
-            Happening::Frame { from, to, bytes: Some(bytes), .. } => {
-                let frame =
-                    Decoder::default().next(&mut &bytes[..]).ok().flatten().expect("a whole frame");
-                self.inject(from, to, frame);
-            }
-            Happening::Frame { from, to, bytes: None, .. } => {
-                let index = self.pods[from].member.index;
-                self.act(to, |engine| engine.lose_pod(index, "its connection ended"));
-            }
-            Happening::Act(host, action) => self.act(host, action),
-            Happening::Notice(_, event) => self.notice(event),
-            Happening::Tick(host) if self.pods[host].next_tick == Some(at) => {
-                self.pods[host].next_tick = None;
-                self.act(host, |_| ());
-            }
-            Happening::Tick(_) => {}
-            Happening::Control(message) => self.control(message),
+    pub fn report(&mut self, host: Host, report: Report) {
+        let stream = &mut self.pods[host].stream;
+        stream.report = report.clone();
+        let is_open = stream.is_open;
+        let message = Message::Up(host, stream.number, report.into());
+        if is_open {
+            self.later(Channel::Link(host, COORDINATOR, None), Happening::Control(message));
         }
-        true
     }
 
     pub fn inject(&mut self, from: Host, to: Host, frame: Frame) {
@@ -294,7 +264,7 @@ impl Cluster {
                     let mut bytes = PREAMBLE.to_vec();
                     frame.encode_head(&mut bytes);
                     bytes.extend_from_slice(&frame.payload);
-                    self.tile_bytes_sent += frame.payload.len();
+                    self.chunk_bytes_sent += frame.payload.len();
                     self.send(host, to, frame.lane(LANES), Some(bytes));
                 }
                 Event::Output(id, _) | Event::Copy(id, _) | Event::Finished(id, _) => {
@@ -309,7 +279,7 @@ impl Cluster {
 }
 
 impl Pod {
-    fn trusts(&self, other: &Member) -> bool {
+    pub fn trusts(&self, other: &Member) -> bool {
         self.peers
             .as_ref()
             .and_then(|roster| roster.member(other.index))
@@ -317,6 +287,6 @@ impl Pod {
     }
 }
 
-fn pair(a: Host, b: Host) -> (Host, Host) {
+pub fn pair(a: Host, b: Host) -> (Host, Host) {
     (a.min(b), a.max(b))
 }

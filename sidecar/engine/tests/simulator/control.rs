@@ -1,19 +1,14 @@
-//! The coordinator, its store, and the roster streams.
+//! Runs the coordinator, and connects the roster streams.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
-use paceline_coordinator::{Membership, Shape, Summary};
+use paceline_coordinator::Membership;
 use paceline_engine::Engine;
-use paceline_protocol::{
-    Epoch,
-    roster::{Announcement, Progress, Report, Roster},
-};
+use paceline_protocol::{Epoch, roster::Announcement};
 
 use crate::{
     cluster::{Cluster, Happening},
+    coordinator::{Control, Message, Stream},
     network::{COORDINATOR, Channel, Host, delay},
 };
 
@@ -22,50 +17,6 @@ const RECONNECT: Duration = Duration::from_millis(500);
 const STREAM_TIMEOUT: Duration = Duration::from_secs(10);
 /// Changes that come together are decided together.
 const ROUND: Duration = Duration::from_millis(10);
-
-/// Those on a stream carry its number.
-pub enum Message {
-    Up(Host, u64, Box<Report>),
-    Down(Host, u64, Box<Announcement>),
-    Connect,
-    Decide,
-}
-
-#[derive(Default)]
-pub struct Stream {
-    number: u64,
-    is_open: bool,
-    blocked_since: Option<Instant>,
-    report: Report,
-    told: (Option<Epoch>, Option<Progress>),
-    /// Announcements take this much longer.
-    pub lag: Duration,
-}
-
-pub struct Control {
-    pub shape: Shape,
-    /// `None` while the operator is down.
-    pub membership: Option<Membership>,
-    pub summary: Summary,
-    /// The operator dies right after it has stored its next roster.
-    pub dies_storing: bool,
-    stored: Option<Arc<Roster>>,
-    next_round: Option<Instant>,
-}
-
-impl Control {
-    pub fn new(shape: Shape) -> Self {
-        let (summary, dies_storing, stored, next_round) = Default::default();
-        Self {
-            shape,
-            membership: Some(Membership::new(shape, Epoch(0))),
-            summary,
-            dies_storing,
-            stored,
-            next_round,
-        }
-    }
-}
 
 impl Cluster {
     /// Tells the coordinator something, if it runs.
@@ -84,7 +35,8 @@ impl Cluster {
     }
 
     pub fn stop_operator(&mut self) {
-        (self.control.membership, self.control.dies_storing) = (None, false);
+        self.control.membership = None;
+        self.control.dies_storing = false;
         (0..self.pods.len()).for_each(|host| self.hang_up(host));
     }
 
@@ -104,15 +56,6 @@ impl Cluster {
             pod.stream.number += 1;
             self.change(|membership| membership.disconnect(key));
             self.act(host, Engine::lose_coordinator);
-        }
-    }
-
-    pub fn report(&mut self, host: Host, report: Report) {
-        let stream = &mut self.pods[host].stream;
-        stream.report = report.clone();
-        let (is_open, message) = (stream.is_open, Message::Up(host, stream.number, report.into()));
-        if is_open {
-            self.later(Channel::Link(host, COORDINATOR, None), Happening::Control(message));
         }
     }
 
@@ -142,7 +85,8 @@ impl Cluster {
     }
 
     fn tend_stream(&mut self, host: Host) {
-        let (now, pod) = (self.now, &mut self.pods[host]);
+        let now = self.now;
+        let pod = &mut self.pods[host];
         let blocked = pod.is_dead
             || !self.network.is_open(host, COORDINATOR)
             || !self.network.is_open(COORDINATOR, host);
@@ -152,8 +96,10 @@ impl Cluster {
             self.hang_up(host);
         } else if !(stream.is_open || blocked || pod.is_paused) && self.control.membership.is_some()
         {
-            (stream.is_open, stream.told) = (true, Default::default());
-            let (member, report) = (pod.member.clone(), stream.report.clone());
+            stream.is_open = true;
+            stream.told = Default::default();
+            let member = pod.member.clone();
+            let report = stream.report.clone();
             self.change(|membership| {
                 membership.register(member, now).expect("names and keys are unique")
             });
@@ -162,7 +108,8 @@ impl Cluster {
     }
 
     fn decide(&mut self) {
-        let (now, control) = (self.now, &mut self.control);
+        let now = self.now;
+        let control = &mut self.control;
         control.next_round = None;
         let Some(membership) = &mut control.membership else { return };
         while let Some(roster) = membership.decide(now) {
@@ -173,9 +120,12 @@ impl Cluster {
             }
             membership.commit(roster, now);
         }
-        let (view, deadline) = (membership.view(now), membership.next_deadline(now));
+        let view = membership.view(now);
+        let deadline = membership.next_deadline(now);
         control.summary = view.summary.clone();
-        deadline.into_iter().for_each(|at| self.plan_round(at));
+        if let Some(at) = deadline {
+            self.plan_round(at);
+        }
         for host in 0..self.pods.len() {
             let pod = &mut self.pods[host];
             let Stream { is_open: true, number, told, lag, .. } = &mut pod.stream else { continue };

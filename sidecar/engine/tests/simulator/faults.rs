@@ -9,8 +9,8 @@ use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
 use crate::{
     cluster::Cluster,
-    each_seed,
     network::{COORDINATOR, Host},
+    seeds::each_seed,
     training::{CALL_TIMEOUT, Training},
 };
 
@@ -21,11 +21,13 @@ fn seconds(seconds: u64) -> Duration {
 }
 
 fn any_shape(rng: &mut StdRng) -> Shape {
-    let (unit_pods, units) = (if rng.random_ratio(1, 4) { 2 } else { 1 }, rng.random_range(2..=5));
+    let unit_pods = if rng.random_ratio(1, 4) { 2 } else { 1 };
+    let units = rng.random_range(2..=5);
     // Neither kind ever gives up: one restarts its ranks, and the other gets new pods.
     let (max_restarts, spares) =
         if rng.random() { (1000, Spares::WhileAnySurvives) } else { (0, Spares::Always) };
-    let (pods, min_pods) = (units * unit_pods, rng.random_range(1..=units) * unit_pods);
+    let pods = units * unit_pods;
+    let min_pods = rng.random_range(1..=units) * unit_pods;
     Shape {
         pods,
         ranks_per_pod: rng.random_range(1..=2),
@@ -44,10 +46,12 @@ fn live_pods(training: &Training) -> Vec<Host> {
 fn any_fault(training: &mut Training) -> String {
     let live = live_pods(training);
     let most_ms = if training.cluster.rng.random() { 4000 } else { LONGEST_FAULT_MS };
-    let (time, rng) = (training.up_to(most_ms), &mut training.cluster.rng);
+    let time = training.up_to(most_ms);
+    let rng = &mut training.cluster.rng;
     let Some(&host) = live.choose(rng) else { return "nothing".into() };
     let other = *live.choose(rng).expect("a pod");
-    let (kind, seen) = (rng.random_range(0..11), rng.random());
+    let kind = rng.random_range(0..11);
+    let seen = rng.random();
     let rank = training.ranks_of(host).choose(&mut training.cluster.rng).copied();
     let mut cuts = Vec::new();
     let name = match (kind, rank) {
@@ -136,7 +140,8 @@ fn assert_recovers(training: &mut Training, within: Duration) {
 }
 
 fn assert_undisturbed(training: &mut Training, time: Duration) {
-    let (errors, (epoch, step, _)) = (training.errors, training.latest);
+    let errors = training.errors;
+    let (epoch, step, _) = training.latest;
     training.run_until(time, |_| false);
     assert_eq!(
         (training.errors, training.latest.0),
@@ -184,7 +189,8 @@ fn steady(seed: u64, pods: u32) -> Training {
 
 /// The time until a step is committed in the next epoch.
 fn recovery(training: &mut Training) -> Duration {
-    let (start, epoch) = (training.cluster.now, training.latest.0);
+    let start = training.cluster.now;
+    let epoch = training.latest.0;
     assert!(training.run_until(seconds(60), |training| training.latest.0 > epoch));
     training.cluster.now - start
 }

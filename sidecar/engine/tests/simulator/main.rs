@@ -3,12 +3,15 @@
 mod calls;
 mod cluster;
 mod control;
+mod coordinator;
 mod faults;
 mod network;
+mod run;
+mod seeds;
 mod training;
 mod work;
 
-use std::{panic, time::Duration};
+use std::time::Duration;
 
 use cluster::Cluster;
 use paceline_core::{Rank, RankSet};
@@ -18,16 +21,8 @@ use paceline_protocol::{
     peer::{Body, Decoder, Flow, Frame, GroupBody, PREAMBLE},
 };
 use rand::{RngExt, seq::IndexedRandom};
+use seeds::each_seed;
 use work::{Expected, Group};
-
-fn each_seed(usual: u64, scenario: impl Fn(u64) + panic::RefUnwindSafe) {
-    let seeds = std::env::var("SEEDS").unwrap_or(format!("0..{usual}"));
-    let (first, end) = seeds.split_once("..").expect("SEEDS is a range, such as 0..42");
-    for seed in first.parse::<u64>().expect("a first seed")..end.parse().expect("a last seed") {
-        let outcome = panic::catch_unwind(|| scenario(seed));
-        assert!(outcome.is_ok(), "replay with SEEDS={seed}..{}", seed + 1);
-    }
-}
 
 /// Runs a scenario on jobs of at least `least_pods` pods, of 1 to 3 ranks each.
 fn for_seeds(least_pods: usize, scenario: fn(&mut Cluster, Group)) {
@@ -65,7 +60,7 @@ fn any_length(cluster: &mut Cluster) -> usize {
 }
 
 #[test]
-fn overlapping_calls_in_nested_groups_give_right_results_and_leave_nothing_held() {
+fn overlapping_calls_in_nested_groups_give_right_results_and_leave_nothing_buffered() {
     for_seeds(1, |cluster, world| {
         let mut groups = vec![world];
         for _ in 0..2 {
@@ -81,17 +76,18 @@ fn overlapping_calls_in_nested_groups_give_right_results_and_leave_nothing_held(
             groups.push(parent.form(cluster));
             succeed(cluster, calls);
         }
-        assert!(cluster.pods.iter().all(|pod| pod.engine.held_bytes() == 0));
+        assert!(cluster.pods.iter().all(|pod| pod.engine.buffered_bytes() == 0));
     });
 }
 
 #[test]
 fn a_long_allreduce_sends_one_copy_a_pod_however_many_ranks_it_has() {
-    let (mut cluster, len) = (Cluster::new(0, 3, 2), 4_000_001);
+    let mut cluster = Cluster::new(0, 3, 2);
+    let len = 4_000_001;
     let world = Group::world(&cluster);
     let calls = world.allreduce(&mut cluster, &world.members, len, None);
     succeed(&mut cluster, calls);
-    assert_eq!(cluster.tile_bytes_sent, 2 * (3 - 1) * 4 * len);
+    assert_eq!(cluster.chunk_bytes_sent, 2 * (3 - 1) * 4 * len);
 }
 
 #[test]
@@ -101,7 +97,7 @@ fn a_rank_that_is_minutes_late_is_no_failure_and_makes_nobody_buffer() {
         let early: Vec<_> =
             (0..3).map(|_| world.allreduce(cluster, &world.without(late), 100_000, None)).collect();
         cluster.run_for(Duration::from_secs(120));
-        assert_eq!(cluster.tile_bytes_sent, 0);
+        assert_eq!(cluster.chunk_bytes_sent, 0);
         for calls in early {
             let own = world.allreduce(cluster, &[late], 100_000, None);
             // The late rank's values have another salt, so only the outcome is compared.
@@ -113,7 +109,8 @@ fn a_rank_that_is_minutes_late_is_no_failure_and_makes_nobody_buffer() {
 #[test]
 fn all_ranks_name_the_one_whose_call_differs() {
     for_seeds(3, |cluster, world| {
-        let (odd, len) = (any_rank(cluster), any_length(cluster));
+        let odd = any_rank(cluster);
+        let len = any_length(cluster);
         let other_len = any_length(cluster) + 1;
         let mut calls = world.allreduce(cluster, &world.without(odd), len, None);
         calls.extend(world.allreduce(cluster, &[odd], other_len, None));
@@ -125,7 +122,8 @@ fn all_ranks_name_the_one_whose_call_differs() {
 #[test]
 fn a_timeout_names_the_absent_rank_to_all_whoever_timed_out() {
     for_seeds(2, |cluster, world| {
-        let (absent, len) = (any_rank(cluster), any_length(cluster));
+        let absent = any_rank(cluster);
+        let len = any_length(cluster);
         let present = world.without(absent);
         let mut calls = world.allreduce(cluster, &present[1..], len, None);
         calls.extend(world.allreduce(cluster, &present[..1], len, Some(Duration::from_secs(3))));
@@ -138,7 +136,7 @@ fn a_timeout_names_a_rank_that_stopped_copying() {
     for_seeds(2, |cluster, world| {
         let stopped = any_rank(cluster);
         cluster.frozen.insert(stopped);
-        // One of so many calls is bound to stream through the frozen rank's window.
+        // One of so many calls is bound to stream through the frozen rank's staging buffer.
         let rounds: Vec<_> = (0..12)
             .map(|_| {
                 world.allreduce(cluster, &world.members, 20_000, Some(Duration::from_secs(30)))
@@ -157,8 +155,10 @@ fn after_a_loss_no_result_is_wrong_all_name_the_same_ranks_and_a_new_epoch_works
     for_seeds(3, |cluster, world| {
         let mut groups = world.split(cluster);
         groups.push(world.clone());
-        let (victim, per_pod) = (any_rank(cluster), cluster.ranks_per_pod);
-        let (pod, silent) = (victim / per_pod, cluster.rng.random());
+        let victim = any_rank(cluster);
+        let per_pod = cluster.ranks_per_pod;
+        let pod = victim / per_pod;
+        let silent = cluster.rng.random();
         let calls: Vec<_> =
             groups.iter().cycle().take(8).flat_map(|group| group.anything(cluster)).collect();
         let pause = Duration::from_micros(cluster.rng.random_range(0..100_000));
@@ -204,7 +204,9 @@ fn after_a_loss_no_result_is_wrong_all_name_the_same_ranks_and_a_new_epoch_works
 #[test]
 fn ranks_and_sidecars_that_leave_one_by_one_fail_only_calls_that_they_never_made() {
     for_seeds(2, |cluster, world| {
-        let (last, per_pod, len) = (any_rank(cluster), cluster.ranks_per_pod, any_length(cluster));
+        let last = any_rank(cluster);
+        let per_pod = cluster.ranks_per_pod;
+        let len = any_length(cluster);
         let mut calls = world.allreduce(cluster, &world.members, len, None);
         let own = calls.remove(last);
         for call in calls {
@@ -247,7 +249,9 @@ fn an_exit_reaches_groups_of_a_grouping_whenever_they_are_first_used() {
                 .find(|group| group.members.contains(&leaver))
                 .expect("a group")
         };
-        let (used, waiting, later) = (theirs(cluster), theirs(cluster), theirs(cluster));
+        let used = theirs(cluster);
+        let waiting = theirs(cluster);
+        let later = theirs(cluster);
         let mut made = used.allreduce(cluster, &used.members, 100_000, None);
         let mut unmade = waiting.allreduce(cluster, &waiting.without(leaver), 1, None);
         let own =
@@ -280,13 +284,13 @@ fn a_closed_group_fails_the_others_even_if_they_hear_of_it_before_their_split_en
 }
 
 #[test]
-fn a_tile_without_credit_is_a_verdict_on_its_sender() {
+fn a_chunk_without_credit_is_a_failure_of_its_sender() {
     let mut cluster = Cluster::new(0, 3, 1);
     let world = Group::world(&cluster);
     let calls = world.allreduce(&mut cluster, &[0, 1], 100_000, None);
     cluster.run_for(Duration::from_secs(1));
     let body =
-        Body::Group(world.id, GroupBody::Tile { flow: Flow::Collective(Seq(0)), index: 1000 });
+        Body::Group(world.id, GroupBody::Chunk { flow: Flow::Collective(Seq(0)), index: 1000 });
     cluster.inject(2, 0, Frame { epoch: Epoch(1), body, payload: vec![0; 8].into() });
     fail(&mut cluster, calls, FaultKind::PeerLost, &[2]);
 }
@@ -299,7 +303,8 @@ fn frames_of_noise_panic_no_engine() {
         for _ in 0..4 {
             world.anything(cluster);
             for _ in 0..3000 {
-                // Small bytes make valid variants, lengths and ranks likely. The first is the epoch.
+                // Small bytes make valid variants, lengths and ranks likely. The first is the
+                // epoch.
                 let header: Vec<u8> =
                     [1].into_iter()
                         .chain((0..40).map(|_| {
@@ -310,7 +315,7 @@ fn frames_of_noise_panic_no_engine() {
                 if let Ok(Some(frame)) = Decoder::default().next(&mut &bytes[..])
                     && matches!(
                         frame.body,
-                        Body::Group(..) | Body::Testimony { .. } | Body::Refund { .. }
+                        Body::Group(..) | Body::StatusReply { .. } | Body::Refund { .. }
                     )
                 {
                     decoded += 1;

@@ -1,7 +1,7 @@
 //! Ordered, reliable channels between pods and to the coordinator, with delays drawn from the seed.
 //!
-//! As with QUIC and TCP, what cannot be delivered waits until the way is open again, and is lost only
-//! with its connection.
+//! As with QUIC and TCP, what cannot be delivered waits until the way is open again, and is lost
+//! only with its connection.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -38,14 +38,20 @@ pub struct Network<T> {
     pub isolated: BTreeSet<Host>,
     queue: BTreeMap<Due, (Option<Channel>, T)>,
     channel_ends: BTreeMap<Channel, Instant>,
-    held: BTreeMap<Channel, Vec<(Due, T)>>,
+    blocked: BTreeMap<Channel, Vec<(Due, T)>>,
     counter: u64,
 }
 
 impl<T> Network<T> {
     pub fn new() -> Self {
-        let (cuts, isolated, queue, channel_ends, held, counter) = Default::default();
-        Self { cuts, isolated, queue, channel_ends, held, counter }
+        Self {
+            cuts: BTreeSet::new(),
+            isolated: BTreeSet::new(),
+            queue: BTreeMap::new(),
+            channel_ends: BTreeMap::new(),
+            blocked: BTreeMap::new(),
+            counter: 0,
+        }
     }
 
     pub fn is_open(&self, from: Host, to: Host) -> bool {
@@ -71,8 +77,8 @@ impl<T> Network<T> {
             let cut =
                 matches!(channel, Some(Channel::Link(from, to, _)) if !self.is_open(from, to));
             match channel {
-                Some(channel) if cut || self.held.contains_key(&channel) || !takes(&item) => {
-                    self.held.entry(channel).or_default().push((key, item));
+                Some(channel) if cut || self.blocked.contains_key(&channel) || !takes(&item) => {
+                    self.blocked.entry(channel).or_default().push((key, item));
                 }
                 _ => return Some((key.0, item)),
             }
@@ -81,7 +87,7 @@ impl<T> Network<T> {
 
     /// Tries again with what waits in these channels.
     pub fn retry(&mut self, chosen: impl Fn(&Channel) -> bool) {
-        for (channel, items) in self.held.extract_if(.., |channel, _| chosen(channel)) {
+        for (channel, items) in self.blocked.extract_if(.., |channel, _| chosen(channel)) {
             self.queue.extend(items.into_iter().map(|(key, item)| (key, (Some(channel), item))));
         }
     }

@@ -75,19 +75,17 @@ fn vote(step: u64, rank: u32) -> bool {
 
 impl Training {
     pub fn new(cluster: Cluster) -> Self {
-        let (errors, latest, deleted, trainers, laggards) = Default::default();
-        let (worlds, agreements, cues, counter) = Default::default();
         let mut training = Self {
             cluster,
-            errors,
-            latest,
-            deleted,
-            trainers,
-            laggards,
-            worlds,
-            agreements,
-            cues,
-            counter,
+            errors: 0,
+            latest: (Epoch(0), 0, 0),
+            deleted: BTreeSet::new(),
+            trainers: BTreeMap::new(),
+            laggards: BTreeMap::new(),
+            worlds: BTreeMap::new(),
+            agreements: BTreeMap::new(),
+            cues: BTreeMap::new(),
+            counter: 0,
         };
         training.reconcile();
         training
@@ -178,8 +176,8 @@ impl Training {
 
     fn go_on(&mut self, rank: usize, result: Result<Reply, Fault>) {
         let Some(trainer) = self.trainers.get_mut(&rank) else { return };
-        let (step, values) =
-            (trainer.step, |data: &[u8]| bytemuck::pod_collect_to_vec::<u8, u64>(data));
+        let step = trainer.step;
+        let values = |data: &[u8]| bytemuck::pod_collect_to_vec::<u8, u64>(data);
         match (trainer.phase, trainer.place, result) {
             (Phase::Joining, _, Err(fault)) => {
                 self.end(rank, Ending::Status(i32::from(fault.kind != FaultKind::Dismissed)))
@@ -280,8 +278,8 @@ impl Training {
                     });
                 }
             }
-            Direction::Witness { again: true, .. } => {}
-            Direction::Witness { .. } | Direction::Close(_) | Direction::Release => {
+            Direction::ExitAck { again: true, .. } => {}
+            Direction::ExitAck { .. } | Direction::Close(_) | Direction::Release => {
                 let time = self.up_to(GRACE.as_millis() as u64);
                 self.after(time, move |training| {
                     training

@@ -9,7 +9,7 @@ use rand::{
     seq::{IndexedRandom, SliceRandom},
 };
 
-use crate::{calls::Ticket, cluster::Cluster};
+use crate::cluster::{Cluster, Ticket};
 
 /// On both sides of each change of algorithm, in elements of four bytes.
 const LENGTHS: [usize; 9] = [0, 1, 7, 300, 8192, 8193, 16_385, 70_001, 300_007];
@@ -73,7 +73,8 @@ impl Group {
         len: usize,
         timeout: Option<Duration>,
     ) -> Vec<Expected> {
-        let (salt, mut sum) = (cluster.rng.random(), vec![0u32; len]);
+        let salt = cluster.rng.random();
+        let mut sum = vec![0u32; len];
         for &rank in &self.members {
             sum.iter_mut()
                 .zip(values(salt, rank, len))
@@ -97,9 +98,11 @@ impl Group {
     /// Starts one collective, or one message, of any kind and size.
     pub fn anything(&self, cluster: &mut Cluster) -> Vec<Expected> {
         let length = |cluster: &mut Cluster| *LENGTHS.choose(&mut cluster.rng).expect("lengths");
-        let (len, salt) = (length(cluster), cluster.rng.random());
+        let len = length(cluster);
+        let salt = cluster.rng.random();
         let [first, second] = [(); 2].map(|()| cluster.rng.random_range(0..self.members.len()));
-        let (source, data) = (Rank(first as u32), values(salt, first, len));
+        let source = Rank(first as u32);
+        let data = values(salt, first, len);
         let call = |cluster: &mut Cluster, at: usize, operation, input: Option<&[u32]>, values| {
             let rank = self.members[at];
             Expected {
@@ -137,10 +140,8 @@ impl Group {
                     .collect()
             }
             3 => {
-                let (tag, out) = (
-                    cluster.rng.random_range(0..2),
-                    cluster.rng.random::<bool>().then(|| spec(len)),
-                );
+                let tag = cluster.rng.random_range(0..2);
+                let out = cluster.rng.random::<bool>().then(|| spec(len));
                 vec![
                     call(
                         cluster,
@@ -188,10 +189,8 @@ impl Group {
                     .collect();
                 everyone
                     .map(|at| {
-                        let (counts, input) = (
-                            runs[at].iter().map(|run| run.len() as u64).collect(),
-                            runs[at].concat(),
-                        );
+                        let counts = runs[at].iter().map(|run| run.len() as u64).collect();
+                        let input = runs[at].concat();
                         let how = Movement::Alltoall { counts: Some(counts) };
                         let received = runs.iter().flat_map(|runs| runs[at].clone()).collect();
                         let operation =
@@ -226,7 +225,8 @@ impl Group {
         ranks.shuffle(&mut cluster.rng);
         ranks.truncate(cluster.rng.random_range(1..=ranks.len()));
         let members: Vec<_> = ranks.iter().map(|rank| self.members[rank.index()]).collect();
-        let (form, mut id) = (Operation::Form { ranks, token: cluster.rng.random() }, None);
+        let form = Operation::Form { ranks, token: cluster.rng.random() };
+        let mut id = None;
         for (position, &rank) in members.iter().enumerate() {
             let ticket = cluster.call(rank, self.id, form.clone(), None, None);
             let Ok(Reply::Group(info)) = cluster.wait(ticket) else { panic!("no group formed") };
@@ -240,7 +240,8 @@ impl Group {
     pub fn split(&self, cluster: &mut Cluster) -> Vec<Self> {
         let mut choices: Vec<_> = (self.members.iter().enumerate())
             .map(|(at, &rank)| {
-                let (color, key) = (cluster.rng.random_range(0..3), cluster.rng.random_range(0..4));
+                let color = cluster.rng.random_range(0..3);
+                let key = cluster.rng.random_range(0..4);
                 (
                     color,
                     key,

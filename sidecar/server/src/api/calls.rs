@@ -14,33 +14,33 @@ use paceline_protocol::{
 use serde_json::{Map, json};
 
 use super::{
-    Door, Problem, Request,
+    Frontend, Problem, Request,
     catalogue::{CALLS, Takes},
     parameters::{Parameters, required},
     upload::Upload,
 };
 use crate::command::Command;
 
-pub async fn describe_self(State(door): State<Door>) -> Result<Response, Problem> {
-    Ok(describe(&door, &join(&door, GroupId::WORLD).await?))
+pub async fn describe_self(State(frontend): State<Frontend>) -> Result<Response, Problem> {
+    Ok(describe(&frontend, &join(&frontend, GroupId::WORLD).await?))
 }
 
-async fn join(door: &Door, group: GroupId) -> Result<GroupInfo, Fault> {
-    match door.submit(group, Operation::Join.into()).await? {
+async fn join(frontend: &Frontend, group: GroupId) -> Result<GroupInfo, Fault> {
+    match frontend.submit(group, Operation::Join.into()).await? {
         Reply::Group(info) => Ok(info),
         other => unreachable!("the engine answered a join with {other:?}"),
     }
 }
 
-fn describe(door: &Door, info: &GroupInfo) -> Response {
+fn describe(frontend: &Frontend, info: &GroupInfo) -> Response {
     let GroupInfo { epoch, id, rank, size, pod, local_rank, .. } = *info;
     let mut json =
         json!({"rank": rank, "size": size, "local_rank": local_rank, "pod": pod, "epoch": epoch});
     if id == GroupId::WORLD {
         let names =
-            ["world"].into_iter().chain(door.groups.iter().map(|group| group.name.as_str()));
+            ["world"].into_iter().chain(frontend.groups.iter().map(|group| group.name.as_str()));
         let place = |name: &str| {
-            let group = info.named(name, &door.groups).ok()?;
+            let group = info.named(name, &frontend.groups).ok()?;
             Some((name.to_owned(), json!({"rank": group.rank, "size": group.size})))
         };
         json["groups"] = names.filter_map(place).collect::<Map<_, _>>().into();
@@ -50,18 +50,18 @@ fn describe(door: &Door, info: &GroupInfo) -> Response {
     Json(json).into_response()
 }
 
-async fn find_group(door: &Door, name: &str) -> Result<GroupInfo, Fault> {
-    let named = join(door, GroupId::WORLD).await?.named(name, &door.groups);
+async fn find_group(frontend: &Frontend, name: &str) -> Result<GroupInfo, Fault> {
+    let named = join(frontend, GroupId::WORLD).await?.named(name, &frontend.groups);
     match u64::from_str_radix(name, 16) {
         Ok(base) if named.is_err() && name.len() == 16 => {
-            join(door, GroupId { base, part: None }).await
+            join(frontend, GroupId { base, part: None }).await
         }
         _ => named,
     }
 }
 
 pub async fn call(
-    State(door): State<Door>,
+    State(frontend): State<Frontend>,
     path: Result<Path<(String, String)>, PathRejection>,
     request: extract::Request,
 ) -> Result<Response, Problem> {
@@ -69,35 +69,35 @@ pub async fn call(
     let (head, body) = request.into_parts();
     // The body is read before anything is refused, or a client that is still sending would see
     // a broken pipe instead of the reason.
-    let upload = Upload::read(&door.room, &head.headers, body).await;
+    let upload = Upload::read(&frontend.room, &head.headers, body).await;
     let name = name.to_ascii_lowercase().replace('_', "-");
     // These need no epoch, so a rank that has started again can make them at once.
     let private = ["save", "load"].contains(&name.as_str());
     let info = if private && group.eq_ignore_ascii_case("world") {
         GroupInfo::nowhere()
     } else {
-        find_group(&door, &group).await?
+        find_group(&frontend, &group).await?
     };
     let prepared =
         upload.and_then(|mut upload| Ok((prepare(&name, &head.uri, &info, &mut upload)?, upload)));
     if prepared.is_err() && !private {
-        door.host.send(Command::Refuse(door.rank, info.id));
+        frontend.host.send(Command::Refuse(frontend.rank, info.id));
     }
     let (action, upload) = prepared?;
     let reply = match action {
         Action::Close => {
-            door.host.send(Command::Close(door.rank, info.id));
+            frontend.host.send(Command::Close(frontend.rank, info.id));
             Reply::Nothing
         }
-        Action::One(request) => door.submit(info.id, request).await?,
+        Action::One(request) => frontend.submit(info.id, request).await?,
         Action::SendRecv(send, recv) => {
             let (sent, received) =
-                tokio::join!(door.submit(info.id, send), door.submit(info.id, *recv));
+                tokio::join!(frontend.submit(info.id, send), frontend.submit(info.id, *recv));
             sent.and(received)?
         }
     };
     Ok(match reply {
-        Reply::Group(info) => describe(&door, &info),
+        Reply::Group(info) => describe(&frontend, &info),
         Reply::Agreed(agreement) => Json(agreement).into_response(),
         Reply::Array { array, sender, data: Some(data) } => {
             upload.format.respond(&array, data, sender)

@@ -17,12 +17,20 @@ pub enum Route {
 
 /// Each with its path and its summary.
 pub const ROUTES: [(Route, &str, &str); 7] = [
-    (Route::Own, "/v1/self", "This rank's place in the job and in its named groups"),
+    (
+        Route::Own,
+        "/v1/self",
+        "This rank's number and the size of the world, and the same for each named group",
+    ),
     (Route::Calls, "/v1/groups/{group}/{call}", ""),
-    (Route::Status, "/v1/status", "Who waits for whom in the whole job, and what slows it down"),
+    (Route::Status, "/v1/status", "Which ranks are waiting for which, and what slows the job down"),
     (Route::Trace, "/v1/trace", "The recent calls of all ranks"),
     (Route::Metrics, "/metrics", "This pod's Prometheus metrics"),
-    (Route::Session, session::PATH, "Upgrade to a client library's session"),
+    (
+        Route::Session,
+        session::PATH,
+        "Upgrades the connection to the shared-memory protocol of the client libraries",
+    ),
     (Route::Document, "/openapi.json", "This document"),
 ];
 
@@ -72,43 +80,43 @@ macro_rules! calls {
 
 pub const CALLS: &[CallKind] = calls! {
     "allreduce" Array -> Array, "op dtype shape reproducible compress label timeout",
-        "The reduction of all ranks' arrays";
+        "Reduces all ranks' arrays, and returns the result to every rank";
     "reduce" Array -> RootsArray, "op root dtype shape reproducible compress label timeout",
-        "The reduction, at the root";
+        "Reduces all ranks' arrays, and returns the result to the root";
     "reduce-scatter" Array -> Array, "op dtype shape reproducible compress label timeout",
-        "This rank's block of the reduction";
+        "Reduces all ranks' arrays, splits the result along axis 0, and returns one part to each rank";
     "broadcast" RootsArray -> Array, "root dtype shape label timeout",
-        "The root's array";
+        "Returns the root's array to every rank";
     "allgather" Array -> Array, "dtype shape label timeout",
-        "All ranks' arrays, joined on axis 0";
+        "Concatenates all ranks' arrays along axis 0, and returns the result to every rank";
     "gather" Array -> RootsArray, "root dtype shape label timeout",
-        "All ranks' arrays, joined on axis 0, at the root";
+        "Concatenates all ranks' arrays along axis 0, and returns the result to the root";
     "scatter" RootsArray -> Array, "root dtype shape label timeout",
-        "This rank's block of the root's array";
+        "Splits the root's array along axis 0, and returns one part to each rank";
     "alltoall" Array -> Array, "counts dtype shape label timeout",
-        "Send rows to each rank, and get those of each";
+        "Sends some rows to each rank, and returns the rows that all ranks sent to this one";
     "redistribute" Array -> Array, "from_axis! to_axis! dtype shape label timeout",
-        "An array that is sharded on one axis, as blocks of another";
+        "Reshards a distributed array from one axis to another, and returns this rank's new shard";
     "reshape" Array -> Array, "shape! dtype label timeout",
-        "An array that is sharded on axis 0, as blocks of another global shape";
+        "Reshapes a distributed array that is sharded on axis 0, and returns this rank's new shard";
     "send" Array -> Nothing, "dst! tag dtype shape timeout",
-        "Send an array to one rank";
+        "Sends an array to one rank";
     "recv" Nothing -> Array, "src tag timeout",
-        "The next message with this tag";
+        "Receives the next array that was sent to this rank with this tag";
     "sendrecv" Array -> Array, "dst! src! tag dtype shape timeout",
-        "Send and receive at once";
+        "Sends an array to one rank while receiving an array from another";
     "barrier" Nothing -> Nothing, "label timeout",
-        "Wait for all ranks";
+        "Waits until all ranks of the group have made this call";
     "split" Nothing -> Group, "color key label timeout",
-        "A group for each color, ordered by key and then by rank";
+        "Makes a new group for each color, whose ranks are ordered by key and then by their old rank";
     "agree" Nothing -> Agreement, "flag! label timeout",
-        "The and of all flags, and the number of pods that wait for a regroup";
+        "Returns true only if every rank passed true, and the number of pods that wait to join or leave";
     "save" Array -> Nothing, "key! dtype shape",
-        "Keep an array in the sidecar, for this pod and local rank";
+        "Stores an array in the sidecar's memory, where it survives a restart of this rank";
     "load" Nothing -> SavedArray, "key!",
-        "The array that was saved under this key";
+        "Returns the array that this rank saved under this key, if there is one";
     "regroup" Nothing -> Group, "timeout",
-        "The world of a newer epoch";
+        "Waits for the next membership epoch, and returns this rank's position in the new world";
     "close" Nothing -> Nothing, "",
-        "Free a group that split made";
+        "Frees a group that split made";
 };

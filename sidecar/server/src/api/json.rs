@@ -31,7 +31,7 @@ pub fn read(body: &[u8], dtype: DType) -> Result<(ArraySpec, Bytes), Fault> {
     let mut parser = serde_json::Deserializer::from_slice(text(body));
     Level { builder: &mut builder, depth: 0 }.deserialize(&mut parser).and_then(|()| parser.end()).map_err(|error| {
         Fault::usage(if error.is_data() {
-            format!("the body is no array of {dtype}: {error}")
+            format!("the body is not an array of {dtype}: {error}")
         } else {
             format!(
                 "the body is not JSON: {error}; send an array such as [1, 2.5, \"NaN\"], or name \
@@ -209,7 +209,8 @@ impl Iterator for Writer {
     type Item = Bytes;
 
     fn next(&mut self) -> Option<Bytes> {
-        let (mut json, size) = (Vec::new(), self.dtype.bytes());
+        let mut json = Vec::new();
+        let size = self.dtype.bytes();
         let lists_between =
             |at: u64| self.spans.iter().rev().take_while(|span| at.is_multiple_of(**span)).count();
         while json.len() < CHUNK_BYTES

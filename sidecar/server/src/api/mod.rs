@@ -42,7 +42,7 @@ const CONNECTIONS: usize = 256;
 
 /// What a handler knows: whose socket this is, and the way to the host.
 #[derive(Clone)]
-pub struct Door {
+pub struct Frontend {
     pub rank: LocalRank,
     pub host: Sender<Command>,
     pub room: Room,
@@ -56,8 +56,8 @@ pub struct Door {
 #[derive(Clone)]
 struct Connection(Arc<OwnedSemaphorePermit>);
 
-pub async fn serve(socket: Socket, door: Door) {
-    let router = routes::router(door);
+pub async fn serve(socket: Socket, frontend: Frontend) {
+    let router = routes::router(frontend);
     let (connections, mut tasks) = (Arc::new(Semaphore::new(CONNECTIONS)), JoinSet::new());
     loop {
         let mut stream = socket.accept().await;
@@ -93,7 +93,7 @@ impl From<Operation> for Request {
     }
 }
 
-impl Door {
+impl Frontend {
     async fn submit(&self, group: GroupId, request: Request) -> Result<Reply, Fault> {
         let Request { operation, remarks, timeout, input } = request;
         let (returned, share) = self.room.for_reply();

@@ -95,7 +95,7 @@ fn describe_number(dtype: DType) -> String {
     format!("'{}{kind}{}'", if dtype.bytes() == 1 { "|" } else { native_order() }, dtype.bytes())
 }
 
-/// What Python's `repr` gives for the type in native byte order, so that both doors agree on it.
+/// What Python's `repr` gives for the type in native byte order, so that both front ends agree on it.
 fn describe(descr: &npyz::DType) -> String {
     match descr {
         npyz::DType::Plain(plain) => {

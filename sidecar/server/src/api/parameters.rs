@@ -75,7 +75,7 @@ impl Parameters {
                 text.split_terminator(',').map(|len| len.trim().parse()).collect();
             lengths.map_err(|_| {
                 Fault::usage(format!(
-                    "{name} must be lengths with commas, such as 3,4, not {text:?}"
+                    "{name} must be lengths separated by commas, such as 3,4, not {text:?}"
                 ))
             })
         };

@@ -29,7 +29,8 @@ impl Problem {
 
     /// A whole response, for a connection that is turned away before its request is read.
     pub fn to_http(&self) -> String {
-        let (status, json) = (self.status, self.json());
+        let status = self.status;
+        let json = self.json();
         let length = json.len();
         format!(
             "HTTP/1.1 {status}\r\ncontent-type: {MEDIA_TYPE}\r\ncontent-length: {length}\r\nconnection: close\r\n\r\n{json}"

@@ -17,13 +17,13 @@ impl Default for Room {
 }
 
 impl Room {
-    /// It does not wait, since what holds the room may be waiting for this very call.
+    /// Fails instead of waiting, since the requests that use the memory may wait for this very call.
     pub fn take(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Fault> {
         let share =
             bytes.try_into().ok().and_then(|n| self.0.clone().try_acquire_many_owned(n).ok());
         share.ok_or_else(|| {
             Fault::limit(format!(
-                "a pod's unfinished requests and replies may hold {} GiB in all",
+                "a pod's unfinished requests and replies may use at most {} GiB in total",
                 limits::ALL_BODIES_BYTES >> 30
             ))
         })
@@ -31,7 +31,8 @@ impl Room {
 
     /// An output that takes its share once the engine knows its size.
     pub fn for_reply(&self) -> (Output, ReplyShare) {
-        let (room, share) = (self.clone(), Arc::new(OnceLock::new()));
+        let room = self.clone();
+        let share = Arc::new(OnceLock::new());
         let taken = share.clone();
         let reserve = move |bytes| {
             bytes <= limits::BODY_BYTES
@@ -72,7 +73,8 @@ mod tests {
 
     fn reserve(room: &Room, bytes: u64) -> Option<Reply> {
         let (Output::Returned { mut reserve }, share) = room.for_reply() else { panic!() };
-        let (array, data) = (ArraySpec::new(DType::UInt8, &[1]), Some(vec![1].into()));
+        let array = ArraySpec::new(DType::UInt8, &[1]);
+        let data = Some(vec![1].into());
         reserve(bytes).then(|| share.attach(Reply::Array { array, sender: None, data }))
     }
 
@@ -83,7 +85,7 @@ mod tests {
         let mut replies: Vec<_> =
             (0..9).filter_map(|_| reserve(&room, limits::BODY_BYTES)).collect();
         assert_eq!(replies.len(), 4);
-        assert!(room.take(1).unwrap_err().detail.contains("4 GiB in all"));
+        assert!(room.take(1).unwrap_err().detail.contains("4 GiB in total"));
         replies.pop();
         assert!(room.take(1 << 30).is_ok());
     }

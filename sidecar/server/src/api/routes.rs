@@ -8,12 +8,12 @@ use axum::{
 };
 
 use super::{
-    Door, Problem, calls,
+    Frontend, Problem, calls,
     catalogue::{ROUTES, Route},
     openapi, upgrade,
 };
 
-pub fn router(door: Door) -> Router {
+pub fn router(frontend: Frontend) -> Router {
     ROUTES
         .into_iter()
         .fold(Router::new(), |router, (route, path, _)| router.route(path, handler(route)))
@@ -26,16 +26,22 @@ pub fn router(door: Door) -> Router {
                 format!("{} does not take {method}", uri.path()),
             )
         })
-        .with_state(door)
+        .with_state(frontend)
 }
 
-fn handler(route: Route) -> MethodRouter<Door> {
+fn handler(route: Route) -> MethodRouter<Frontend> {
     match route {
         Route::Own => get(calls::describe_self),
         Route::Calls => post(calls::call),
-        Route::Status => get(async |State(door): State<Door>| Json(door.insight.status().await)),
-        Route::Trace => get(async |State(door): State<Door>| Json(door.insight.trace().await)),
-        Route::Metrics => get(async |State(door): State<Door>| door.insight.metrics().await),
+        Route::Status => {
+            get(async |State(frontend): State<Frontend>| Json(frontend.insight.status().await))
+        }
+        Route::Trace => {
+            get(async |State(frontend): State<Frontend>| Json(frontend.insight.trace().await))
+        }
+        Route::Metrics => {
+            get(async |State(frontend): State<Frontend>| frontend.insight.metrics().await)
+        }
         Route::Session => get(upgrade::to_session),
         Route::Document => get(async || Json(openapi::document())),
     }

@@ -18,11 +18,11 @@ use paceline_protocol::{
 };
 use tokio::net::UnixStream;
 
-use super::{Connection, Door, Problem};
+use super::{Connection, Frontend, Problem};
 use crate::command::Command;
 
 pub async fn to_session(
-    State(door): State<Door>,
+    State(frontend): State<Frontend>,
     Extension(connection): Extension<Connection>,
     request: Request,
 ) -> Response {
@@ -42,9 +42,9 @@ pub async fn to_session(
             .into_response();
     }
     let job = [
-        (TIMEOUT_HEADER, door.timeout.as_secs_f64().to_string()),
-        (CHECK_FINITE_HEADER, door.check_finite.to_string()),
-        (GROUPS_HEADER, paceline_core::list(door.groups.iter())),
+        (TIMEOUT_HEADER, frontend.timeout.as_secs_f64().to_string()),
+        (CHECK_FINITE_HEADER, frontend.check_finite.to_string()),
+        (GROUPS_HEADER, paceline_core::list(frontend.groups.iter())),
     ];
     // The task ends as soon as the response below has been written, or the connection has closed.
     tokio::spawn(async move {
@@ -52,7 +52,7 @@ pub async fn to_session(
             && let Ok(parts) = upgraded.downcast::<TokioIo<UnixStream>>()
             && let Ok(socket) = parts.io.into_inner().into_std()
         {
-            door.host.send(Command::Session(door.rank, socket, connection.0));
+            frontend.host.send(Command::Session(frontend.rank, socket, connection.0));
         }
     });
     (StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade".to_owned()), (UPGRADE, ours)], job)

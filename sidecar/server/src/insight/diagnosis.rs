@@ -17,11 +17,12 @@ pub fn diagnose(roster: &Roster, mut pods: Vec<PodState>) -> Status {
     pods.dedup_by_key(|state| state.pod);
     let ranks: Vec<&RankState> = pods.iter().flat_map(|state| &state.ranks).collect();
     let links: Vec<_> = pods.iter().flat_map(|state| state.links.iter().cloned()).collect();
-    let (waits, lateness) = (waits::find(&ranks), stragglers::measure(&ranks));
+    let waits = waits::find(&ranks);
+    let lateness = stragglers::measure(&ranks);
 
     let mut findings = Vec::new();
-    if let Some(verdict) = pods.iter().find_map(|state| state.verdict.clone()) {
-        findings.push(Finding::new(FindingKind::Failed, &RankSet::default(), verdict));
+    if let Some(failure_report) = pods.iter().find_map(|state| state.failure_report.clone()) {
+        findings.push(Finding::new(FindingKind::Failed, &RankSet::default(), failure_report));
     }
     let has_answered =
         |pod: &&PodIndex| pods.binary_search_by_key(&Some(**pod), |state| state.pod).is_ok();
@@ -29,7 +30,7 @@ pub fn diagnose(roster: &Roster, mut pods: Vec<PodState>) -> Status {
         .ranks_of_all(roster.members.iter().map(|pod| &pod.index).filter(|pod| !has_answered(pod)));
     if !silent.is_empty() {
         let detail = format!(
-            "no word from the sidecar of {}: it is frozen or gone, or the coordinator is down",
+            "the sidecar of {} did not answer: it is frozen or gone, or the coordinator is down",
             roster.describe(&silent)
         );
         findings.push(Finding::new(FindingKind::Silent, &silent, detail));
@@ -68,7 +69,7 @@ pub fn diagnose(roster: &Roster, mut pods: Vec<PodState>) -> Status {
     }
 }
 
-/// After this, every rank and pod that it names is on the roster.
+/// Whether every rank and pod that the state names is on the roster.
 fn is_sound(roster: &Roster, state: &PodState) -> bool {
     let own = state.pod.map(|pod| roster.ranks_of(pod)).unwrap_or_default();
     let open = || state.ranks.iter().flat_map(|rank| &rank.open);
@@ -87,7 +88,7 @@ fn advise<'a>(roster: &'a Roster, pods: &'a [PodState]) -> impl Iterator<Item = 
             FindingKind::NoOffload,
             |setup| setup.udp.is_some_and(|(offloads, ..)| !offloads),
             "has no UDP segmentation offload (GSO), which makes large calls three times slower; \
-             use a kernel from 4.18 and no sandbox runtime, or the transport tcp",
+             use Linux 4.18 or later without a sandbox runtime, or set the transport to tcp",
         ),
         (
             FindingKind::SmallBuffer,
@@ -130,10 +131,14 @@ mod tests {
 
     /// The kinds and ranks of what is found in three pods, of which `change` alters the second.
     fn found(change: impl Fn(&mut PodState)) -> Vec<(FindingKind, Vec<u32>)> {
-        let (pods, address) = (|| (0..3).map(PodIndex), [127, 0, 0, 1].into());
-        let member = |index: PodIndex| {
-            let (name, node, ports) = Default::default();
-            Member { index, name, node, address, ports, key: PublicKey([0; 32]) }
+        let pods = || (0..3).map(PodIndex);
+        let member = |index: PodIndex| Member {
+            index,
+            name: String::new(),
+            node: String::new(),
+            address: [127, 0, 0, 1].into(),
+            ports: Vec::new(),
+            key: PublicKey([0; 32]),
         };
         let roster = Roster {
             epoch: Epoch(1),
@@ -170,7 +175,7 @@ mod tests {
     }
 
     #[test]
-    fn a_pod_that_speaks_of_strangers_counts_as_silent() {
+    fn a_pod_that_names_unknown_ranks_or_pods_counts_as_silent() {
         let silent = [(FindingKind::Silent, vec![1])];
         assert_eq!(found(|pod| pod.ranks[0].rank = Rank(9)), silent);
         assert_eq!(

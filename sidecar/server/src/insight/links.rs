@@ -12,8 +12,9 @@ use paceline_protocol::{
 };
 
 const PERIOD: Duration = Duration::from_secs(10);
-/// The worst of a pod's links that it tells of, and that a job has findings for.
+/// How many of its links a pod reports, worst first.
 const SHOWN: usize = 32;
+/// The most findings of one kind.
 const NAMED: usize = 8;
 const SLOW_RTT_SECONDS: f64 = 0.01;
 /// How many times the usual round trip a slow one takes.
@@ -50,7 +51,8 @@ impl RecentLinks {
             let before =
                 self.counts[0].get(&link.to).filter(|(sent, _)| *sent <= link.sent_packets);
             let (sent, lost) = before.copied().unwrap_or_default();
-            (link.from, link.sent_packets) = (from, link.sent_packets - sent);
+            link.from = from;
+            link.sent_packets -= sent;
             link.lost_packets = link.lost_packets.saturating_sub(lost);
         }
         let badness = |link: &LinkState| {
@@ -95,25 +97,25 @@ pub fn judge(roster: &Roster, links: &[LinkState]) -> Vec<Finding> {
     let mut rtts: Vec<f64> =
         links.iter().filter(|link| link.failure.is_none()).map(|link| link.rtt_seconds).collect();
     rtts.sort_by(f64::total_cmp);
-    // Where all links are long, that is the job's own choice. Two pods have nothing to compare with.
+    // If all links are equally slow, none is reported. Two pods have no other link to compare with.
     let usual =
         rtts.get(rtts.len() / 4).filter(|_| roster.members.len() > 2).copied().unwrap_or(0.0);
     let blocked = name(roster, links, FindingKind::Unreachable, |link| {
         Some(format!(
             "cannot connect ({}). Both pods reach the coordinator, so a NetworkPolicy, a service mesh or a \
              firewall may block it: allow all ports between the job's pods, or if only UDP is blocked, \
-             choose the transport tcp",
+             set the transport to tcp",
             link.failure.as_ref()?
         ))
     });
     let slow = name(roster, links, FindingKind::SlowLink, |link| {
-        let (ms, is_slow) =
-            (link.rtt_seconds * 1e3, link.rtt_seconds > SLOW_RTT_SECONDS.max(SLOWER * usual));
-        is_slow.then(|| format!("has a round trip of {ms:.0} ms, which each call pays at least half of; place the pods closer"))
+        let ms = link.rtt_seconds * 1e3;
+        let is_slow = link.rtt_seconds > SLOW_RTT_SECONDS.max(SLOWER * usual);
+        is_slow.then(|| format!("has a round trip of {ms:.0} ms, and every call is delayed by at least half of that; place the pods closer together"))
     });
     let lossy = name(roster, links, FindingKind::LossyLink, |link| {
         let percent = loss(link) * 100.0;
-        is_lossy(link).then(|| format!("loses {percent:.1}% of its packets; check the nodes' interfaces, and what else loads the path"))
+        is_lossy(link).then(|| format!("loses {percent:.1}% of its packets; check the nodes' network interfaces, and look for other traffic on the same path"))
     });
     [blocked, slow, lossy].concat()
 }
@@ -124,8 +126,8 @@ pub fn advise(roster: &Roster, links: &[LinkState]) -> Vec<Finding> {
             .mtus
             .filter(|(path, interface)| path.saturating_add(MTU_SLACK_BYTES) < *interface)?;
         Some(format!(
-            "takes packets of at least {path} bytes, but the interface's MTU is {interface}; raise the path's, \
-             or lower the interface's in the network plugin"
+            "carries packets of only about {path} bytes, but the interface's MTU is {interface}; raise the MTU \
+             of the network between the nodes, or lower the interface's MTU in the network plugin"
         ))
     })
 }

@@ -14,9 +14,13 @@ use paceline_engine::Totals;
 use prometheus::{CounterVec, GaugeVec, Registry, TEXT_FORMAT, TextEncoder, opts};
 use tokio::{net::TcpListener, task::JoinSet, time};
 
-use super::{Insight, Snapshot, links, lock};
+use super::{
+    links,
+    survey::{Insight, lock},
+};
+use crate::command::Snapshot;
 
-/// A pod's worst links get series of their own, so a job's do not grow with the square of its size.
+/// Only this many of a pod's links get a series, so that the count stays linear in the job's size.
 const LINKS: usize = 4;
 const SCRAPERS: usize = 16;
 const SCRAPE_TIME: Duration = Duration::from_secs(10);
@@ -33,18 +37,19 @@ impl Page {
         samples: impl IntoIterator<Item = (String, f64)>,
     ) -> prometheus::Result<()> {
         let count = usize::from(!label.is_empty());
-        let (options, labels) = (opts!(format!("paceline_{name}"), help), &[label][..count]);
+        let options = opts!(format!("paceline_{name}"), help);
+        let labels = &[label][..count];
         if name.ends_with("_total") {
             let metric = CounterVec::new(options, labels)?;
-            samples
-                .into_iter()
-                .for_each(|(of, value)| metric.with_label_values(&[of][..count]).inc_by(value));
+            for (of, value) in samples {
+                metric.with_label_values(&[of][..count]).inc_by(value);
+            }
             return self.0.register(Box::new(metric));
         }
         let metric = GaugeVec::new(options, labels)?;
-        samples
-            .into_iter()
-            .for_each(|(of, value)| metric.with_label_values(&[of][..count]).set(value));
+        for (of, value) in samples {
+            metric.with_label_values(&[of][..count]).set(value);
+        }
         self.0.register(Box::new(metric))
     }
 }
@@ -83,25 +88,25 @@ impl Insight {
         let ages = state.ranks.iter().flat_map(|rank| &rank.open).filter(|open| open.seq.is_some());
         one(
             "oldest_collective_age_seconds",
-            "The age of the oldest open collective",
+            "How long the oldest unfinished collective has been running",
             ages.fold(0.0, |age, open| open.seconds.max(age)),
         )?;
-        one("epoch", "The epoch that this pod is in, or 0", state.epoch.0 as f64)?;
-        one("epochs_total", "Epochs that this pod has been in", epochs.0 as f64)?;
-        one("verdicts_total", "Epochs in which calls failed", epochs.1 as f64)?;
+        one("epoch", "The membership epoch that this pod is in, or 0", state.epoch.0 as f64)?;
+        one("epochs_total", "Membership epochs that this pod has been in", epochs.0 as f64)?;
+        one("verdicts_total", "Membership epochs in which calls failed", epochs.1 as f64)?;
 
         let worst = || state.links.iter().filter(|link| link.failure.is_none()).take(LINKS);
         let rtts = worst().map(|link| (link.to.to_string(), link.rtt_seconds));
         page.add(
             "link_rtt_seconds",
-            "The least recent round trip to the pod with this index",
+            "The shortest round-trip time seen recently to the pod with this index",
             "peer",
             rtts,
         )?;
         let losses = worst().map(|link| (link.to.to_string(), links::loss(link)));
         page.add(
             "link_loss_ratio",
-            "The share of recent packets to that pod that were lost",
+            "The share of recent packets to the pod with this index that were lost",
             "peer",
             losses,
         )?;
@@ -109,14 +114,14 @@ impl Insight {
         let watched = lock(&self.watched);
         one(
             "stragglers",
-            "Ranks that keep arriving late; the first pod counts them",
+            "Ranks that keep arriving late at collectives; only the first pod reports them",
             watched.stragglers.len() as f64,
         )?;
         let late = watched.ranks.iter().filter(|row| watched.stragglers.contains(&row.rank));
         let late = late.map(|row| (row.rank.to_string(), row.lateness));
         page.add(
             "straggler_cost_ratio",
-            "The share of the job's time that this rank costs",
+            "The share of the job's time that is spent waiting for this rank",
             "rank",
             late,
         )?;
@@ -135,8 +140,8 @@ pub async fn serve(listener: TcpListener, insight: Arc<Insight>) {
         }
         match listener.accept().await {
             Ok((stream, _)) => {
-                let (stream, service) =
-                    (TokioIo::new(stream), TowerToHyperService::new(router.clone()));
+                let stream = TokioIo::new(stream);
+                let service = TowerToHyperService::new(router.clone());
                 let connection =
                     http1::Builder::new().keep_alive(false).serve_connection(stream, service);
                 scrapes.spawn(time::timeout(SCRAPE_TIME, connection));

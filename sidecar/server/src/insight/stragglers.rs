@@ -1,8 +1,8 @@
 //! Ranks that keep arriving late, found without comparing clocks.
 //!
-//! All ranks of a job take the same time for a step. So a rank that calls hold up for less time
-//! than most is busy for that much longer between them, and the others wait for it. A slow link
-//! holds up all ranks alike, and so does a straggler all those who merely wait for it.
+//! All ranks of a job take the same time for a step. So a rank that spends less time blocked in
+//! calls than most ranks must be busy for that much longer between calls, and the others wait for
+//! it. A slow link blocks all ranks equally, so it makes no rank look like a straggler.
 
 use paceline_core::RankSet;
 use paceline_protocol::{
@@ -17,31 +17,32 @@ const NAMED: usize = 8;
 
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Lateness {
-    /// Of the job's time.
+    /// The share of the job's time that the rank costs.
     pub share: f64,
-    /// For each call in which the others wait.
+    /// How late it is, for each call in which the others wait.
     seconds: f64,
     is_steady: bool,
 }
 
-/// One for each rank, at the shortest length of period that shows it steadily.
+/// Each rank's lateness, measured over the shortest periods in which it is steadily late.
 pub fn measure(ranks: &[&RankState]) -> Vec<Lateness> {
     let mut found = vec![Lateness::default(); ranks.len()];
     for (scale, length) in PERIOD_SECONDS.into_iter().enumerate() {
         // The rank that is held up for the median time. Of two, that is the one that waits.
         let usual: [Period; PERIODS] = std::array::from_fn(|at| {
             let mut periods: Vec<_> = ranks.iter().map(|state| state.periods[scale][at]).collect();
-            periods.sort_by(|a, b| a.held_seconds.total_cmp(&b.held_seconds));
+            periods.sort_by(|a, b| a.blocked_seconds.total_cmp(&b.blocked_seconds));
             periods.get(periods.len() / 2).copied().unwrap_or_default()
         });
         for (state, found) in ranks.iter().zip(&mut found).filter(|(_, found)| !found.is_steady) {
             let own = state.periods[scale];
             // A rank that makes no calls has left, is absent, or has another part to play.
             let late = |at: usize| {
-                (usual[at].held_seconds - own[at].held_seconds).max(0.0)
+                (usual[at].blocked_seconds - own[at].blocked_seconds).max(0.0)
                     * f64::from(own[at].calls > 0)
             };
-            let (late_seconds, length) = ((0..PERIODS).map(late).sum::<f64>(), length as f64);
+            let late_seconds: f64 = (0..PERIODS).map(late).sum();
+            let length = length as f64;
             let is_steady = (0..PERIODS).all(|at| late(at) >= NOTICEABLE * length);
             if is_steady || scale == 0 {
                 let waits =
@@ -56,10 +57,12 @@ pub fn measure(ranks: &[&RankState]) -> Vec<Lateness> {
 
 pub fn judge(roster: &Roster, ranks: &[&RankState], lateness: &[Lateness]) -> Vec<Finding> {
     let name = |(state, late): (&&RankState, &Lateness)| {
-        let (rank, ms, percent) = (RankSet::of(state.rank), late.seconds * 1e3, late.share * 100.0);
+        let rank = RankSet::of(state.rank);
+        let ms = late.seconds * 1e3;
+        let percent = late.share * 100.0;
         let detail = format!(
             "{} keeps arriving {ms:.0} ms late, which costs the job up to {percent:.0}% of its time unless the others work meanwhile; \
-             look at its input, its GPU and the load of its node",
+             check its data loading, its GPU and the load on its node",
             roster.describe(&rank)
         );
         Finding::new(FindingKind::Straggler, &rank, detail)

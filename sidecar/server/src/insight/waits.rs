@@ -8,9 +8,9 @@ use paceline_protocol::{
     roster::Roster,
 };
 
-/// The pods are not all looked at in the same instant, so a shorter wait may not be one.
+/// The pods do not all answer at the same instant, so a shorter wait may be an illusion.
 const WAITING_SECONDS: f64 = 0.1;
-/// A shorter wait is how any job goes.
+/// A shorter wait is normal in any job.
 const STUCK_SECONDS: f64 = 2.0;
 
 fn state_of<'a>(ranks: &[&'a RankState], rank: &Rank) -> Option<&'a RankState> {
@@ -39,7 +39,8 @@ pub fn find(ranks: &[&RankState]) -> Vec<Waiting> {
     let waiting = |(open, callers): (&OpenCall, RankSet)| {
         let others = open.partners.without(&callers);
         let waiting_for: Vec<_> = others.iter().filter(|rank| holds_up(open, rank)).collect();
-        let (ranks, call) = (callers.iter().collect(), open.call.clone());
+        let ranks = callers.iter().collect();
+        let call = open.call.clone();
         (!waiting_for.is_empty()).then_some(Waiting {
             ranks,
             waiting_for,
@@ -65,13 +66,14 @@ pub fn judge(roster: &Roster, waits: &[Waiting], ranks: &[&RankState]) -> Option
     let waiting: RankSet = waits.iter().flat_map(|wait| wait.ranks.iter().copied()).collect();
     let awaited: RankSet =
         waits.iter().filter(is_stuck).flat_map(|wait| wait.waiting_for.iter().copied()).collect();
-    let (absent, Waiting { call, seconds, .. }) = (awaited.without(&waiting), longest);
+    let absent = awaited.without(&waiting);
+    let Waiting { call, seconds, .. } = longest;
     if absent.is_empty() {
         // The last to begin waiting belongs to the circle too.
         let awaited: RankSet =
             waits.iter().flat_map(|wait| wait.waiting_for.iter().copied()).collect();
         let detail = format!(
-            "{awaited} wait for each other, as in {call}; compare the order of their calls, unless that call is asynchronous and its rank is busy"
+            "{awaited} wait for each other, as in {call}; check that they make their calls in the same order. If that call is asynchronous, its rank may only be busy"
         );
         // The two halves of a long message look the same.
         let is_moving = |state: &&RankState| state.open.iter().any(|open| open.is_moving);
@@ -82,7 +84,7 @@ pub fn judge(roster: &Roster, waits: &[Waiting], ranks: &[&RankState]) -> Option
     let absent = absent.iter().filter(|rank| state_of(ranks, rank).is_some());
     let absent = Some(absent.collect::<RankSet>()).filter(|absent| !absent.is_empty())?;
     let detail = format!(
-        "{} has kept the job waiting for {seconds:.0} s; look at the log there, or at its stack with py-spy or gdb",
+        "{} has kept the job waiting for {seconds:.0} s; check that rank's log, or inspect its stack with py-spy or gdb",
         roster.describe(&absent)
     );
     Some(Finding::new(FindingKind::Absent, &absent, detail))

@@ -1,9 +1,10 @@
-//! Links to the other pods: frames in, frames out, and word of a link that broke.
+//! Links to the other pods. They carry frames, and report when a connection breaks.
 //!
 //! A *lane* is a socket with a connection to each peer. One connection cannot use more than a core,
-//! so tiles are dealt out over the lanes that both pods have. The first lane is driven by the host's
-//! thread and carries everything else; the others have a thread each.
+//! so chunks are spread over the lanes that both pods have. The first lane is driven by the
+//! event loop and also carries all other frames. Each further lane has a thread.
 
+mod lane;
 mod outbox;
 mod peers;
 mod quic;
@@ -24,53 +25,17 @@ use paceline_identity::Identity;
 use paceline_protocol::{
     insight::LinkState,
     peer::{Frame, Transport},
-    roster::{PublicKey, Roster},
+    roster::Roster,
 };
 use rustix::event::{PollFd, PollFlags};
 
-pub use self::quic::route;
+use self::lane::Lane;
+pub use self::{lane::LinkEvent, quic::route};
 use crate::queue::{self, Receiver, Sender};
 
-/// Frames that a lane's thread may be ahead of the host before it stops reading its socket.
+/// Frames that a lane's thread may be ahead of the event loop before it stops reading its socket.
 const LANE_BACKLOG: usize = 256;
 const BACKLOG_PAUSE: Duration = Duration::from_micros(500);
-
-#[derive(Debug)]
-pub enum LinkEvent {
-    Frame(PodIndex, Frame),
-    /// Frames to or from this pod may have been lost.
-    Broken {
-        pod: PodIndex,
-        key: PublicKey,
-        cause: String,
-    },
-}
-
-/// The seam that each transport fills. No method blocks.
-trait Lane: Send {
-    fn port(&self) -> u16;
-    /// A key that has left the roster loses its connection, and cannot make another.
-    fn set_roster(&mut self, roster: &Roster);
-    fn send(&mut self, to: PodIndex, frame: Frame);
-    /// Reads what has arrived. Returns true if anything had.
-    fn receive(&mut self, now: Instant) -> bool;
-    fn next_event(&mut self) -> Option<LinkEvent>;
-    /// Sends what is due. Returns true if anything was.
-    fn transmit(&mut self, now: Instant) -> bool;
-    fn next_timer(&self) -> Option<Instant>;
-    fn descriptor(&self) -> PollFd<'_>;
-    /// Ends what it sends. Returns true once every peer has all of it.
-    fn finish(&mut self) -> bool;
-    fn hang_up_all(&mut self);
-    /// For each peer that it has dialled. The counts of packets run from the connection's start.
-    fn states(&mut self, now: Instant) -> Vec<LinkState>;
-    /// As `Setup::udp`.
-    fn udp(&self) -> Option<(bool, usize, usize)> {
-        None
-    }
-    #[cfg(test)]
-    fn failed_attempts(&mut self, pod: PodIndex) -> Option<u32>;
-}
 
 #[derive(Debug, Clone, Copy)]
 pub struct LinkConfig {
@@ -110,10 +75,11 @@ impl Links {
     pub fn bind(address: IpAddr, config: LinkConfig, identity: &Identity) -> io::Result<Self> {
         let first = config.bind(address, 0, identity)?;
         let (arrival_sender, arrivals) = queue::queue()?;
-        let (mut ports, mut others) = (vec![first.port()], Vec::new());
+        let mut ports = vec![first.port()];
+        let mut others = Vec::new();
         for index in 1..config.lanes {
-            let (lane, (sender, orders)) =
-                (config.bind(address, index, identity)?, queue::queue()?);
+            let lane = config.bind(address, index, identity)?;
+            let (sender, orders) = queue::queue()?;
             ports.push(lane.port());
             let arrivals = arrival_sender.clone();
             let thread = thread::Builder::new().name(format!("lane-{index}"));
@@ -150,7 +116,7 @@ impl Links {
     }
 
     pub fn next_event(&mut self) -> Option<LinkEvent> {
-        // Another lane may still speak of a pod whose index has passed to its replacement.
+        // A lane may still report on an old pod, whose index now belongs to its replacement.
         let key_of = |pod| Some(self.roster.as_ref()?.member(pod)?.key);
         let is_stale = |event: &LinkEvent| matches!(event, LinkEvent::Broken { pod, key, .. } if key_of(*pod) != Some(*key));
         std::iter::from_fn(|| self.first.next_event().or_else(|| self.arrivals.take()))
@@ -166,7 +132,7 @@ impl Links {
         self.first.next_timer()
     }
 
-    /// Of the first lane, with counts from each connection's start.
+    /// Describes the first lane's connections, with counts from each connection's start.
     pub fn states(&mut self, now: Instant) -> Vec<LinkState> {
         self.first.states(now)
     }

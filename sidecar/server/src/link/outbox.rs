@@ -1,4 +1,5 @@
-//! Frames for one peer that its connection has not taken yet. They outlast failed attempts to connect.
+//! Frames for one peer that its connection has not taken yet. They outlast failed attempts to
+//! connect.
 
 use std::collections::VecDeque;
 
@@ -8,20 +9,20 @@ use paceline_protocol::peer::Frame;
 /// Counted for each frame, besides its bytes.
 const FRAME_OVERHEAD_BYTES: usize = 128;
 
-/// Control goes first.
+/// Control frames are sent before chunks.
 #[derive(Clone, Copy)]
 pub enum Channel {
     Control,
-    Tiles,
+    Chunks,
 }
 
-pub const CHANNELS: [Channel; 2] = [Channel::Control, Channel::Tiles];
+pub const CHANNELS: [Channel; 2] = [Channel::Control, Channel::Chunks];
 
 #[derive(Default)]
 pub struct Outbox {
-    /// Each frame's head and payload, and what it counts for.
+    /// Each frame's head and payload, and what it adds to `control_bytes`.
     channels: [VecDeque<([Bytes; 2], usize)>; 2],
-    /// Tiles are left out, since credit bounds them.
+    /// Chunks are left out, since credit bounds them.
     pub control_bytes: usize,
 }
 
@@ -30,7 +31,7 @@ impl Outbox {
         let mut head = Vec::with_capacity(128);
         frame.encode_head(&mut head);
         let (channel, cost) = match frame.lane(1) {
-            Some(_) => (Channel::Tiles, 0),
+            Some(_) => (Channel::Chunks, 0),
             None => (Channel::Control, head.len() + FRAME_OVERHEAD_BYTES),
         };
         self.control_bytes += cost;
@@ -42,12 +43,12 @@ impl Outbox {
     }
 
     pub fn front(&mut self, channel: Channel) -> Option<&mut [Bytes; 2]> {
-        self.channels[channel as usize].front_mut().map(|(chunks, _)| chunks)
+        self.channels[channel as usize].front_mut().map(|(pieces, _)| pieces)
     }
 
     pub fn pop(&mut self, channel: Channel) -> Option<[Bytes; 2]> {
-        let (chunks, cost) = self.channels[channel as usize].pop_front()?;
+        let (pieces, cost) = self.channels[channel as usize].pop_front()?;
         self.control_bytes -= cost;
-        Some(chunks)
+        Some(pieces)
     }
 }

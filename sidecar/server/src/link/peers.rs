@@ -1,5 +1,5 @@
-//! What a lane knows of the other pods, whatever its transport: their keys, the frames that wait for
-//! them, and when to dial. `C` is the transport's name for a connection.
+//! What a lane knows of the other pods, whatever its transport: their keys, the frames that wait
+//! for them, and when to dial. `C` is the transport's name for a connection.
 
 use std::{
     collections::VecDeque,
@@ -17,15 +17,18 @@ use paceline_protocol::{
 };
 use rustc_hash::FxHashMap;
 
-use super::{LinkEvent, outbox::Outbox};
+use super::{lane::LinkEvent, outbox::Outbox};
 
 /// An attempt to connect is given up after this, and made again if there is something to send.
 pub const HANDSHAKE_TIME: Duration = Duration::from_secs(2);
-/// Connections whose peer is not known yet. As many again are kept for the roster's addresses.
-pub const STRANGERS: usize = 1024;
-/// Between attempts. A peer refuses us until it has the roster that names our key.
+/// The limit on connections whose peer has not proved its key yet. The same number again is
+/// reserved for addresses that are on the roster.
+pub const UNAUTHENTICATED: usize = 1024;
+/// The shortest and the longest pause between attempts. A peer refuses us until it has
+/// the roster that names our key.
 const REDIAL: (Duration, Duration) = (Duration::from_millis(5), Duration::from_millis(500));
-/// About two seconds of refusals, which is more than a roster is ever late.
+/// This many failed attempts go unreported. They take about two seconds, and no roster is that
+/// late.
 const QUIET_ATTEMPTS: u32 = 10;
 /// Control frames stay far below this, unless the peer has stopped reading.
 const OUTBOX_BYTES: usize = 1 << 30;
@@ -39,7 +42,7 @@ pub struct Peer<C> {
     /// The connection that takes the outbox, or our attempt at one.
     pub connection: Option<C>,
     pub failed_attempts: u32,
-    /// Of the last attempt that failed.
+    /// Why the last attempt failed.
     failure: Option<String>,
 }
 
@@ -61,19 +64,25 @@ pub struct Peers<C> {
 
 impl<C: Copy> Peers<C> {
     pub fn new(lane: usize, identity: &Identity) -> Self {
-        let (by_pod, by_key, dials, events) = Default::default();
-        Self { lane, own_key: identity.public_key(), by_pod, by_key, dials, events }
+        Self {
+            lane,
+            own_key: identity.public_key(),
+            by_pod: FxHashMap::default(),
+            by_key: Arc::default(),
+            dials: FxHashMap::default(),
+            events: VecDeque::new(),
+        }
     }
 
-    /// Says whether a key is on the latest roster.
+    /// Returns a function that says whether a key is on the latest roster.
     pub fn trust(&self) -> impl Fn(&PublicKey) -> bool + Send + Sync + use<C> {
         let keys = self.by_key.clone();
         move |key| keys.read().is_ok_and(|keys| keys.contains_key(key))
     }
 
-    pub fn has_room_for(&self, from: SocketAddr, strangers: usize) -> bool {
+    pub fn has_room_for(&self, from: SocketAddr, unauthenticated: usize) -> bool {
         let is_listed = || self.all().any(|peer| peer.address.ip() == from.ip());
-        strangers < STRANGERS || (strangers < 2 * STRANGERS && is_listed())
+        unauthenticated < UNAUTHENTICATED || (unauthenticated < 2 * UNAUTHENTICATED && is_listed())
     }
 
     /// Returns the pods whose keys have left. They must lose their connections.
@@ -150,7 +159,8 @@ impl<C: Copy> Peers<C> {
         peer.connection = None;
         if was_open {
             // The outbox may start in the middle of a frame.
-            (peer.outbox, peer.failed_attempts) = (Outbox::default(), 0);
+            peer.outbox = Outbox::default();
+            peer.failed_attempts = 0;
             self.report_broken(pod, cause);
         } else if !peer.outbox.is_empty() {
             let pause = REDIAL.0 * (1 << peer.failed_attempts.min(16));

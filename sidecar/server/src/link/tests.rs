@@ -39,7 +39,9 @@ fn pod(index: u32, lanes: usize, transport: Transport) -> Pod {
     let identity = Identity::generate().unwrap();
     let config = LinkConfig { transport, lanes, socket_buffer_bytes: 208 << 10 };
     let links = Links::bind(Ipv4Addr::LOCALHOST.into(), config, &identity).unwrap();
-    let (name, node, address) = (index.to_string(), "here".into(), Ipv4Addr::LOCALHOST.into());
+    let name = index.to_string();
+    let node = "here".into();
+    let address = Ipv4Addr::LOCALHOST.into();
     let member = Member {
         index: PodIndex(index),
         name,
@@ -60,9 +62,9 @@ fn heartbeat() -> Frame {
     Frame { epoch: Epoch(1), body: Body::Heartbeat, payload: Default::default() }
 }
 
-fn tile(index: u64) -> Frame {
+fn chunk(index: u64) -> Frame {
     let body =
-        Body::Group(GroupId::WORLD, GroupBody::Tile { flow: Flow::Collective(Seq(0)), index });
+        Body::Group(GroupId::WORLD, GroupBody::Chunk { flow: Flow::Collective(Seq(0)), index });
     Frame { epoch: Epoch(1), body, payload: vec![index as u8; 200_001].into() }
 }
 
@@ -75,53 +77,56 @@ fn drive_until(pods: &mut [&mut Pod], done: impl Fn(&mut [&mut Pod]) -> bool) {
     }
 }
 
-fn tiles_cross_all_shared_lanes_whichever_side_dials(transport: Transport) {
-    let (mut a, mut b) = (pod(0, 3, transport), pod(1, 2, transport));
+fn chunks_cross_all_shared_lanes_whichever_side_dials(transport: Transport) {
+    let mut a = pod(0, 3, transport);
+    let mut b = pod(1, 2, transport);
     let roster = roster(&[&a, &b]);
     for (pod, other) in [(&mut a, PodIndex(1)), (&mut b, PodIndex(0))] {
         pod.links.set_roster(&roster);
-        (0..30).for_each(|index| pod.links.send(other, tile(index)));
+        (0..30).for_each(|index| pod.links.send(other, chunk(index)));
     }
     drive_until(&mut [&mut a, &mut b], |pods| pods.iter().all(|pod| pod.frames.len() == 30));
     for (pod, other) in [(a, PodIndex(1)), (b, PodIndex(0))] {
-        assert!((0..30).all(|index| pod.frames.contains(&(other, tile(index)))));
+        assert!((0..30).all(|index| pod.frames.contains(&(other, chunk(index)))));
         assert_eq!(pod.broken, []);
     }
 }
 
 fn a_key_cannot_connect_until_the_roster_names_it_and_then_loses_no_frame(transport: Transport) {
-    // Whether the stranger dials or knocks depends on the keys, so both orders are tried.
-    for stranger_is_lower in [true, false] {
+    // Whether the outsider dials or knocks depends on the keys, so both orders are tried.
+    for outsider_is_lower in [true, false] {
         let mut pair = [pod(0, 1, transport), pod(1, 1, transport)];
         pair.sort_by_key(|pod| pod.member.key);
-        pair.rotate_left(usize::from(!stranger_is_lower));
+        pair.rotate_left(usize::from(!outsider_is_lower));
         let both = roster(&if pair[0].member.index.0 == 0 {
             [&pair[0], &pair[1]]
         } else {
             [&pair[1], &pair[0]]
         });
-        let [mut stranger, mut member] = pair;
+        let [mut outsider, mut member] = pair;
         member.links.set_roster(&roster(&[&member]));
-        stranger.links.set_roster(&both);
-        stranger.links.send(member.member.index, heartbeat());
+        outsider.links.set_roster(&both);
+        outsider.links.send(member.member.index, heartbeat());
 
         let target = member.member.index;
-        drive_until(&mut [&mut stranger, &mut member], |pods| {
+        drive_until(&mut [&mut outsider, &mut member], |pods| {
             pods[0].links.first.failed_attempts(target) >= Some(3)
         });
         assert_eq!(member.frames, []);
 
         member.links.set_roster(&both);
-        drive_until(&mut [&mut stranger, &mut member], |pods| !pods[1].frames.is_empty());
-        assert_eq!(member.frames, [(stranger.member.index, heartbeat())]);
+        drive_until(&mut [&mut outsider, &mut member], |pods| !pods[1].frames.is_empty());
+        assert_eq!(member.frames, [(outsider.member.index, heartbeat())]);
     }
 }
 
 fn a_pause_at_any_point_of_a_handshake_breaks_no_link(transport: Transport) {
     for (turns, case) in (0..16).flat_map(|turns| (0..4).map(move |case| (turns, case))) {
-        let (sender, sleeper) = (case % 2, case / 2);
+        let sender = case % 2;
+        let sleeper = case / 2;
         let [mut a, mut b] = [pod(0, 1, transport), pod(1, 1, transport)];
-        let (roster, mut pods) = (roster(&[&a, &b]), [&mut a, &mut b]);
+        let roster = roster(&[&a, &b]);
+        let mut pods = [&mut a, &mut b];
         pods.sort_by_key(|pod| pod.member.key);
         pods.iter_mut().for_each(|pod| pod.links.set_roster(&roster));
         let receiver = pods[1 - sender].member.index;
@@ -135,8 +140,9 @@ fn a_pause_at_any_point_of_a_handshake_breaks_no_link(transport: Transport) {
 }
 
 fn nothing_is_sent_to_an_address_that_answers_with_another_key(transport: Transport) {
-    let (mut a, b, mut impostor) =
-        (pod(0, 1, transport), pod(1, 1, transport), pod(1, 1, transport));
+    let mut a = pod(0, 1, transport);
+    let b = pod(1, 1, transport);
+    let mut impostor = pod(1, 1, transport);
     let mut misled = (*roster(&[&a, &b])).clone();
     misled.members[1].ports = impostor.member.ports.clone();
     a.links.set_roster(&Arc::new(misled));
@@ -149,7 +155,8 @@ fn nothing_is_sent_to_an_address_that_answers_with_another_key(transport: Transp
 }
 
 fn garbage_disturbs_no_link_and_a_close_delivers_everything_first(transport: Transport) {
-    let (mut a, mut b) = (pod(0, 1, transport), pod(1, 1, transport));
+    let mut a = pod(0, 1, transport);
+    let mut b = pod(1, 1, transport);
     let roster = roster(&[&a, &b]);
     [&mut a, &mut b].into_iter().for_each(|pod| pod.links.set_roster(&roster));
     let noise = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
@@ -162,11 +169,11 @@ fn garbage_disturbs_no_link_and_a_close_delivers_everything_first(transport: Tra
             _ => TcpStream::connect(target).unwrap().write_all(&datagram).unwrap(),
         }
     }
-    (0..20).for_each(|index| a.links.send(PodIndex(1), tile(index)));
+    (0..20).for_each(|index| a.links.send(PodIndex(1), chunk(index)));
     let closing = thread::spawn(move || a.links.close(Instant::now() + Duration::from_secs(60)));
     drive_until(&mut [&mut b], |pods| !pods[0].broken.is_empty());
     closing.join().unwrap();
-    assert_eq!(b.frames, (0..20).map(|index| (PodIndex(0), tile(index))).collect::<Vec<_>>());
+    assert_eq!(b.frames, (0..20).map(|index| (PodIndex(0), chunk(index))).collect::<Vec<_>>());
     assert!(b.broken[0].1.contains("its sidecar stopped"), "{:?}", b.broken);
 }
 
@@ -186,7 +193,7 @@ macro_rules! on_every_transport {
 }
 
 on_every_transport!(
-    tiles_cross_all_shared_lanes_whichever_side_dials,
+    chunks_cross_all_shared_lanes_whichever_side_dials,
     a_key_cannot_connect_until_the_roster_names_it_and_then_loses_no_frame,
     a_pause_at_any_point_of_a_handshake_breaks_no_link,
     nothing_is_sent_to_an_address_that_answers_with_another_key,
@@ -194,19 +201,20 @@ on_every_transport!(
 );
 
 #[test]
-fn only_plain_tcp_shows_its_tiles_on_the_wire() {
+fn only_plain_tcp_shows_its_chunks_on_the_wire() {
     for transport in [Transport::Tcp, Transport::TcpPlain] {
-        let (mut a, mut b) = (pod(0, 1, transport), pod(1, 1, transport));
-        let (tap, target) =
-            (TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap(), b.member.ports[0]);
+        let mut a = pod(0, 1, transport);
+        let mut b = pod(1, 1, transport);
+        let tap = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let target = b.member.ports[0];
         b.member.ports = vec![tap.local_addr().unwrap().port()];
         let roster = roster(&[&a, &b]);
         [&mut a, &mut b].into_iter().for_each(|pod| pod.links.set_roster(&roster));
-        let (seen, chunks) = std::sync::mpsc::channel();
+        let (seen, pieces) = std::sync::mpsc::channel();
         let relay = move |mut from: TcpStream, mut to: TcpStream| {
-            let mut chunk = [0; 4096];
-            while let Ok(len @ 1..) = from.read(&mut chunk) {
-                let _ = (seen.send(chunk[..len].to_vec()), to.write_all(&chunk[..len]));
+            let mut piece = [0; 4096];
+            while let Ok(len @ 1..) = from.read(&mut piece) {
+                let _ = (seen.send(piece[..len].to_vec()), to.write_all(&piece[..len]));
             }
         };
         // A slow machine may make the dialler try again.
@@ -221,16 +229,17 @@ fn only_plain_tcp_shows_its_tiles_on_the_wire() {
                 }
             }
         });
-        a.links.send(PodIndex(1), tile(7));
+        a.links.send(PodIndex(1), chunk(7));
         drive_until(&mut [&mut a, &mut b], |pods| !pods[1].frames.is_empty());
-        let shown = chunks.try_iter().any(|chunk| chunk.windows(32).any(|run| run == [7; 32]));
+        let shown = pieces.try_iter().any(|piece| piece.windows(32).any(|run| run == [7; 32]));
         assert_eq!(shown, transport == Transport::TcpPlain);
     }
 }
 
 #[test]
 fn a_sidecar_that_encrypts_takes_no_plain_connection() {
-    let (mut a, mut b) = (pod(0, 1, Transport::TcpPlain), pod(1, 1, Transport::Tcp));
+    let mut a = pod(0, 1, Transport::TcpPlain);
+    let mut b = pod(1, 1, Transport::Tcp);
     let roster = roster(&[&a, &b]);
     [&mut a, &mut b].into_iter().for_each(|pod| pod.links.set_roster(&roster));
     a.links.send(PodIndex(1), heartbeat());

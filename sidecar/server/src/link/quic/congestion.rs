@@ -40,7 +40,7 @@ impl ControllerFactory for Factory {
     }
 }
 
-/// Of the last few seconds.
+/// Returns the least round-trip time of the last few seconds.
 pub fn least_rtt(controller: &dyn Controller) -> Option<Duration> {
     let ours = controller.clone_box().into_any().downcast::<Tolerant>().ok()?;
     ours.signs.least_rtts.into_iter().min().filter(|rtt| *rtt < Duration::MAX)
@@ -59,13 +59,15 @@ struct Signs {
 
 impl Signs {
     fn new(mtu: u16, now: Instant) -> Self {
-        let (rtt, least_rtts) = (Duration::ZERO, [Duration::MAX; 2]);
+        let rtt = Duration::ZERO;
+        let least_rtts = [Duration::MAX; 2];
         Self { mtu, rtt, least_rtts, period_began: now, excess_bytes: 0 }
     }
 
     fn acknowledged(&mut self, bytes: u64, rtt: Duration) {
         self.excess_bytes = self.excess_bytes.saturating_sub(bytes / HEAVY_LOSS);
-        (self.rtt, self.least_rtts[0]) = (rtt, self.least_rtts[0].min(rtt));
+        self.rtt = rtt;
+        self.least_rtts[0] = self.least_rtts[0].min(rtt);
     }
 
     /// Returns true if the least round trip has grown. That may be a queue which never drains, and
@@ -74,7 +76,8 @@ impl Signs {
         let [recent, older] = self.least_rtts;
         let is_over = now > self.period_began + RTT_PERIOD;
         if is_over {
-            (self.period_began, self.least_rtts) = (now, [self.rtt, recent]);
+            self.period_began = now;
+            self.least_rtts = [self.rtt, recent];
         }
         is_over && recent.saturating_sub(older) > QUEUE_DELAY.max(older / 2)
     }
@@ -85,8 +88,8 @@ impl Signs {
         // A small window builds no deep queue, so the delay is then not of our making.
         let has_queue =
             self.rtt > least + QUEUE_DELAY.max(least / 2) && window_bytes > INITIAL_WINDOW_BYTES;
-        let (excess_bytes, allowed) =
-            (self.excess_bytes + bytes, BURST_PACKETS * u64::from(self.mtu));
+        let excess_bytes = self.excess_bytes + bytes;
+        let allowed = BURST_PACKETS * u64::from(self.mtu);
         self.excess_bytes = excess_bytes.min(allowed);
         bytes == 0 || has_queue || excess_bytes > allowed
     }

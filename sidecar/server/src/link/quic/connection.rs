@@ -1,4 +1,4 @@
-//! One QUIC connection, as two channels of frames each way: control, which goes first, and tiles.
+//! One QUIC connection, as two channels of frames each way: control, which goes first, and chunks.
 
 use std::{
     net::SocketAddr,
@@ -19,8 +19,8 @@ use rustls::pki_types::CertificateDer;
 use super::{congestion, settings};
 use crate::link::outbox::{CHANNELS, Channel, Outbox};
 
-/// By then the search has reached the interface's MTU, if the path takes that. A search that
-/// fails goes on for longer.
+/// After this time, MTU discovery has reached the interface's MTU if the path allows that. A search
+/// that fails goes on for longer.
 const MTU_SEARCH: Duration = Duration::from_secs(2);
 /// In a blackout QUIC doubles the pause between its probes, and with a full window it sends nothing
 /// else. Unless that pause has a limit, 3 s of blackout can look like 6 s of a silent pod.
@@ -63,7 +63,8 @@ impl Connection {
     }
 
     pub fn state(&self, now: Instant, peer: SocketAddr) -> LinkState {
-        let (path, headers) = (self.quic.stats().path, if peer.is_ipv4() { 28 } else { 48 });
+        let path = self.quic.stats().path;
+        let headers = if peer.is_ipv4() { 28 } else { 48 };
         let has_searched = now > self.started + MTU_SEARCH;
         let mtus = [path.current_mtu, settings::largest_payload(peer)]
             .map(|bytes| u32::from(bytes) + headers);
@@ -121,11 +122,11 @@ impl Connection {
         let side = !self.quic.side();
         for (channel, decoder) in (0..).zip(&mut self.decoders) {
             let mut stream = self.quic.recv_stream(StreamId::new(side, Dir::Uni, channel));
-            let Ok(mut chunks) = stream.read(true) else { continue };
+            let Ok(mut reader) = stream.read(true) else { continue };
             let result = loop {
-                match chunks.next(usize::MAX) {
-                    Ok(Some(chunk)) => {
-                        if let Err(malformed) = decoder.feed(&chunk.bytes, &mut deliver) {
+                match reader.next(usize::MAX) {
+                    Ok(Some(piece)) => {
+                        if let Err(malformed) = decoder.feed(&piece.bytes, &mut deliver) {
                             break Err(malformed);
                         }
                     }
@@ -134,7 +135,7 @@ impl Connection {
                 }
             };
             // The connection is marked dirty anyway, so any new flow-control credit goes out.
-            let _ = chunks.finalize();
+            let _ = reader.finalize();
             result?;
         }
         // In TLS 1.3 a client is done before the server has checked its key. The server's
@@ -152,9 +153,9 @@ impl Connection {
     pub fn write(&mut self, outbox: &mut Outbox) {
         for channel in CHANNELS {
             let id = self.outgoing(channel);
-            while let Some(chunks) = outbox.front(channel)
-                && self.quic.send_stream(id).write_chunks(chunks).is_ok()
-                && chunks.iter().all(Bytes::is_empty)
+            while let Some(pieces) = outbox.front(channel)
+                && self.quic.send_stream(id).write_chunks(pieces).is_ok()
+                && pieces.iter().all(Bytes::is_empty)
             {
                 outbox.pop(channel);
             }
@@ -172,6 +173,8 @@ impl Connection {
 
     pub fn close(&mut self, now: Instant, reason: &str) {
         self.quic.close(now, 0u8.into(), Bytes::copy_from_slice(reason.as_bytes()));
-        (self.pod, self.open, self.dirty) = (None, false, true);
+        self.pod = None;
+        self.open = false;
+        self.dirty = true;
     }
 }

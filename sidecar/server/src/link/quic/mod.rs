@@ -1,11 +1,12 @@
 //! A QUIC lane: quinn's state machines, driven directly over one socket by one thread.
 //!
 //! A connection opens on first use. Two pods share one, so that acknowledgements ride on data,
-//! and it is the one that the lower key dialled. When the higher key dials, that is only a knock:
-//! the other side hangs up and dials back.
+//! and it is the one that the lower key dialled. When the higher key dials, the other side hangs up
+//! and dials back.
 //!
-//! After TLS the side that accepted greets, and the dialler answers. Only the dialler may give up in
-//! between, so neither can drop an attempt that the other already takes for an open link.
+//! After the TLS handshake, the side that accepted sends its preamble, and the dialler answers with
+//! its own. Only the dialler may give up between the two, so neither side can drop an attempt that
+//! the other already treats as an open link.
 
 mod cipher;
 mod congestion;
@@ -29,7 +30,7 @@ use self::{
     socket::Socket,
 };
 use super::{
-    Lane, LinkEvent,
+    lane::{Lane, LinkEvent},
     peers::{HANDSHAKE_TIME, NOT_READING, Peers, Queued, TOO_LONG},
 };
 
@@ -66,20 +67,18 @@ impl Lane for QuicLane {
     }
 
     fn send(&mut self, to: PodIndex, frame: Frame) {
-        let _ = match self.peers.queue(to, frame) {
-            Some(Queued::Flush(handle)) => {
-                self.connections.get_mut(&handle).map(|c| c.dirty = true)
-            }
-            Some(Queued::Close(handle)) => {
-                self.connections.get_mut(&handle).map(|c| c.close(Instant::now(), NOT_READING))
-            }
-            None => None,
-        };
+        let Some(queued) = self.peers.queue(to, frame) else { return };
+        let (Queued::Flush(handle) | Queued::Close(handle)) = queued;
+        let Some(connection) = self.connections.get_mut(&handle) else { return };
+        match queued {
+            Queued::Flush(_) => connection.dirty = true,
+            Queued::Close(_) => connection.close(Instant::now(), NOT_READING),
+        }
     }
 
     fn receive(&mut self, now: Instant) -> bool {
         let mut datagrams = 0;
-        // A whole frame is worth more than one more look at the socket.
+        // Reading stops as soon as a frame is complete, so that the engine gets it without delay.
         while datagrams < BURST_DATAGRAMS
             && self.peers.events.is_empty()
             && let Some((meta, mut batch)) = self.socket.receive()
@@ -93,7 +92,8 @@ impl Lane for QuicLane {
             let mut reply = Vec::new();
             while !batch.is_empty() {
                 let mut datagram = batch.split_to(meta.stride.clamp(1, batch.len()));
-                // quinn keeps pieces of a stranger's handshake, and each would hold on to a batch.
+                // quinn keeps parts of an unauthenticated handshake. Without this copy, each part
+                // would keep a whole batch's buffer alive.
                 if datagram[0] & LONG_HEADER != 0 {
                     datagram = datagram[..].into();
                 }
@@ -203,16 +203,25 @@ impl QuicLane {
         identity: &Identity,
         buffer_bytes: usize,
     ) -> io::Result<Self> {
-        let (socket, peers) = (Socket::bind(address, buffer_bytes)?, Peers::new(lane, identity));
+        let socket = Socket::bind(address, buffer_bytes)?;
+        let peers = Peers::new(lane, identity);
         let settings = Settings::new(identity, peers.trust());
-        let (endpoint, (connections, due)) = (settings.endpoint(), Default::default());
-        Ok(Self { socket, settings, endpoint, peers, connections, due })
+        let endpoint = settings.endpoint();
+        Ok(Self {
+            socket,
+            settings,
+            endpoint,
+            peers,
+            connections: FxHashMap::default(),
+            due: Vec::new(),
+        })
     }
 
     fn accept(&mut self, now: Instant, incoming: Incoming) {
         let from = incoming.remote_address();
-        let strangers = self.connections.values().filter(|connection| connection.pod.is_none());
-        if !self.peers.has_room_for(from, strangers.count()) {
+        let unauthenticated =
+            self.connections.values().filter(|connection| connection.pod.is_none());
+        if !self.peers.has_room_for(from, unauthenticated.count()) {
             return self.endpoint.ignore(incoming);
         }
         let mut reply = Vec::new();
@@ -222,10 +231,9 @@ impl QuicLane {
             }
             Err(error) => {
                 tracing::debug!(%from, cause = %error.cause, "refused a connection");
-                error
-                    .response
-                    .iter()
-                    .for_each(|transmit| drop(self.socket.try_send(transmit, &reply)));
+                if let Some(transmit) = &error.response {
+                    let _ = self.socket.try_send(transmit, &reply);
+                }
             }
         }
     }
@@ -285,7 +293,7 @@ impl QuicLane {
             return self.hang_up(now, handle, "unknown key");
         };
         if connection.quic.side().is_client() {
-            // The other side will greet, or hang up if this is a knock.
+            // The other side will send its preamble, or hang up and dial back.
             return;
         }
         if own < peer.key {
@@ -299,7 +307,9 @@ impl QuicLane {
         if let Some(old) = peer.connection {
             self.hang_up(now, old, "it made a new connection");
         }
-        self.peers.get(pod).into_iter().for_each(|peer| peer.connection = Some(handle));
+        if let Some(peer) = self.peers.get(pod) {
+            peer.connection = Some(handle);
+        }
     }
 
     fn hang_up(&mut self, now: Instant, handle: ConnectionHandle, cause: &str) {

@@ -90,12 +90,12 @@ fn transport(peer: SocketAddr) -> Arc<TransportConfig> {
         }))
         .ack_frequency_config(Some(acks))
         .initial_rtt(Duration::from_millis(10))
-        // The engine judges silence. Unlike this timer, it discounts its own pauses.
+        // The engine detects silent peers. Unlike this timer, it ignores time that it spent paused.
         .max_idle_timeout(None)
         .max_concurrent_bidi_streams(0u8.into())
         .max_concurrent_uni_streams(2u8.into())
         .stream_receive_window(STREAM_WINDOW_BYTES.into())
-        // Above what the two streams can use, so that tiles never hold up the control channel.
+        // Above what the two streams can use, so that chunks never hold up the control channel.
         .send_window(4 * u64::from(STREAM_WINDOW_BYTES))
         .send_fairness(false)
         .datagram_receive_buffer_size(None);

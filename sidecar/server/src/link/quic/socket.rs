@@ -37,10 +37,12 @@ pub fn route(to: SocketAddr) -> io::Result<Route> {
     Ok(Route { source: probe.local_addr()?.ip(), payload_bytes })
 }
 
-/// quinn asks for them, and has no room for a timestamp, a batch's stride and its ECN mark together.
+/// quinn turns receive timestamps on, but its buffer for control messages has no room for a
+/// timestamp, a batch's stride and its ECN mark together.
 fn stop_timestamps(socket: &UdpSocket) -> io::Result<()> {
     let (off, fd): (libc::c_int, _) = (0, socket.as_raw_fd());
-    let (value, len) = ((&raw const off).cast(), size_of_val(&off) as libc::socklen_t);
+    let value = (&raw const off).cast();
+    let len = size_of_val(&off) as libc::socklen_t;
     // SAFETY: the descriptor is open, and the value is an `int` of the given length.
     let result =
         unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_TIMESTAMPNS, value, len) };

@@ -1,4 +1,5 @@
-//! One TCP connection. A plain one leaves TLS after the greeting, when neither side has sent more.
+//! One TCP connection. With `tcp-plain`, it stops using TLS after the accepting side's preamble,
+//! at which point neither side has sent anything else.
 
 use std::{
     collections::VecDeque,
@@ -17,12 +18,12 @@ use rustix::{buffer::spare_capacity, io::Errno, net::RecvFlags};
 
 use crate::link::outbox::{Channel, Outbox};
 
-/// Reads, and writes, before other connections get a turn.
+/// How many reads or writes a connection makes before the others get a turn.
 const BURST: usize = 4;
-/// Most of a plain tile is read straight into its own buffer, so this is small.
+/// Most of a plain chunk is read straight into its own buffer, so this is small.
 const PLAIN_READ_BYTES: usize = 8 << 10;
 const TLS_READ_BYTES: usize = 64 << 10;
-const CHUNKS_A_WRITE: usize = 64;
+const PIECES_A_WRITE: usize = 64;
 
 /// The cause, as it completes "pod 2 is lost: ...".
 pub struct Ended(pub String);
@@ -57,8 +58,17 @@ impl Connection {
     ) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
         stream.set_nodelay(true)?;
-        let (dialled, (open, awaits_room, decoder, unsent)) = (pod.is_some(), Default::default());
-        Ok(Self { stream, tls: Some(tls), plain, dialled, pod, open, awaits_room, decoder, unsent })
+        Ok(Self {
+            stream,
+            tls: Some(tls),
+            plain,
+            dialled: pod.is_some(),
+            pod,
+            open: false,
+            awaits_room: false,
+            decoder: Decoder::default(),
+            unsent: VecDeque::new(),
+        })
     }
 
     pub fn proven_key(&self) -> Option<PublicKey> {
@@ -155,12 +165,12 @@ impl Connection {
             }
             tls.process_new_packets().map_err(io::Error::other)?;
             let mut reader = tls.reader();
-            while let Ok(chunk @ [_, ..]) = reader.fill_buf() {
+            while let Ok(piece @ [_, ..]) = reader.fill_buf() {
                 if self.pod.is_none() {
                     return Err(Ended("it spoke before it was greeted".into()));
                 }
-                let len = chunk.len();
-                self.decoder.feed(chunk, deliver).map_err(&mut refuse)?;
+                let len = piece.len();
+                self.decoder.feed(piece, deliver).map_err(&mut refuse)?;
                 reader.consume(len);
             }
         }
@@ -169,17 +179,17 @@ impl Connection {
 
     /// Returns true if there is more to write.
     pub fn write(&mut self, mut outbox: Option<&mut Outbox>) -> io::Result<bool> {
-        let mut tiles = 0;
+        let mut chunks = 0;
         loop {
-            // Control frames pass all tiles but the one that is on its way.
+            // Control frames pass all chunks but the one that is on its way.
             if let Some(outbox) =
-                outbox.as_mut().filter(|_| self.unsent.is_empty() && tiles < BURST)
+                outbox.as_mut().filter(|_| self.unsent.is_empty() && chunks < BURST)
             {
                 let control = std::iter::from_fn(|| outbox.pop(Channel::Control));
-                self.unsent.extend(control.take(CHUNKS_A_WRITE).flatten());
-                self.unsent.extend(outbox.pop(Channel::Tiles).into_iter().flatten());
-                self.unsent.retain(|chunk| !chunk.is_empty());
-                tiles += 1;
+                self.unsent.extend(control.take(PIECES_A_WRITE).flatten());
+                self.unsent.extend(outbox.pop(Channel::Chunks).into_iter().flatten());
+                self.unsent.retain(|piece| !piece.is_empty());
+                chunks += 1;
             }
             if self.is_flushed() {
                 return Ok(outbox.is_some_and(|outbox| !outbox.is_empty()));
@@ -192,18 +202,20 @@ impl Connection {
     }
 
     fn write_once(&mut self) -> io::Result<()> {
-        let mut slices = [IoSlice::new(&[]); CHUNKS_A_WRITE];
+        let mut slices = [IoSlice::new(&[]); PIECES_A_WRITE];
         let pairs = slices.iter_mut().zip(&self.unsent);
-        let count = pairs.map(|(slice, chunk)| *slice = IoSlice::new(chunk)).count();
+        let count = pairs.map(|(slice, piece)| *slice = IoSlice::new(piece)).count();
         let mut written = match &mut self.tls {
             None => self.stream.write_vectored(&slices[..count])?,
             Some(tls) if tls.wants_write() => tls.write_tls(&mut self.stream).map(|_| 0)?,
             Some(tls) => tls.writer().write_vectored(&slices[..count])?,
         };
-        while let Some(chunk) = self.unsent.pop_front_if(|chunk| chunk.len() <= written) {
-            written -= chunk.len();
+        while let Some(piece) = self.unsent.pop_front_if(|piece| piece.len() <= written) {
+            written -= piece.len();
         }
-        self.unsent.front_mut().into_iter().for_each(|chunk| chunk.advance(written));
+        if let Some(piece) = self.unsent.front_mut() {
+            piece.advance(written);
+        }
         Ok(())
     }
 

@@ -10,7 +10,8 @@ pub fn read(stream: &TcpStream) -> Option<LinkState> {
     // SAFETY: the structure is all integers, and the kernel writes at most `len` bytes of it.
     let (status, info) = unsafe {
         let mut info: libc::tcp_info = std::mem::zeroed();
-        let (socket, target) = (stream.as_raw_fd(), (&raw mut info).cast());
+        let socket = stream.as_raw_fd();
+        let target = (&raw mut info).cast();
         (libc::getsockopt(socket, libc::IPPROTO_TCP, libc::TCP_INFO, target, &mut len), info)
     };
     (status == 0).then(|| LinkState {

@@ -1,8 +1,8 @@
 //! A TCP lane, for networks that block UDP, and without encryption for speed.
 //!
 //! Frames flow only from the side that dialled, so two pods that dial at once need not agree on
-//! anything. The side that accepted greets once TLS has shown the dialler's key, and the dialler
-//! answers. Only the dialler may give up in between.
+//! anything. The side that accepted sends its preamble once TLS has proved the dialler's key, and
+//! the dialler answers with its own. Only the dialler may give up between the two.
 
 mod connection;
 mod info;
@@ -36,14 +36,14 @@ use rustls::{ClientConnection, ServerConfig, ServerConnection};
 
 use self::connection::{Connection, Ended};
 use super::{
-    Lane, LinkEvent,
-    peers::{HANDSHAKE_TIME, NOT_READING, Peers, Queued, STRANGERS, TOO_LONG},
+    lane::{Lane, LinkEvent},
+    peers::{HANDSHAKE_TIME, NOT_READING, Peers, Queued, TOO_LONG, UNAUTHENTICATED},
 };
 
 const LISTENER: u64 = 0;
-/// On edges, so that a listener that cannot accept does not keep the thread awake.
+/// The listener is edge-triggered, so that it does not keep the thread awake when it cannot accept.
 const LISTENING: EventFlags = EventFlags::IN.union(EventFlags::ET);
-/// Connections read, or accepted, before the caller gets a turn.
+/// How many connections are read or accepted before the caller gets a turn.
 const BURST: usize = 16;
 
 pub struct TcpLane {
@@ -58,7 +58,7 @@ pub struct TcpLane {
     last_id: u64,
     /// Connections that may have something to write.
     due: Vec<u64>,
-    /// When each handshake that may be given up is.
+    /// The deadline of each handshake that this side may still give up.
     deadlines: FxHashMap<u64, Instant>,
     scratch: Vec<u8>,
 }
@@ -142,7 +142,9 @@ impl Lane for TcpLane {
         for peer in self.peers.all() {
             let connection = peer.connection.and_then(|id| self.connections.get(&id));
             let connection = connection.filter(|connection| connection.open);
-            connection.filter(|_| peer.outbox.is_empty()).into_iter().for_each(Connection::finish);
+            if let Some(connection) = connection.filter(|_| peer.outbox.is_empty()) {
+                connection.finish();
+            }
             delivered &= peer.outbox.is_empty() && connection.is_none();
         }
         delivered
@@ -169,14 +171,14 @@ impl TcpLane {
         identity: &Identity,
         plain: bool,
     ) -> io::Result<Self> {
-        let (listener, peers) = (TcpListener::bind((address, 0))?, Peers::new(lane, identity));
+        let listener = TcpListener::bind((address, 0))?;
+        let peers = Peers::new(lane, identity);
         listener.set_nonblocking(true)?;
-        net::listen(&listener, STRANGERS as i32)?;
+        net::listen(&listener, UNAUTHENTICATED as i32)?;
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         epoll::add(&epoll, &listener, EventData::new_u64(LISTENER), LISTENING)?;
         let mut server = identity.server(peers.trust());
         server.alpn_protocols = alpn(plain);
-        let (connections, due, deadlines, scratch) = Default::default();
         Ok(Self {
             identity: identity.clone(),
             plain,
@@ -185,11 +187,11 @@ impl TcpLane {
             listener,
             epoll,
             peers,
-            connections,
+            connections: FxHashMap::default(),
             last_id: LISTENER,
-            due,
-            deadlines,
-            scratch,
+            due: Vec::new(),
+            deadlines: FxHashMap::default(),
+            scratch: Vec::new(),
         })
     }
 
@@ -212,8 +214,9 @@ impl TcpLane {
     fn accept(&mut self, now: Instant) {
         for _ in 0..BURST {
             let Ok((stream, from)) = self.listener.accept() else { return };
-            let strangers = self.connections.values().filter(|c| !c.open && !c.dialled).count();
-            if self.peers.has_room_for(from, strangers)
+            let unauthenticated =
+                self.connections.values().filter(|c| !c.open && !c.dialled).count();
+            if self.peers.has_room_for(from, unauthenticated)
                 && let Err(error) = ServerConnection::new(self.server.clone())
                     .map_err(io::Error::other)
                     .and_then(|tls| self.add(now, stream, tls.into(), None))
@@ -229,9 +232,14 @@ impl TcpLane {
         let Some(peer) = self.peers.get(pod).filter(|peer| peer.connection.is_none()) else {
             return;
         };
-        let (address, key) = (peer.address, peer.key);
+        let address = peer.address;
+        let key = peer.key;
         match self.connect(address, key).and_then(|(to, tls)| self.add(now, to, tls, Some(pod))) {
-            Ok(id) => self.peers.get(pod).into_iter().for_each(|peer| peer.connection = Some(id)),
+            Ok(id) => {
+                if let Some(peer) = self.peers.get(pod) {
+                    peer.connection = Some(id);
+                }
+            }
             Err(error) => self.peers.lose_connection(
                 now,
                 pod,
@@ -263,7 +271,8 @@ impl TcpLane {
 
     fn read(&mut self, now: Instant, id: u64) -> Result<(), Ended> {
         let Some(connection) = self.connections.get_mut(&id) else { return Ok(()) };
-        let (was_open, pod) = (connection.open, connection.pod);
+        let was_open = connection.open;
+        let pod = connection.pod;
         let result = connection.read(&mut self.scratch, &mut |frame| {
             self.peers.events.extend(pod.map(|pod| LinkEvent::Frame(pod, frame)))
         });

@@ -1,0 +1,118 @@
+//! Starting requests. Every call of the library, including `connect`, goes through [`submit`].
+
+use std::{
+    env,
+    ffi::OsString,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use paceline_protocol::{GroupInfo, Operation, Remarks, limits};
+
+use crate::{
+    Error, Result,
+    backend::{Backend, Started},
+    communicator::Communicator,
+    entry::Entry,
+    fused::Expanded,
+    pending::Pending,
+    piece::Piece,
+    request::{Offer, Request, Work},
+    session::Session,
+};
+
+/// Joins the job that `PACELINE_SOCKET` leads to. Outside a job, gives a world of one.
+pub fn connect() -> Result<Communicator> {
+    start_connect(None, None)?
+        .wait()
+        .map(|outcome| outcome.communicator.expect("a join gives a communicator"))
+}
+
+/// As [`connect`], for a caller that waits in its own way, or that knows another socket.
+pub fn start_connect(timeout: Option<Duration>, socket: Option<PathBuf>) -> Result<Pending> {
+    let backend = match socket.or_else(|| variable("PACELINE_SOCKET").map(PathBuf::from)) {
+        Some(path) => Backend::Sidecar(Session::open(&path)?),
+        None => {
+            check_that_it_runs_alone()?;
+            Backend::Alone(Arc::default())
+        }
+    };
+    let request = Request { timeout, ..Request::new(Operation::Join) };
+    submit(&backend, &GroupInfo::nowhere(), request, None, &mut |_, _, _| false)
+}
+
+fn variable(name: &str) -> Option<OsString> {
+    env::var_os(name).filter(|value| !value.is_empty())
+}
+
+/// Refuses a world of one if the environment shows that the process is part of a larger job.
+fn check_that_it_runs_alone() -> Result<()> {
+    let is_many = |size: &OsString| size.to_str().is_none_or(|size| size.trim() != "1");
+    let (name, value) = if let Some(size) = variable("WORLD_SIZE").filter(is_many) {
+        ("WORLD_SIZE", size)
+    } else if let Some(index) = variable("JOB_COMPLETION_INDEX") {
+        ("JOB_COMPLETION_INDEX", index)
+    } else {
+        return Ok(());
+    };
+    Err(Error::usage(format!(
+        "{name} is {value:?} but PACELINE_SOCKET is not set, so this process would train alone; \
+         start it with `paceline run`"
+    )))
+}
+
+impl Communicator {
+    /// Starts any call. See [`raw`](crate::raw).
+    pub fn start(&self, request: Request) -> Result<Pending> {
+        self.start_offering(request, &mut |_, _, _| false)
+    }
+
+    /// Like [`start`](Self::start), but `offer` says for each collective whether the caller could
+    /// move its data itself. If all ranks offer that, the collective ends after its signature check
+    /// and is returned in the outcome's `handed`.
+    pub fn start_offering(&self, request: Request, offer: Offer) -> Result<Pending> {
+        let private =
+            matches!(&request.work, Work::One { operation, .. } if operation.is_private());
+        let started = submit(self.backend(), self.info(), request, Some(self.clone()), offer);
+        if started.is_err() && !private {
+            self.refuse();
+        }
+        started
+    }
+}
+
+/// Checks a request and starts each of its pieces. `communicator` stays open while they run.
+fn submit(
+    backend: &Backend,
+    group: &GroupInfo,
+    request: Request,
+    communicator: Option<Communicator>,
+    offer: Offer,
+) -> Result<Pending> {
+    let Request { work, label, timeout, background } = request;
+    let Expanded { pieces, fused, unpack } = work.expand(group)?;
+    let remarks = Remarks { label, fused };
+    remarks.check()?;
+    let deadline = Instant::now() + timeout.unwrap_or(backend.timeout()).min(limits::TIMEOUT);
+    let start = |Piece { operation, input, owned, output }| {
+        let offers = offer(&operation, input.as_ref(), &output);
+        let entry = Entry {
+            input,
+            _owned: owned,
+            output,
+            made: None,
+            result: None,
+            // The thread that will wait for an offered call may be busy with an earlier one.
+            background: background || offers,
+            offered: offers.then(|| operation.clone().into()),
+        };
+        let number = backend.submit(group, operation, &remarks, timeout, entry)?;
+        Ok(Started { backend: backend.clone(), number, deadline })
+    };
+    Ok(Pending {
+        calls: pieces.into_iter().map(start).collect::<Result<_>>()?,
+        unpack: unpack.into(),
+        _group: communicator,
+    })
+}

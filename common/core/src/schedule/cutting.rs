@@ -1,0 +1,41 @@
+//! Cutting arrays into blocks and chunks, and how many chunks may be under way.
+
+use std::ops::Range;
+
+/// The most that one step moves.
+pub const CHUNK_BYTES: usize = 256 << 10;
+/// The chunk size of a large call. With its headers, such a chunk fits into four of the kernel's
+/// UDP batches.
+pub const PIPELINE_CHUNK_BYTES: u64 = 240 << 10;
+/// How many chunks of one call a pod may send to another before that one has read the first.
+pub const LINK_CHUNKS: u64 = 16;
+/// A receiver gives new credit each time that it has read this many chunks.
+pub const CREDIT_CHUNKS: u64 = LINK_CHUNKS / 4;
+/// How many independent chunks a ring keeps moving, so that links stay busy while pods compute.
+/// More would cover a longer round trip, but would push the chunks out of the cache.
+pub const CHAINS: u64 = LINK_CHUNKS / 4;
+
+/// The next few items of each source in turn.
+pub fn lap<I: Iterator>(sources: &mut [I], each: usize) -> Vec<I::Item> {
+    sources.iter_mut().flat_map(|source| source.take(each)).collect()
+}
+
+/// Part `index` of `len` elements in `parts` parts, cut as `numpy.array_split` cuts.
+pub fn block(len: u64, parts: u64, index: u64) -> Range<u64> {
+    let start = |index: u64| len / parts * index + index.min(len % parts);
+    start(index)..start(index + 1)
+}
+
+/// Ranges of these lengths, one after another.
+pub fn end_to_end(lengths: impl IntoIterator<Item = u64>) -> Vec<Range<u64>> {
+    let next = |end: &mut u64, len| {
+        let start = std::mem::replace(end, end.saturating_add(len));
+        Some(start..*end)
+    };
+    lengths.into_iter().scan(0, next).collect()
+}
+
+/// The offset and length of each chunk of `len` elements.
+pub fn chunks(len: u64, chunk: u64) -> impl Iterator<Item = (u64, u64)> {
+    (0..len.div_ceil(chunk)).map(move |index| (index * chunk, chunk.min(len - index * chunk)))
+}

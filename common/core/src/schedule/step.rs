@@ -1,0 +1,62 @@
+//! The steps that schedules consist of.
+
+use crate::{PodIndex, Rank, Stripes};
+
+pub type Steps = Box<dyn Iterator<Item = Step> + Send>;
+
+/// One chunk's way through one pod: its sources are combined, and the result goes to its sinks.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub struct Step {
+    pub elements: u64,
+    /// Source: the next chunk from this pod.
+    pub receive: Option<PodIndex>,
+    /// Source: the result of the step before.
+    pub carry: bool,
+    /// Source: inputs of ranks in this pod.
+    pub read: Option<Part>,
+    /// The sources hold every rank's input, so the reduction ends here.
+    pub finish: bool,
+    /// Sink: another pod.
+    pub send: Option<PodIndex>,
+    /// Sink: outputs of ranks in this pod.
+    pub write: Option<Part>,
+}
+
+impl Step {
+    /// Whether the step computes. If not, it passes a finished chunk on.
+    pub fn combines(&self) -> bool {
+        self.carry || self.read.is_some() || self.finish
+    }
+}
+
+/// A place in the arrays of this pod's ranks.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Part {
+    /// The first and the last rank. Reading from several is the reduction inside the pod.
+    pub(super) ranks: (Rank, Rank),
+    /// In bytes. The offset counts from the start of these.
+    pub stripes: Stripes,
+    pub offset_elements: u64,
+}
+
+impl Part {
+    pub(super) fn of_run(first: Rank, last: Rank) -> Self {
+        Self { ranks: (first, last), stripes: Stripes::from(0), offset_elements: 0 }
+    }
+
+    pub(super) fn all(offset_elements: u64) -> Self {
+        Self { offset_elements, ..Self::of_run(Rank(0), Rank(u32::MAX)) }
+    }
+
+    pub(super) fn of(rank: Rank, offset_elements: u64) -> Self {
+        Self { offset_elements, ..Self::of_run(rank, rank) }
+    }
+
+    pub(super) fn within(self, stripes: Stripes) -> Self {
+        Self { stripes, ..self }
+    }
+
+    pub fn includes(&self, rank: Rank) -> bool {
+        (self.ranks.0..=self.ranks.1).contains(&rank)
+    }
+}

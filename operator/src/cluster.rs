@@ -1,0 +1,132 @@
+//! The leader's access to Kubernetes: caches of the objects that it watches, and Events.
+
+use std::{fmt::Debug, sync::Arc, time::Duration};
+
+use futures_util::{Stream, StreamExt, TryStreamExt};
+use k8s_openapi::{
+    NamespaceResourceScope,
+    api::{
+        batch::v1::Job,
+        core::v1::{ObjectReference, Pod},
+    },
+};
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    runtime::{
+        WatchStreamExt,
+        events::{Event, EventType, Recorder},
+        reflector::{self, ObjectRef, Store},
+        watcher,
+    },
+};
+use serde::de::DeserializeOwned;
+
+use crate::resources::{job::CollectiveJob, observe};
+
+/// The longest delay before a requeue. kube's timers reach only about two years ahead.
+pub const LONGEST_WAIT: Duration = Duration::from_hours(24);
+/// The API server's limit on the note of an Event.
+const NOTE_BYTES: usize = 1024;
+
+pub struct Cluster {
+    pub client: Client,
+    pub recorder: Recorder,
+    pub collectives: Store<CollectiveJob>,
+    pub jobs: Store<Job>,
+    pub pods: Store<Pod>,
+}
+
+impl Cluster {
+    /// The API for objects in the same namespace as `object`.
+    pub fn api<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(
+        &self,
+        object: &impl Resource,
+    ) -> Api<K> {
+        Api::namespaced(self.client.clone(), &object.namespace().unwrap_or_default())
+    }
+
+    /// The Job's pods, in index order. Pods that are still terminating after their grace period
+    /// are left out, since a pod on a dead node stays in that state for ever.
+    pub fn pods_of(&self, job: &Job) -> Vec<Arc<Pod>> {
+        let mut pods = self.pods.state_filter(|pod| {
+            pod.metadata.namespace == job.metadata.namespace
+                && observe::is_owned_by(pod, job)
+                && observe::time_left(pod) != Some(Duration::ZERO)
+        });
+        pods.sort_by_cached_key(|pod| (observe::index(pod), pod.name_any()));
+        pods
+    }
+
+    pub fn owner_of(&self, job: &Job) -> Option<Arc<CollectiveJob>> {
+        self.collectives
+            .get(&owner::<CollectiveJob>(job)?)
+            .filter(|owner| observe::is_owned_by(job, &**owner))
+    }
+
+    /// Events with the same reason and action count as repeats of the first, whatever their note.
+    pub async fn publish_event(
+        &self,
+        about: &ObjectReference,
+        type_: EventType,
+        reason: &str,
+        action: String,
+        note: &str,
+    ) {
+        tracing::info!(namespace = about.namespace, job = about.name, reason, ?note);
+        let note = Some(note[..note.floor_char_boundary(NOTE_BYTES)].to_owned());
+        let event = Event { type_, reason: reason.into(), note, action, secondary: None };
+        if let Err(error) = self.recorder.publish(&event, about).await {
+            tracing::warn!(%error, "cannot publish an Event");
+        }
+    }
+}
+
+pub fn owner<K: Resource<DynamicType = ()>>(object: &impl Resource) -> Option<ObjectRef<K>> {
+    Some(ObjectRef::new(&observe::controller::<K>(object)?.name).within(&object.namespace()?))
+}
+
+/// Returns a cache of objects and the stream that fills it. The stream yields each object that has
+/// changed or been deleted. `trim` converts what the watch delivers, and drops the unused fields.
+pub fn cache<W, K>(
+    client: &Client,
+    labels: &str,
+    trim: fn(W) -> K,
+) -> (Store<K>, impl Stream<Item = Arc<K>> + use<W, K>)
+where
+    W: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
+    K: Resource<DynamicType = ()> + Clone + 'static,
+{
+    let (store, mut writer) = reflector::store();
+    let reader = store.clone();
+    let events = watcher(
+        Api::<W>::all(client.clone()),
+        watcher::Config::default().labels(labels).page_size(100),
+    )
+    .default_backoff()
+    .modify(|object| object.meta_mut().managed_fields = None)
+    .map_ok(move |event| match event {
+        watcher::Event::Apply(object) => watcher::Event::Apply(trim(object)),
+        watcher::Event::Delete(object) => watcher::Event::Delete(trim(object)),
+        watcher::Event::InitApply(object) => watcher::Event::InitApply(trim(object)),
+        watcher::Event::Init => watcher::Event::Init,
+        watcher::Event::InitDone => watcher::Event::InitDone,
+    })
+    .inspect_err(
+        |error| tracing::warn!(%error, kind = %K::kind(&()), "a watch failed; trying again"),
+    )
+    .filter_map(|event| std::future::ready(event.ok()));
+    let touched = events.flat_map(move |event| {
+        // Objects that were deleted while the watch was broken show only by their absence.
+        let before =
+            if matches!(event, watcher::Event::InitDone) { reader.state() } else { Vec::new() };
+        writer.apply_watcher_event(&event);
+        futures_util::stream::iter(match event {
+            watcher::Event::Apply(object) | watcher::Event::Delete(object) => {
+                vec![Arc::new(object)]
+            }
+            watcher::Event::InitDone => [before, reader.state()].concat(),
+            watcher::Event::Init | watcher::Event::InitApply(_) => Vec::new(),
+        })
+    });
+    (store, touched)
+}

@@ -1,0 +1,16 @@
+//! The Kubernetes objects that the operator works with, and how to read them. Nothing here does
+//! I/O.
+//!
+//! `job`, `roster` and `trace` define the three custom resources. `settings` and `names` define the
+//! annotations and labels that Paceline puts on Jobs and pods, and `observe` reads the state that
+//! Kubernetes reports for them.
+
+#[cfg(test)]
+mod formats;
+pub mod job;
+pub mod lenient;
+pub mod names;
+pub mod observe;
+pub mod roster;
+pub mod settings;
+pub mod trace;

@@ -1,0 +1,11 @@
+//! One call at a time: validating it, moving its chunks, and answering its client.
+
+mod clients;
+mod open;
+pub mod recorder;
+pub mod saved;
+pub mod staging;
+pub mod transfer;
+pub mod validation;
+
+pub use self::{clients::Clients, open::Open};

@@ -1,0 +1,167 @@
+//! `save` and `load`: arrays that outlive a rank's process.
+//!
+//! A save is copied into new memory, and replaces the old array only once it is whole. Each rank's
+//! saves and loads run one at a time, in order.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use bytes::Bytes;
+use paceline_core::{
+    ArraySpec, PodIndex, Rank, Reduction,
+    schedule::{self, CHUNK_BYTES, Placement},
+};
+use paceline_protocol::{Fault, GroupId, LocalRank, Operation, Reply, Seq, peer::Flow};
+
+use super::{
+    clients::Clients,
+    open::Open,
+    transfer::{Advance, Inbox, Transfer},
+};
+use crate::{
+    interface::{CallId, Input},
+    peers::Peers,
+};
+
+/// Counted for each key besides its bytes, so that empty arrays are bounded too.
+const ENTRY_BYTES: u64 = 1024;
+
+struct Moving {
+    open: Open,
+    array: ArraySpec,
+    transfer: Transfer,
+    /// What the save adds to the pod's total.
+    growth_bytes: u64,
+}
+
+#[derive(Default)]
+struct Queue {
+    moving: Option<Moving>,
+    waiting: VecDeque<Open>,
+}
+
+pub struct Saved {
+    limit_bytes: u64,
+    held_bytes: u64,
+    arrays: BTreeMap<(LocalRank, String), (ArraySpec, Bytes)>,
+    queues: BTreeMap<LocalRank, Queue>,
+}
+
+fn cost(key: &str, array: &ArraySpec) -> u64 {
+    ENTRY_BYTES + (key.len() + paceline_protocol::peer::wire_bytes(array)) as u64 + array.bytes()
+}
+
+impl Saved {
+    pub fn new(limit_bytes: u64) -> Self {
+        Self { limit_bytes, held_bytes: 0, arrays: BTreeMap::new(), queues: BTreeMap::new() }
+    }
+
+    pub fn submit(&mut self, open: Open) {
+        self.queues.entry(open.call.local_rank).or_default().waiting.push_back(open);
+    }
+
+    /// Gives each rank's oldest call a turn. Returns true if any moved.
+    pub fn work(&mut self, clients: &mut Clients, peers: &mut Peers) -> bool {
+        let (mut moved, mut next) = (false, LocalRank(0));
+        while let Some((&rank, queue)) = self.queues.range_mut(next..).next() {
+            next = LocalRank(rank.0 + 1);
+            let Some(mut moving) = queue.moving.take() else {
+                match queue.waiting.pop_front() {
+                    Some(open) => self.begin(clients, peers.pod(), open),
+                    None => drop(self.queues.remove(&rank)),
+                }
+                moved = true;
+                continue;
+            };
+            let calls = std::slice::from_mut(&mut moving.open);
+            let advance =
+                moving.transfer.advance(clients, peers, calls).expect("no peer has a part in it");
+            moved |= advance != Advance::Blocked;
+            match advance {
+                Advance::Done => self.end(clients, moving),
+                _ => queue.moving = Some(moving),
+            }
+        }
+        moved
+    }
+
+    fn begin(&mut self, clients: &mut Clients, pod: PodIndex, mut open: Open) {
+        let (array, growth_bytes) = match self.prepare(clients, &mut open) {
+            Ok(Some(prepared)) => prepared,
+            Ok(None) => return clients.finish(open, Ok(Reply::Nothing)),
+            Err(fault) => return clients.finish(open, Err(fault)),
+        };
+        let (here, ends) = (Placement::new(vec![pod]), (Rank(0), Rank(0)));
+        let steps = schedule::message(&here, pod, ends, array.bytes(), CHUNK_BYTES as u64);
+        let flow = Flow::Collective(Seq(0));
+        let transfer =
+            Transfer::new(GroupId::WORLD, flow, Reduction::BYTES, steps, Inbox::default());
+        let queue = self.queues.entry(open.call.local_rank).or_default();
+        queue.moving = Some(Moving { open, array, transfer, growth_bytes });
+    }
+
+    /// Points the call's transfer at the array's memory. `None` is a load that finds nothing.
+    fn prepare(
+        &self,
+        clients: &mut Clients,
+        open: &mut Open,
+    ) -> Result<Option<(ArraySpec, u64)>, Fault> {
+        let find = |key: &String| self.arrays.get(&(open.call.local_rank, key.clone()));
+        match open.call.operation.clone() {
+            Operation::Save { key, array } => {
+                let old_bytes = find(&key).map_or(0, |(old, _)| cost(&key, old));
+                let growth_bytes = cost(&key, &array).saturating_sub(old_bytes);
+                let moving = self.queues.values().filter_map(|queue| queue.moving.as_ref());
+                let taken = self.held_bytes + moving.map(|other| other.growth_bytes).sum::<u64>();
+                if taken + growth_bytes > self.limit_bytes {
+                    return Err(Fault::limit(format!(
+                        "cannot save {array} as {key:?}: the pod's ranks may save {} bytes, and have \
+                         saved {taken}; raise --max-saved-bytes or maxSavedBytes",
+                        self.limit_bytes
+                    )));
+                }
+                open.gathered = Some(vec![0; array.bytes() as usize]);
+                Ok(Some((array, growth_bytes)))
+            }
+            Operation::Load { key, array: out } => {
+                let Some((array, data)) = find(&key) else { return Ok(None) };
+                if let Some(out) = out.filter(|out| out != array) {
+                    return Err(Fault::usage(format!("out is {out}, but {key:?} holds {array}")));
+                }
+                open.call.input = Input::Owned(data.clone());
+                clients.expect_output(open, array);
+                Ok(Some((array.clone(), 0)))
+            }
+            other => unreachable!("{other} is neither a save nor a load"),
+        }
+    }
+
+    fn end(&mut self, clients: &mut Clients, Moving { mut open, array, .. }: Moving) {
+        let Operation::Save { key, .. } = &open.call.operation else {
+            return clients.finish_written(open, &array, None);
+        };
+        self.held_bytes += cost(key, &array);
+        let data = open.gathered.take().unwrap_or_default().into();
+        if let Some((old, _)) =
+            self.arrays.insert((open.call.local_rank, key.clone()), (array, data))
+        {
+            self.held_bytes -= cost(key, &old);
+        }
+        clients.finish(open, Ok(Reply::Nothing));
+    }
+
+    /// Gives up these calls. What was saved before stays.
+    pub fn abandon(&mut self, clients: &mut Clients, chosen: impl Fn(CallId) -> bool) {
+        for queue in self.queues.values_mut() {
+            let moving = queue
+                .moving
+                .take_if(|moving| chosen(moving.open.call.id))
+                .map(|moving| moving.open);
+            let (given_up, kept): (VecDeque<_>, _) =
+                queue.waiting.drain(..).partition(|open| chosen(open.call.id));
+            queue.waiting = kept;
+            for open in moving.into_iter().chain(given_up) {
+                clients.finish(open, Err(Fault::usage("the call was cancelled")));
+            }
+        }
+    }
+}

@@ -1,0 +1,267 @@
+//! Decides how a collective goes on once its signature check has finished.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use paceline_core::{
+    ArraySpec, Method, PodIndex, Rank, Reduction,
+    schedule::{self, PIPELINE_CHUNK_BYTES as CHUNK, Steps},
+};
+use paceline_protocol::{
+    Agreement, Fault, FaultKind, Handover, Misfit, Movement, Resolved, Seq, Target,
+    peer::{Note, SharedArguments, Summary},
+};
+use smallvec::SmallVec;
+
+use super::{check, error::GroupError, members::Members, mismatch};
+use crate::peers::Violation;
+
+/// One for each of this pod's ranks. `None` is for a rank that gets no array.
+pub type Results<T> = SmallVec<[Option<T>; 1]>;
+
+pub enum Plan {
+    /// All the data came with the check, so these are the final results.
+    Whole(Results<(ArraySpec, Bytes)>),
+    /// The outputs, and the schedule that produces them.
+    Run(Results<ArraySpec>, Reduction, Steps),
+    /// The ranks of each color, in their new order.
+    Split(BTreeMap<i64, Vec<Rank>>),
+    Agreed(Agreement),
+    /// The ranks move the data themselves.
+    Handed(Handover),
+    /// The call fails on all ranks, but the group stays usable.
+    Refused(Fault),
+}
+
+struct Planner<'a> {
+    members: &'a Members,
+    pod: PodIndex,
+    seq: Seq,
+    /// The notes of all ranks, in rank order.
+    notes: Vec<(Rank, Note)>,
+    /// Whether all ranks have offered to move the data themselves.
+    is_offered: bool,
+}
+
+pub fn plan(members: &Members, seq: Seq, summary: Summary) -> Result<Plan, GroupError> {
+    let pod = members.pod;
+    let Summary { claims, mut notes, partial, offers, not_finite } = summary;
+    notes.sort_unstable_by_key(|(rank, _)| *rank);
+    let planner = Planner { members, pod, seq, notes, is_offered: offers == members.size() };
+    let plan = match mismatch::common_call(members, seq, claims).map_err(GroupError::SeenByAll)? {
+        SharedArguments::Barrier => Some(Plan::Whole(planner.each(|_| None))),
+        SharedArguments::Reduce { array, .. } if !not_finite.is_empty() => {
+            let ranks = members.to_world(not_finite.iter());
+            let who = members.roster.describe(&ranks);
+            let call = members.name_call(seq);
+            let detail =
+                format!("{who} gave a NaN or an infinity to the reduction of {array}, {call}");
+            Some(Plan::Refused(Fault::new(FaultKind::NonFinite, ranks, detail)))
+        }
+        SharedArguments::Reduce { .. } | SharedArguments::Broadcast { .. }
+            if planner.is_offered =>
+        {
+            Some(Plan::Handed(Handover { seq, shards: None }))
+        }
+        SharedArguments::Reduce { array, method, to } => {
+            planner.reduce(&array, method, &to, partial)
+        }
+        SharedArguments::Broadcast { root, array } => {
+            array.and_then(|array| planner.broadcast(root, &array))
+        }
+        SharedArguments::Move { how, template } => {
+            planner.rearrange(&how, template).transpose().map_err(GroupError::SeenByAll)?
+        }
+        SharedArguments::Split => planner.split(),
+        SharedArguments::Agree => planner.agree(),
+    };
+    // The pod that made the summary invalid is unknown, so the last one to pass it on is named.
+    let informant = members.check_pattern.last().and_then(|step| step.receive).unwrap_or(pod);
+    plan.ok_or(GroupError::Violation(Violation(
+        informant,
+        "a signature check whose parts contradict each other",
+    )))
+}
+
+/// Each method returns `None` for a summary that no pod following the protocol could have sent.
+impl Planner<'_> {
+    fn each<T>(&self, result: impl Fn(Rank) -> Option<T>) -> Results<T> {
+        self.members.placement.ranks_in(self.pod).iter().copied().map(result).collect()
+    }
+
+    fn has_a_note_from_each(&self) -> bool {
+        self.notes.iter().map(|(rank, _)| rank.0).eq(0..self.members.size())
+    }
+
+    fn reduce(
+        &self,
+        array: &ArraySpec,
+        method: Method,
+        to: &Target,
+        partial: Option<Bytes>,
+    ) -> Option<Plan> {
+        let placement = &self.members.placement;
+        let size = self.members.size();
+        let part = |rank, row: u64| {
+            let rows = to.rows(array.rows(), rank, size);
+            rows.start * row..rows.end * row
+        };
+        let outputs = self.each(|rank| to.output(array, rank, size));
+        let row = array.row();
+        let Some(reduction) = check::reduction(array, method, size) else {
+            let steps = schedule::local(placement, self.pod, |rank| part(rank, row.bytes()), CHUNK);
+            return Some(Plan::Run(outputs, Reduction::BYTES, steps));
+        };
+        let partial = if reduction.is_ordered() {
+            self.fold_in_order(array, &reduction)
+        } else {
+            partial.map(Vec::from)
+        };
+        if let Some(partial) = partial {
+            if partial.len() as u64 != array.elements() * reduction.partial_bytes() as u64 {
+                return None;
+            }
+            let result = Bytes::from(reduction.finish(partial));
+            return Some(Plan::Whole(self.each(|rank| {
+                let bytes = part(rank, row.bytes());
+                Some((
+                    to.output(array, rank, size)?,
+                    result.slice(bytes.start as usize..bytes.end as usize),
+                ))
+            })));
+        }
+        let blocks: Option<Vec<_>> = match to {
+            Target::All => None,
+            Target::Rows(counts) => {
+                Some(schedule::end_to_end(counts.iter().map(|rows| rows * row.elements())))
+            }
+            _ => Some((0..size).map(|rank| part(Rank(rank), row.elements())).collect()),
+        };
+        let steps =
+            schedule::reduce(placement, self.pod, array.elements(), blocks.as_deref(), &reduction);
+        Some(Plan::Run(outputs, reduction, steps))
+    }
+
+    /// The partial result, if every rank enclosed its input.
+    fn fold_in_order(&self, array: &ArraySpec, reduction: &Reduction) -> Option<Vec<u8>> {
+        let mut inputs = self.notes.iter().map(|(_, note)| match note {
+            Note::Input(data) if data.len() as u64 == array.bytes() => Some(data),
+            _ => None,
+        });
+        if !self.has_a_note_from_each() {
+            return None;
+        }
+        let mut partial = reduction.lift(inputs.next()??);
+        for input in inputs {
+            reduction.fold(&mut partial, input?);
+        }
+        Some(partial)
+    }
+
+    fn broadcast(&self, root: Rank, array: &ArraySpec) -> Option<Plan> {
+        array.check().ok()?;
+        if let Some((_, Note::Input(data))) = self.notes.first() {
+            return (data.len() as u64 == array.bytes())
+                .then(|| Plan::Whole(self.each(|_| Some((array.clone(), data.clone())))));
+        }
+        let steps =
+            schedule::broadcast(&self.members.placement, self.pod, root, array.bytes(), CHUNK);
+        Some(Plan::Run(self.each(|_| Some(array.clone())), Reduction::BYTES, steps))
+    }
+
+    fn rearrange(
+        &self,
+        how: &Movement,
+        template: Option<ArraySpec>,
+    ) -> Option<Result<Plan, Fault>> {
+        let placement = &self.members.placement;
+        let size = self.members.size();
+        let template = template.filter(|template| {
+            how.sharded_axis() < template.shape.len() && self.has_a_note_from_each()
+        })?;
+        let shard = |(_, note): &(Rank, Note)| match note {
+            Note::Shard(shard, data) => Some((shard.clone(), data.clone())),
+            _ => None,
+        };
+        let (shards, inputs): (Vec<_>, Vec<_>) =
+            self.notes.iter().map(shard).collect::<Option<_>>()?;
+        let Resolved { routes, outputs } = match how.resolve(&template, &shards) {
+            Ok(resolved) => resolved,
+            Err(misfit) => return Some(Err(self.misfit(how, misfit))),
+        };
+        if self.is_offered {
+            let shards = (placement.pods().len() == 1).then_some((template, shards));
+            return Some(Ok(Plan::Handed(Handover { seq: self.seq, shards })));
+        }
+        let step_bytes = template.with_length(how.sharded_axis(), 1).bytes();
+        let sizes = || shards.iter().map(|shard| shard.len * step_bytes);
+        let enclosed = |(bytes, data): (u64, &Option<Bytes>)| {
+            data.as_ref().map_or(0, |data| data.len() as u64) == bytes
+        };
+        if !sizes().zip(&inputs).all(enclosed) {
+            let steps = match how {
+                Movement::Allgather => {
+                    schedule::allgather(placement, self.pod, &schedule::end_to_end(sizes()), CHUNK)
+                }
+                _ => schedule::exchange(
+                    placement,
+                    self.pod,
+                    &routes,
+                    schedule::exchange_chunk_bytes(placement),
+                ),
+            };
+            return Some(Ok(Plan::Run(
+                self.each(|rank| outputs[rank.index()].clone()),
+                Reduction::BYTES,
+                steps,
+            )));
+        }
+        Some(Ok(Plan::Whole(self.each(|rank| {
+            let array = outputs[rank.index()].clone()?;
+            let mut output = vec![0; array.bytes() as usize];
+            let mut slab = Vec::new();
+            for piece in routes.pieces_for(rank, size) {
+                slab.clear();
+                let input = inputs[piece.src.index()].as_deref().unwrap_or_default();
+                piece.from.runs(0, piece.bytes).for_each(|run| slab.extend_from_slice(&input[run]));
+                piece.to.scatter(0, &slab, |at, bytes| {
+                    output[at..][..bytes.len()].copy_from_slice(bytes)
+                });
+            }
+            Some((array, output.into()))
+        }))))
+    }
+
+    fn misfit(&self, how: &Movement, Misfit(ranks, cause): Misfit) -> Fault {
+        let at_fault = self.members.to_world(ranks);
+        let call = self.members.name_call(self.seq);
+        let detail = format!(
+            "sizes do not fit together in {}, {call}: on {}, {cause}",
+            how.name(),
+            self.members.roster.describe(&at_fault)
+        );
+        Fault::new(FaultKind::Mismatch, at_fault, detail)
+    }
+
+    fn agree(&self) -> Option<Plan> {
+        let count = |all: Agreement, (_, note): &(Rank, Note)| match note {
+            Note::Vote(vote) => Some(all.and(*vote)),
+            _ => None,
+        };
+        self.notes.iter().try_fold(Agreement::UNANIMOUS, count).map(Plan::Agreed)
+    }
+
+    fn split(&self) -> Option<Plan> {
+        let colored = |(rank, note): &(Rank, Note)| match *note {
+            Note::Color { color, key } => Some((key.unwrap_or(rank.0.into()), *rank, color?)),
+            _ => None,
+        };
+        let mut ranks: Vec<_> = self.notes.iter().filter_map(colored).collect();
+        ranks.sort_unstable();
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for (_, rank, color) in ranks {
+            groups.entry(color).or_default().push(rank);
+        }
+        self.has_a_note_from_each().then_some(Plan::Split(groups))
+    }
+}

@@ -10,42 +10,58 @@ export PATH := $(abspath $(VENV))/bin:$(PATH):$(abspath $(DEBIAN))/usr/bin:$(abs
 # Cargo would take --jobs for its own limit.
 unexport MAKEFLAGS MFLAGS
 
+# Tests use Cargo's dev profile, which builds much faster and checks for overflows. `PROFILE=release`
+# runs them on what users get.
+TESTS := check test test-local test-python test-transports test-torch-suite test-kind openapi manifests
+export PROFILE ?= $(if $(filter $(TESTS),$(MAKECMDGOALS)),dev,release)
+OPERATOR_PROFILE := $(PROFILE:release=operator)
+INSTALLED := $(VENV)/installed-$(PROFILE)
+
 SOURCES := Cargo.toml Cargo.lock pyproject.toml setup.py \
 	$(shell find common sidecar clients -type f \( -name '*.rs' -o -name '*.py' -o -name '*.pyi' -o -name Cargo.toml \) -not -path '*/tests/*')
 STATIC := -- -C target-feature=+crt-static -C strip=symbols
 
-.PHONY: prerequisites licences dist test-dist fuzz demo test test-local test-rust test-programs test-python test-transports test-torch-suite test-gpu gpu-kit test-kind lint \
-	lint-rust lint-python format openapi manifests static-command binaries image example-images \
+.PHONY: prerequisites licences dist test-dist fuzz demo check test test-local test-rust \
+	test-environment test-python test-transports test-torch-suite test-gpu gpu-kit test-kind lint \
+	lint-rust lint-python format openapi manifests binaries image example-images \
 	cluster cluster-down bench bench-gpu bench-kind soak clean
 
-demo: $(VENV)/installed $(VENV)/group-demo
+demo: $(INSTALLED) $(VENV)/group-demo
 	$(VENV)/bin/paceline run -n 4 -- python examples/digits.py
 
-# The first line's two halves run side by side, since the second keeps only one core busy.
+# The first step overlaps the compiler with downloads. In the second, the kind tests mostly wait,
+# and the compiler takes the time that they leave.
 test: prerequisites
 	@tools/require.sh fmt clippy
-	$(MAKE) --jobs=2 test-rust test-programs
-	$(MAKE) lint-python test-python test-kind
+	$(MAKE) --jobs=2 binaries test-environment
+	$(MAKE) --jobs=2 --output-sync test-kind test-rust lint-python NICE=nice
+	$(MAKE) test-python
 
 test-local: test-rust test-python
 
-test-rust: lint-rust
+# The linters, and the tests that say most for their time.
+check: lint $(INSTALLED)
 	cargo test --locked --workspace --exclude paceline-python --exclude paceline-operator
-	cargo test --locked --profile operator -p paceline-operator
+	$(VENV)/bin/pytest --numprocesses 3 --dist worksteal \
+		$(addprefix tests/test_,command.py http.py restarts.py unseen_failures.py torch_calls.py)
 
-test-programs: $(VENV)/group-test
-	$(MAKE) $(VENV)/installed static-command $$(docker info >/dev/null 2>&1 && echo example-images)
+test-rust: lint-rust
+	$(NICE) cargo test --locked --workspace --exclude paceline-python --exclude paceline-operator
+	$(NICE) cargo test --locked -p paceline-operator
 
-test-python: $(VENV)/installed $(VENV)/group-test $(DEBIAN)
+test-environment: $(VENV)/group-test $(DEBIAN)
+	if docker info >/dev/null 2>&1; then e2e/base-images.sh; fi
+
+test-python: $(INSTALLED) $(VENV)/group-test $(DEBIAN)
 	$(VENV)/bin/pytest --numprocesses 3 --dist worksteal --durations 20 -m 'not alone'
 	$(VENV)/bin/pytest -m alone
 
-test-transports: $(VENV)/installed $(VENV)/group-test $(DEBIAN)
+test-transports: $(INSTALLED) $(VENV)/group-test $(DEBIAN)
 	for transport in tcp tcp-plain; do \
 		PACELINE_TRANSPORT=$$transport $(VENV)/bin/pytest --numprocesses 3 -m 'not alone' $(ARGS) || exit; \
 	done
 
-test-torch-suite: $(VENV)/installed $(VENV)/group-test
+test-torch-suite: $(INSTALLED) $(VENV)/group-test
 	$(VENV)/bin/python tests/torch_suite.py $(ARGS)
 
 test-gpu:
@@ -64,7 +80,7 @@ lint: lint-rust lint-python
 
 lint-rust: $(VENV)/created
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets -- -D warnings
+	$(NICE) cargo clippy --locked --workspace --all-targets -- -D warnings
 
 lint-python: $(VENV)/group-test
 	$(VENV)/bin/ruff format --check
@@ -75,7 +91,7 @@ format: $(VENV)/group-test
 	cargo fmt --all
 	$(VENV)/bin/ruff format
 
-openapi: $(VENV)/installed
+openapi: $(INSTALLED)
 	$(VENV)/bin/paceline run -n 1 -- sh -c 'curl -sS --unix-socket "$$PACELINE_SOCKET" http://paceline/openapi.json' \
 		| $(VENV)/bin/python -m json.tool --indent 1 > docs/openapi.json
 
@@ -110,23 +126,25 @@ fuzz:
 			-max_total_time=$(FUZZ_SECONDS) -max_len=8192 -len_control=20 -timeout=10 || exit; \
 	done
 
-static-command: $(VENV)/installed
-	cargo rustc --locked --release -p paceline-cli --bin paceline $(STATIC)
+binaries: target/binaries-$(PROFILE)
 
-binaries: static-command
-	cargo rustc --locked --profile operator -p paceline-operator $(STATIC)
-	install -D -t target/image target/release/paceline target/operator/paceline-operator
+target/binaries-$(PROFILE): $(INSTALLED) $(shell find operator/src operator/Cargo.toml -type f)
+	rm -f target/binaries-*
+	cargo rustc --locked --profile $(PROFILE) -p paceline-cli --bin paceline $(STATIC)
+	cargo rustc --locked --profile $(OPERATOR_PROFILE) -p paceline-operator $(STATIC)
+	install -D -t target/image target/$(PROFILE:dev=debug)/paceline target/$(OPERATOR_PROFILE:dev=debug)/paceline-operator
 	rm -rf target/image/python && mkdir target/image/python
 	cd $(VENV)/lib/python*/site-packages && cp --parents -t $(abspath target/image/python) \
 		$$(find paceline -type f -not -name '*.pyc') paceline-*.dist-info/METADATA paceline-*.dist-info/entry_points.txt
 	strip target/image/python/paceline/*.so && chmod -R a+rX target/image
+	@touch $@
 
 # What the Dockerfile's last stage makes, from binaries built here.
 image: binaries
 	sed -n '/^FROM scratch/,$$ { s|--from=build /source/target/image/ |. |; p }' Dockerfile > target/Dockerfile
 	docker build --quiet --tag $(IMAGE) --file target/Dockerfile target/image
 
-example-images: $(VENV)/installed
+example-images: $(INSTALLED)
 	e2e/example-images.sh
 
 cluster: image example-images
@@ -135,7 +153,7 @@ cluster: image example-images
 cluster-down:
 	@e2e/cluster.sh down
 
-bench: $(VENV)/installed $(VENV)/group-bench $(DEBIAN)
+bench: $(INSTALLED) $(VENV)/group-bench $(DEBIAN)
 	$(VENV)/bin/python bench/speed.py $(ARGS)
 	$(VENV)/bin/python bench/training.py
 	$(VENV)/bin/python bench/costs.py
@@ -149,7 +167,7 @@ bench-gpu:
 bench-kind: $(VENV)/group-test cluster
 	bash -c 'source e2e/common.sh && python e2e/measure.py'
 
-soak: $(VENV)/installed
+soak: $(INSTALLED)
 	$(VENV)/bin/python bench/soak.py $(ARGS)
 
 clean:
@@ -160,7 +178,7 @@ prerequisites:
 
 $(VENV)/created: | prerequisites
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet 'pip>=25.1'
+	$(VENV)/bin/pip install --quiet 'pip>=25.1' numpy
 	@touch $@
 
 $(VENV)/group-%: pyproject.toml $(VENV)/created
@@ -174,8 +192,9 @@ $(DEBIAN): | $(VENV)/created
 		'?exact-name(prometheus)|?exact-name(promtool)|?exact-name(ethtool)' \
 		&& for package in *.deb; do dpkg --extract $$package .; done
 
-$(VENV)/installed: $(SOURCES) $(VENV)/created
+# NumPy is there already, and another pip may be at work in the same environment.
+$(INSTALLED): $(SOURCES) $(VENV)/created
 	@echo "Building Paceline. The first build takes a few minutes."
-	rm -rf build
-	$(VENV)/bin/pip install --quiet .
+	rm -rf build $(VENV)/installed-*
+	SETUPTOOLS_RUST_CARGO_PROFILE=$(PROFILE) $(VENV)/bin/pip install --quiet --no-deps .
 	@touch $@

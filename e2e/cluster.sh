@@ -13,7 +13,7 @@ load() { kind load docker-image --quiet paceline{,-examples,-curl}:"$VERSION"; }
 install_tools
 case ${1:-} in
   up)
-    [[ $IMAGES == registry ]] || "$KIND_DIR/build-node-image.sh"
+    "$ROOT/e2e/base-images.sh" node
     kind delete cluster --quiet
     # --retain keeps the nodes of a failed start, with their /var/log.
     kind create cluster --quiet --retain --image "$NODE_IMAGE" --config "$KIND_DIR/cluster.yaml"

@@ -8,6 +8,8 @@ VERSION=$(sed -n 's/^version = "\(.*\)"/\1/p' "$ROOT/Cargo.toml")
 KUBE_VERSION=1.34.3
 CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/paceline-e2e
 TOOLS=$CACHE/tools
+# In the image paceline-python.
+PYTHON_PACKAGES=/usr/local/lib/python3.13/dist-packages
 
 # Images come from packages where that is possible, so that tests need no registry. IMAGES=registry
 # pulls kind's stock node image and the usual base images instead.

@@ -1,6 +1,5 @@
 """Runs test functions as the ranks of real jobs."""
 
-import importlib
 import os
 import re
 import shutil
@@ -12,11 +11,11 @@ import time
 from pathlib import Path
 
 import network
-import paceline
 import pytest
 
 ROOT = Path(__file__).parents[1]
 PACELINE = shutil.which("paceline", path=Path(sys.executable).parent) or "paceline"
+RANK = str(ROOT / "tests/rank.py")
 TIME_LIMIT = 240
 needs_namespaces = pytest.mark.skipif(
     bool(reason := network.why_unavailable()), reason=f"no network namespaces: {reason}"
@@ -25,7 +24,7 @@ needs_namespaces = pytest.mark.skipif(
 
 def command(function, pods, ranks_per_pod=1, flags=(), arguments=()):
     shape = ["-n", str(pods), "--ranks-per-pod", str(ranks_per_pod)]
-    rank = [sys.executable, __file__, function.__module__, function.__name__, repr(arguments)]
+    rank = [sys.executable, RANK, function.__module__, function.__name__, repr(arguments)]
     return [PACELINE, "run", *shape, *flags, "--", *rank]
 
 
@@ -106,9 +105,3 @@ def is_gone(pid):
         return Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()[0] == "Z"
     except (FileNotFoundError, ProcessLookupError):
         return True
-
-
-if __name__ == "__main__":
-    target = getattr(importlib.import_module(sys.argv[1]), sys.argv[2])
-    getattr(target, "on_rank", target)(paceline.connect(timeout=TIME_LIMIT), *eval(sys.argv[3]))
-    print("passed", os.environ["RANK"])

@@ -25,11 +25,12 @@ def work(comm, seconds):
 
 def late(comm):
     comm.barrier()
-    time.sleep(60 * (comm.rank == 2))
-    assert comm.allreduce(comm.rank, label="late") == 6
+    # The warning comes after a quarter of the timeout. The simulator has minutes of delay.
+    time.sleep(16 * (comm.rank == 2))
+    assert comm.allreduce(comm.rank, label="late", timeout=32) == 6
 
 
-def test_a_rank_may_be_a_minute_late_and_is_named_meanwhile():
+def test_a_rank_may_be_late_for_longer_than_the_peer_timeout_and_is_named_meanwhile():
     job = run(late, 4)
     check(job, range(4))
     assert "keeps arriving" not in job.stderr

@@ -1,10 +1,11 @@
-"""Trains with XGBoost itself, on rows that are spread over the ranks.
+"""Trains an XGBoost model on rows that are spread over the ranks.
 
     pip install scikit-learn xgboost-cpu
     paceline run -n 4 -- python examples/boosting.py
 
-XGBoost cannot use another library's collectives. Paceline gives it ranks, tells them where its
-tracker is, and names a rank that dies. XGBoost's own traffic is plain TCP.
+XGBoost cannot use another library's collectives, so its own traffic goes over unencrypted TCP.
+Paceline starts the ranks, broadcasts the address of XGBoost's tracker, and names any rank that
+dies.
 """
 
 import hashlib
@@ -36,7 +37,7 @@ def main() -> None:
         invitation = np.array(json.dumps(tracker.worker_args()))
     arguments = json.loads(str(comm.broadcast(invitation)))
 
-    # The tracker numbers its workers in the order of these names.
+    # The tracker numbers its workers in the order of their task IDs, so zero-pad the ranks.
     with xgboost.collective.CommunicatorContext(**arguments, dmlc_task_id=f"{comm.rank:06}"):
         mine = slice(comm.rank, None, comm.size)
         booster = xgboost.train(PARAMETERS, xgboost.DMatrix(rows[mine], labels[mine]), ROUNDS)

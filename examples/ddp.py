@@ -1,4 +1,4 @@
-"""An ordinary DistributedDataParallel program, which knows nothing of Paceline.
+"""An ordinary DistributedDataParallel program, with nothing in it that is specific to Paceline.
 
     paceline run -n 4 --replace-gloo -- python examples/ddp.py
     PACELINE_REPLACE_GLOO=1 torchrun --nproc-per-node 4 examples/ddp.py

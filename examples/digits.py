@@ -3,7 +3,7 @@
     paceline run -n 4 -- python examples/digits.py
 
 Every rank draws the same global batch, takes its own share of it, and adds its gradient to the
-others'. So the result is that of one process, to rounding, whatever the number of ranks.
+others'. So any number of ranks gives the same result as one process, apart from rounding.
 """
 
 import argparse
@@ -35,7 +35,7 @@ def load() -> tuple[Floats, Floats, Integers, Integers]:
 
 
 def layers(flat: Floats) -> list[Floats]:
-    """Views of each weight matrix and bias. Keeping them in one array makes a step one call."""
+    """Views of each weight matrix and bias. They share one array, so a step needs one call."""
     ends = list(itertools.accumulate(math.prod(shape) for shape in SHAPES))
     return [part.reshape(shape) for part, shape in zip(np.split(flat, ends), SHAPES, strict=False)]
 
@@ -57,7 +57,7 @@ def forward(weights: Floats, images: Floats) -> tuple[Floats, Floats]:
 
 
 def backward(weights: Floats, images: Floats, labels: Integers, gradient: Floats) -> float:
-    """Fills `gradient` with that of the summed cross-entropy, and returns that loss."""
+    """Returns the summed cross-entropy loss, and writes its gradient into `gradient`."""
     hidden, scores = forward(weights, images)
     delta = np.exp(scores - scores.max(axis=1, keepdims=True))
     delta /= delta.sum(axis=1, keepdims=True)

@@ -2,8 +2,8 @@
 
     paceline run -n 4 --min-pods 2 -- python examples/elastic_digits.py --pause 0.05
 
-Kill a rank while it runs. A step's batch does not depend on the number of ranks, so the result is
-that of an undisturbed run, to rounding.
+Try killing a rank while it runs. A step's batch does not depend on the number of ranks, so the
+result is the same as without the failure, apart from rounding.
 """
 
 import argparse

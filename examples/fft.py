@@ -2,8 +2,8 @@
 
     paceline run -n 4 -- python examples/fft.py
 
-A rank can transform only the axes that it holds whole. So it transforms two of them, and the ranks
-then shard the array on another axis, which makes the third whole.
+A rank can transform only the axes along which the array is not sharded. So each rank first
+transforms axes 1 and 2. The ranks then shard the array along axis 1 instead, and transform axis 0.
 """
 
 import numpy as np
@@ -16,7 +16,7 @@ SHAPE = (45, 34, 20)
 
 
 def fftn(comm: paceline.Communicator, slab: Complexes) -> Complexes:
-    """The transform of an array that is sharded on axis 0. It is sharded as the input is."""
+    """Transforms an array that is sharded on axis 0. The result is sharded in the same way."""
     planes = np.fft.fft2(slab, axes=(1, 2))
     columns = comm.redistribute(planes, 0, 1)
     # Without `out`, the slabs would come back as numpy.array_split cuts them.

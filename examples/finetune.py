@@ -3,8 +3,8 @@
     pip install accelerate transformers
     paceline run -n 2 --replace-gloo -- python examples/finetune.py
 
-It learns which module of Python's library a docstring is from, so it downloads only the model:
-all-MiniLM-L6-v2, by Sentence Transformers, under Apache-2.0.
+The model learns which module of Python's standard library a docstring comes from, so there is no
+data set to download. The model is all-MiniLM-L6-v2, by Sentence Transformers, under Apache-2.0.
 """
 
 import argparse

@@ -3,8 +3,8 @@
     paceline run -n 2 --ranks-per-pod 2 -- python examples/mesh.py
 
 The ranks of a tensor group, [0, 1] or [2, 3], see the same examples, and each holds half of the
-hidden units. The ranks of a data group, [0, 2] or [1, 3], hold the same units and share out each
-batch. They also share out the optimizer: each keeps the momentum of one block of the weights.
+hidden units. The ranks of a data group, [0, 2] or [1, 3], hold the same hidden units and split each
+batch. They also shard the optimizer's state: each keeps the momentum of one block of the weights.
 """
 
 import numpy as np
@@ -26,7 +26,7 @@ def initial_weights() -> Floats:
 
 
 def batch(step: int) -> tuple[Floats, Floats]:
-    """Random inputs, and the function of them that is to be learned."""
+    """Random inputs, and the targets that the network should learn for them."""
     inputs = np.random.default_rng(step).normal(size=(BATCH, INPUTS))
     return inputs, np.abs(inputs[:, :OUTPUTS]) - inputs[:, -OUTPUTS:]
 
@@ -37,7 +37,7 @@ def block(group: paceline.Communicator, array: Floats) -> Floats:
 
 
 def train(comm: paceline.Communicator, steps: int = STEPS) -> Floats:
-    """The weights of the whole network, on every rank."""
+    """Trains the network, and returns all of its weights on every rank."""
     pairs = paceline.Grouping.consecutive(comm.size, 2)
     with comm.group(pairs) as tensor, comm.group(pairs.transpose()) as data:
         weights = block(tensor, initial_weights()).copy()
@@ -47,7 +47,7 @@ def train(comm: paceline.Communicator, steps: int = STEPS) -> Floats:
 
         for step in range(1, steps + 1):
             inputs, targets = (block(data, array) for array in batch(step))
-            # Each rank's hidden units give one term of the outputs.
+            # Each rank's hidden units give a partial output, and the tensor group adds those up.
             hidden = np.maximum(inputs @ first.T, 0)
             errors = tensor.allreduce(hidden @ second, label="outputs") - targets
 

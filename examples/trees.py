@@ -28,7 +28,7 @@ L2 = 1.0 * ONE
 
 
 class Tree(NamedTuple):
-    """A full binary tree. Node i has the children 2i + 1 and, above its threshold, 2i + 2."""
+    """A full binary tree. From node i, go to 2i + 2 above its threshold, and else to 2i + 1."""
 
     features: Integers
     thresholds: Floats
@@ -52,7 +52,7 @@ def load() -> tuple[Floats, Floats, Integers, Integers]:
 
 
 def bin_edges(comm: paceline.Communicator, rows: Floats) -> Floats:
-    """Each feature's edges. They span the range of all rows, so the sharding cannot move them."""
+    """Each feature's bin edges. They span all ranks' rows, so the sharding does not matter."""
     low = comm.allreduce(rows.min(axis=0, initial=np.inf), "min")
     high = comm.allreduce(rows.max(axis=0, initial=-np.inf), "max")
     return np.linspace(low, high, BINS + 1, axis=1, dtype=np.float64)[:, 1:-1]
@@ -61,7 +61,7 @@ def bin_edges(comm: paceline.Communicator, rows: Floats) -> Floats:
 def grow(
     comm: paceline.Communicator, rows: Floats, edges: Floats, bins: Integers, slopes: Integers
 ) -> Tree:
-    """One tree, with one call for each level. `slopes` holds each row's gradient and Hessian."""
+    """Grows a tree with one allreduce per level. `slopes` has each row's gradient and Hessian."""
     tree = Tree(np.zeros(2**DEPTH - 1, np.int64), np.zeros(2**DEPTH - 1), np.zeros(2**DEPTH))
     nodes = np.zeros(len(rows), np.int64)
     for depth in range(DEPTH):
@@ -83,7 +83,7 @@ def grow(
 
 
 def train(comm: paceline.Communicator, rows: Floats, labels: Integers) -> list[Tree]:
-    """The trees for all ranks' rows, under the logistic loss."""
+    """Fits trees to the rows of all ranks, with the logistic loss."""
     edges = bin_edges(comm, rows)
     bins = (rows[:, :, None] > edges).sum(axis=2)
     scores, trees = np.zeros(len(rows)), []

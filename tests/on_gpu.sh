@@ -11,6 +11,6 @@ elif [ -d dist/gpu ]; then
   "${PYTHON:-python3}" -m pip install --quiet --no-index --no-deps --target build/gpu dist/gpu/*.whl
   PATH=$PWD/build/gpu/bin:$PATH PYTHONPATH=$PWD/build/gpu PACELINE_TEST_GPU=1 "${PYTHON:-python3}" "$@"
 else
-  make .venv/installed .venv/group-test
+  make .venv/installed-release .venv/group-test
   PATH=$PWD/.venv/bin:$PATH PACELINE_TEST_GPU=1 python "$@"
 fi

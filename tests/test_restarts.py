@@ -125,3 +125,18 @@ def opens_format_1(comm):
 
 def test_a_saved_training_of_format_1_opens():
     check(run(opens_format_1, 1), [0])
+
+
+def opens_records_of_format_1(comm):
+    """No restart, two trainings of earlier programs, and not yet back at step 9 of the third."""
+    comm.save("paceline.elastic.life/1", np.array([0, 2, 0]))
+    comm.save("paceline.milestone/1", np.array([3, 9]))
+    comm.save("paceline.elastic/1/3", np.array([7, 11]).view(np.uint8))
+    state = np.zeros(1, np.int64)
+    assert paceline.elastic.Training([state]).step == 7 and state == 11
+    with pytest.raises(paceline.Error, match="at least 9 steps"):
+        next(paceline.elastic.Training([state]).steps(lambda *_: None))
+
+
+def test_a_life_and_a_milestone_of_format_1_open():
+    check(run(opens_records_of_format_1, 1, flags=["--max-restarts", "1"]), [0])

@@ -85,10 +85,9 @@ def test_a_restart_keeps_optimizer_state_that_is_wider_than_its_parameter():
 
 def restores_wide_state(comm):
     def start():
-        # Both are the first of their process, so the second finds the save of the first.
-        paceline.elastic._numbers = iter([1])
+        # Both have one name, so the second finds the save of the first.
         optimizer = torch.optim.NAdam((model := nn.Linear(2, 2).bfloat16()).parameters())
-        return model, optimizer, DataParallel(model, optimizer, save_every=3)
+        return model, optimizer, DataParallel(model, optimizer, name="wide", save_every=3)
 
     model, optimizer, training = start()
     for _ in training.steps(lambda *_: model(model.bias).sum().backward(), until=3):

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline import _arrays, _native, _requests, _types
+from paceline import _arrays, _failures, _native, _requests, _types
 from paceline._arguments import integer, lengths, method, name, optional, seconds, text, truth
-from paceline._errors import UsageError
+from paceline._errors import Error, UsageError
 from paceline._grouping import Grouping
 from paceline._handle import Handle
 from paceline._native import Request
@@ -27,6 +27,7 @@ def connect(*, timeout: float | None = None) -> Communicator:
 
 
 def connect_to(socket: str | None, timeout: float | None) -> Communicator:
+    _failures.watch_exit()
     return _world(_native.connect(seconds(timeout), socket).wait())
 
 
@@ -411,7 +412,10 @@ class Communicator:
         timeout: float | None = None,
         async_op: bool = False,
     ) -> Any:
-        """The and of all flags. Ranks that get an answer get the same one, and `joiners` too."""
+        """True only if every rank passed true. It also sets `joiners`.
+
+        Ranks that get an answer all get the same one.
+        """
 
         def finish(outcome: _native.Outcome) -> bool:
             assert outcome[3] is not None
@@ -472,8 +476,12 @@ class Communicator:
         except BaseException:
             native.refuse()
             raise
-        pending = native.start(request)
-        return Handle(pending, finish, owed) if async_op else finish(pending.wait())
+        try:
+            pending = native.start(request)
+            return Handle(pending, finish, self.epoch, owed) if async_op else finish(pending.wait())
+        except Error as error:
+            _failures.note_raised(error, self.epoch)
+            raise
 
 
 def form(comm: Communicator, ranks: list[int], token: int) -> Communicator:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import atexit
-import sys
+import os
 import threading
 import time
 from collections.abc import Callable
 from typing import ClassVar, Generic, TypeVar
 
-from paceline import _native
-from paceline._errors import Error
+from paceline import _failures, _native
+from paceline._errors import Error, PeerLostError
+from paceline._failures import Failure
 
 T = TypeVar("T")
 
@@ -28,12 +28,17 @@ class Handle(Generic[T]):
     _next_sweep: ClassVar[int] = 16
 
     def __init__(
-        self, pending: _native.Pending, finish: Callable[[_native.Outcome], T], owed: bool
+        self,
+        pending: _native.Pending,
+        finish: Callable[[_native.Outcome], T],
+        epoch: int,
+        owed: bool,
     ) -> None:
-        self._owed = owed
+        """Other ranks count on a call that is `owed`, which is any but a `recv`."""
+        self._epoch, self._owed = epoch, owed
         self._call: tuple[_native.Pending, Callable[[_native.Outcome], T]] | None = pending, finish
         self._lock = threading.Lock()
-        self._error: Error | None = None
+        self._failure: Failure | None = None
         self._result: T
         if len(Handle._running) >= Handle._next_sweep:
             for handle in list(Handle._running):
@@ -52,8 +57,15 @@ class Handle(Generic[T]):
     def wait(self) -> T:
         """Returns what the blocking call would, or raises its error, as often as it is asked."""
         self._collect()
-        if self._error:
-            raise self._error
+        if self._failure:
+            raise self._failure.take()
+        return self._result
+
+    def _relay(self) -> T:
+        """As `wait`, for a caller that keeps the error for the program to ask for."""
+        self._collect()
+        if self._failure:
+            raise self._failure.hand_on()
         return self._result
 
     def _collect(self) -> None:
@@ -63,20 +75,30 @@ class Handle(Generic[T]):
                 try:
                     self._result = finish(pending.wait())
                 except Error as error:
-                    self._error = error
+                    # A program may leave a `recv` open for a message that never comes.
+                    is_harmless = not self._owed and isinstance(error, PeerLostError)
+                    what = None if is_harmless else _failures.UNAWAITED
+                    # The traceback would keep this handle alive, and so delay the report.
+                    self._failure = Failure(error.with_traceback(None), self._epoch, what)
                 self._call = None
                 Handle._running.discard(self)
 
 
-@atexit.register
 def finish_owed() -> None:
     """Lets collectives and sends that nobody waited for end, since other ranks count on them."""
-    if hasattr(sys, "last_value"):
-        return
-    owed = [handle for handle in list(Handle._running) if handle._owed]
     deadline = time.monotonic() + EXIT_SECONDS
-    for handle in owed:
-        while not handle.done() and time.monotonic() < deadline:
+    for handle in list(Handle._running):
+        while not handle.done() and handle._owed and time.monotonic() < deadline:
             time.sleep(0.001)
-    if error := next((handle._error for handle in owed if handle._error), None):
-        print(f"paceline: a call that nobody waited for failed: {error}", file=sys.stderr)
+
+
+def _finish_at_exit() -> None:
+    finish_owed()
+    if left := [handle for handle in list(Handle._running) if handle._owed]:
+        cause = f"it had not ended {EXIT_SECONDS} s after the program did; wait for it"
+        Failure(Error(cause), left[0]._epoch)
+
+
+_failures.before_exit(_finish_at_exit)
+# A forked child cannot use its parent's calls.
+os.register_at_fork(after_in_child=Handle._running.clear)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
@@ -30,9 +32,31 @@ class State(Protocol):
 
     def unpack(self, packed: Bytes) -> None: ...
 
+    def check_complete(self) -> None:
+        """Refuses to go on from a save alone if something is known to be missing from it."""
+
 
 def as_bytes(x: Any) -> Bytes:
     return np.ascontiguousarray(_arrays.on_host(x)).reshape(-1).view(np.uint8)
+
+
+def checksum(state: State, step: int) -> int:
+    return functools.reduce(lambda crc, part: zlib.crc32(part.data, crc), state.contents(), step)
+
+
+def pack(state: State, step: int) -> Bytes:
+    """The step in 8 bytes, and then the state."""
+    return np.concatenate([as_bytes(np.int64(step)), *state.pack()])
+
+
+def step_of(packed: Bytes) -> int:
+    return int(packed[:8].view(np.int64)[0])
+
+
+def unpack(state: State, packed: Bytes) -> int:
+    """Returns the step."""
+    state.unpack(packed[8:])
+    return step_of(packed)
 
 
 class Arrays:
@@ -45,6 +69,9 @@ class Arrays:
 
     def check_writable(self) -> None:
         self._targets()
+
+    def check_complete(self) -> None:
+        """Nothing shows which other arrays the program has."""
 
     def _items(self) -> list[tuple[str, Any]]:
         """In an order that is the same on all ranks, which a mapping's own need not be."""

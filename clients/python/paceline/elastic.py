@@ -6,25 +6,28 @@
 
 A step has two halves. `compute` makes the step's calls and leaves the state alone, so it can be
 tried again. The loop's body changes the state and makes no call, and runs only once all ranks have
-computed. So every rank always holds the whole state of some step.
+computed. So a rank that gets to the end of the body holds the whole state of some step.
+
+After each body the ranks make a `Comparison`. `_synchronise` hands the state to ranks that lack
+it, and `_recovery` keeps what must outlive the processes.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import logging
-import zlib
+import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
-import numpy as np
-
-from paceline import _arguments
+from paceline import _arguments, _failures, _state
 from paceline._communicator import Communicator, connect
-from paceline._errors import PeerLostError, StallError, UsageError
-from paceline._state import Arrays, Bytes, State, as_bytes
+from paceline._comparison import Budget, Comparison, Finding
+from paceline._errors import Error, PeerLostError, StallError, UsageError
+from paceline._recovery import Recovery
+from paceline._state import Arrays, Bytes, State
+from paceline._synchronise import Source, synchronise
 
 __all__ = ["DataParallel", "Training"]
 
@@ -32,14 +35,12 @@ T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 _LOSSES = PeerLostError, StallError
-_SAME = "is some state, such as the optimizer's, not given to Training?"
-# A program may train several times, as for folds. Each has its own save, and meets no other.
-_numbers = itertools.count(1)
+_NAME_LENGTH = 200
 
 
-def _positive(name: str, value: Any) -> int:
-    if (number := _arguments.integer(name, value)) < 1:
-        raise UsageError(f"{name} must be at least 1, not {number}")
+def _at_least(least: int, name: str, value: Any) -> int:
+    if (number := _arguments.integer(name, value)) < least:
+        raise UsageError(f"{name} must be at least {least}, not {number}")
     return number
 
 
@@ -52,50 +53,94 @@ class Training:
     """Keeps `state`, arrays that are the same on all ranks, whole through changes of the world.
 
     `state` is a list or a mapping of arrays, which must be changed in place. At the start all ranks
-    get those of rank 0. With `save_every`, the sidecar keeps a copy of every so many steps, for a
-    job whose ranks all restart. After `attempts` losses in a row with no step, the last is raised.
-    With `check`, the ranks compare their states soon after each regroup, and at the end.
-    """
+    get those of rank 0. If the program has filled them from a checkpoint, `step` is that one's.
 
-    comm: Communicator
-    """The current world. Its `rank` and `size` can change from one step to the next."""
-    step: int
-    """The number of steps that the state has behind it."""
+    The ranks compare their states, and the sidecar keeps a copy for a restart, as often as costs
+    about 2% of the time. `save_every` saves every so many steps instead, and `check=False` allows
+    states that differ. `name` tells the saves of a program's several trainings apart. After
+    `attempts` losses in a row with no step, the last is raised.
+    """
 
     def __init__(
         self,
         state: Iterable[Any] | Mapping[Any, Any],
         comm: Communicator | None = None,
         *,
+        step: int | None = None,
+        name: str | None = None,
         save_every: int | None = None,
         attempts: int = 20,
         check: bool = True,
     ) -> None:
         arrays = Arrays(state)
         arrays.check_writable()
-        self._begin(arrays, comm, save_every, attempts, check)
+        self._begin(arrays, comm, step, name, save_every, attempts, check)
 
     def _begin(
         self,
         state: State,
         comm: Communicator | None,
+        step: int | None,
+        name: str | None,
         save_every: int | None,
         attempts: int,
         check: bool,
     ) -> None:
-        self._state = state
-        self._save_every = None if save_every is None else _positive("save_every", save_every)
-        self._attempts, self._checks = (
-            _positive("attempts", attempts),
-            _arguments.truth("check", check),
-        )
+        step = None if step is None else _at_least(0, "step", step)
+        save_every = None if save_every is None else _at_least(1, "save_every", save_every)
+        self._attempts = _at_least(1, "attempts", attempts)
+        self._checks = _arguments.truth("check", check)
+        if name is not None and not (isinstance(name, str) and len(name) <= _NAME_LENGTH):
+            raise UsageError(f"name must be text of at most {_NAME_LENGTH} characters")
         if comm is not None and not (isinstance(comm, Communicator) and comm._is_world):
             raise UsageError(f"comm must be what connect() or regroup() gave, not {comm!r}")
-        self.comm, self.step, self._number = comm or connect(), 0, next(_numbers)
-        self._has_state = self._is_level = False
-        self._levelled_at, self._key = 0, f"{state.format}/{self._number}"
-        if self._save_every and (saved := self.comm.load(self._key)) is not None:
-            self._unpack(saved)
+        self._state, self._comm = state, comm or connect()
+        self._recovery, self._budget = Recovery(self._comm, state, name, save_every), Budget()
+        # The group for comparisons. Without one, the ranks have yet to synchronise.
+        self._peers: Communicator | None = None
+        self._comparison: Comparison | None = None
+        # Steps after which states are compared, and whether the pending comparison is of one.
+        self._due: set[int] = set()
+        self._is_due = False
+        # Stands for the step that has been yielded, while its body runs.
+        self._body: object | None = None
+        self._step, self._has_checkpoint = step or 0, step is not None
+        self._source = Source.CHECKPOINT if self._has_checkpoint else Source.INITIAL
+        self._load()
+
+    def _load(self) -> bool:
+        """Takes both state and step from the sidecar's save, unless that is behind."""
+        packed = self._recovery.load(self._comm, self._has_checkpoint)
+        if packed is None or _state.step_of(packed) < self._step:
+            return False
+        self._step, self._source = _state.unpack(self._state, packed), Source.SAVE
+        return True
+
+    @property
+    def comm(self) -> Communicator:
+        """The current world. Its `rank` and `size` can change from one step to the next."""
+        self._confirm_break()
+        return self._comm
+
+    @property
+    def step(self) -> int:
+        """The number of steps that the state has behind it."""
+        self._confirm_break()
+        return self._step
+
+    @step.setter
+    def step(self, step: int) -> None:
+        """Says that the program has filled the state from its checkpoint of this step."""
+        before, self._step = self._step, _at_least(0, "step", step)
+        self._has_checkpoint = True
+        if self._source == Source.INITIAL:
+            self._source = Source.CHECKPOINT
+        elif self._source == Source.SAVE and not self._load():
+            self._step = before
+            raise UsageError(
+                f"Training has loaded a save of step {before}, perhaps over the checkpoint of step "
+                f"{step}; load the checkpoint first, and pass its step to Training as step="
+            )
 
     def steps(
         self,
@@ -107,7 +152,8 @@ class Training:
         """Yields `compute(comm, step)` for each step below `until`, once all ranks have it.
 
         If `accept` refuses the result on any rank, as for a gradient that overflowed, all ranks
-        skip that step. A step counts once it is yielded, even if the loop's body then raises.
+        skip that step. A step counts once it is yielded. A rank whose body then raises, and which
+        calls `steps` again, takes the state of a rank whose body did not.
         """
         _check_functions(compute, accept)
         return self._steps(compute, until, accept)
@@ -119,18 +165,88 @@ class Training:
         accept: Callable[[T], bool] | None,
     ) -> Generator[T, None, None]:
         until = _arguments.optional("until", until)
-        while True:
-            done = self._retry(lambda: self._attempt(compute, until, accept), until)
-            if done is None:
-                return
+        self._interrupt(self._body)
+        while done := self._retry(lambda: self._attempt(compute, until, accept), until):
             result, accepted = done
+            body = self._body = object()
+            _in_a_body[self] = until
             try:
                 if accepted:
                     yield result
-            finally:
-                self.step += 1
-            if self._save_every and (self.step % self._save_every == 0 or self.step == until):
-                self.comm.save(self._key, self._pack())
+            except BaseException:
+                # A generator cannot tell `break` from an exception in the loop's body.
+                self._interrupt(body)
+                raise
+            if self._body is body:
+                self._end_body()
+
+    def _interrupt(self, body: object | None) -> None:
+        if body is not None and body is self._body:
+            self._source = Source.INTERRUPTED
+            # Nothing that is raised here reaches the program. Its next call will fail as well.
+            with contextlib.suppress(Error):
+                self._end_body()
+
+    def _end_body(self) -> None:
+        self._body, self._step = None, self._step + 1
+        self._compare(self._step == _in_a_body.pop(self, None))
+
+    def _compare(self, is_last: bool) -> None:
+        assert self._peers is not None
+        step, interrupted = self._step, self._source == Source.INTERRUPTED
+        self._is_due = is_last or step in self._due or self._recovery.is_scheduled(step)
+        self._due.discard(step)
+        checksum = None
+        if self._checks and (self._is_due or interrupted):
+            with self._budget.spending("checksum"):
+                checksum = _state.checksum(self._state, step)
+        saves = self._is_due and self._recovery.would_save(step, is_last)
+        has_time = self._budget.has_time(after="save" if saves else None)
+        self._comparison = Comparison(
+            self._peers, step, checksum, interrupted=interrupted, has_time=has_time
+        )
+
+    def _confirm_break(self) -> None:
+        """Raises a mismatch as soon as a program that has left the loop looks at it again."""
+        if self._source == Source.INTERRUPTED and self._comparison:
+            with contextlib.suppress(*_LOSSES):
+                self._finding(self._comparison)
+
+    def _finding(self, comparison: Comparison) -> Finding:
+        finding = comparison.wait()
+        if not finding.needs_repair:
+            self._source = Source.TRAINING
+        return finding
+
+    def _conclude_comparison(self, is_last: bool) -> bool:
+        """Returns false if some rank must take another's state first."""
+        comparison, self._comparison = self._comparison, None
+        if comparison is None:
+            return True
+        # Only a comparison that is due is waited for before the next step is computed.
+        with self._budget.spending("wait") if self._is_due else contextlib.nullcontext():
+            finding = self._finding(comparison)
+        if finding.needs_repair:
+            self._peers = None
+            return False
+        if finding.all_have_time:
+            self._due.add(self._step + 1)
+        # A restart from the step after a `break` would run past it.
+        may_save = self._is_due and not finding.any_interrupted
+        if may_save and self._recovery.would_save(self._step, is_last):
+            with self._budget.spending("save"):
+                self._recovery.save(self._comm, self._step)
+        self._recovery.pass_step(self._comm, self._step)
+        return True
+
+    def _synchronise(self) -> None:
+        comm, source = self._comm, self._source
+        self._step = synchronise(
+            comm, self._state, self._recovery, self._step, source, self._has_checkpoint
+        )
+        self._source, self._peers = Source.TRAINING, comm.split(0, label="comparisons")
+        # State that was left out, such as an optimizer's, mostly shows within two steps.
+        self._due = {self._step + 2, 1}
 
     def _attempt(
         self,
@@ -138,76 +254,63 @@ class Training:
         until: int | None,
         accept: Callable[[T], bool] | None,
     ) -> tuple[T, bool] | None:
-        if not self._is_level:
-            self._level()
-        is_over = until is not None and self.step >= until
-        # State that was left out, such as an optimizer's, shows within two steps of a new rank.
-        if self._checks and (is_over or self.step == self._levelled_at + 2):
-            self.comm.barrier(label=f"state with CRC {self._checksum():08x}; {_SAME}")
-        if is_over:
-            # A rank whose last agree failed still needs the final state from the others.
-            self.comm.barrier(label="the end of training")
-            return None
-        result = compute(self.comm, self.step)
-        vote = accept is None or _arguments.truth("the result of accept", accept(result))
-        return result, self.comm.agree(vote, label=f"step {self.step}")
+        while True:
+            if self._peers is None:
+                self._synchronise()
+            is_over = until is not None and self._step >= until
+            if is_over and self._comparison is None:
+                self._compare(is_last=True)
+            if (self._is_due or is_over) and not self._conclude_comparison(is_over):
+                continue
+            if is_over:
+                # A rank whose last agree failed still needs the final state from the others.
+                self._comm.barrier(label="the end of training")
+                return None
+            result = compute(self._comm, self._step)
+            if self._conclude_comparison(is_last=False):
+                vote = accept is None or _arguments.truth("the result of accept", accept(result))
+                return result, self._comm.agree(vote, label=f"step {self._step}")
 
     def _retry(self, attempt: Callable[[], T], until: int | None) -> T | None:
-        regroups = self.comm.joiners > 0 and (until is None or self.step < until)
+        regroups = self._comm.joiners > 0 and (until is None or self._step < until)
         for losses in itertools.count(1):
             try:
                 if regroups:
-                    self.comm, self._is_level = self.comm.regroup(), False
+                    with contextlib.suppress(*_LOSSES):
+                        self._conclude_comparison(is_last=False)
+                    self._comm, self._peers = self._comm.regroup(), None
                     regroups = False
                 return attempt()
             except _LOSSES as error:
                 # There is no next epoch. After a timeout there may be, without the ranks it names.
                 is_final = regroups and isinstance(error, PeerLostError)
-                if is_final and until is not None and self.step >= until:
+                is_over = until is not None and self._step >= until
+                if is_final and is_over and self._source == Source.TRAINING:
                     break  # The others have passed the last barrier and gone.
                 if is_final or losses >= self._attempts:
                     raise
-                _log.warning("paceline: regrouping in step %d: %s", self.step, error)
+                _log.warning("paceline: regrouping in step %d: %s", self._step, error)
                 regroups = True
         return None
 
-    def _level(self) -> None:
-        """Gives the state of the rank that is furthest on to the ranks that lack it."""
-        comm = self.comm
-        crc = zlib.crc32(repr(self._state.layout()).encode())
-        label = f"training {self._number}, of names, types and shapes with CRC {crc:08x}"
-        steps = comm.allgather(self.step if self._has_state else -1, label=label)
-        root = int(steps.argmax())
-        behind = (steps < steps[root]) | (steps < 0)
-        behind[root] = False
-        if behind.any():
-            takes_part = comm.rank == root or behind[comm.rank]
-            if group := comm.split(0 if takes_part else None, key=comm.rank != root):
-                with group:
-                    # Into a copy: a rank that lost its own state halfway could not pass it on.
-                    own = self._pack() if comm.rank == root else None
-                    packed = group.broadcast(own, label="state")
-                if comm.rank != root:
-                    self._unpack(packed)
-        self._has_state, self._is_level, self._levelled_at = True, True, self.step
 
-    def _checksum(self) -> int:
-        parts = self._state.contents()
-        return functools.reduce(lambda crc, part: zlib.crc32(part.data, crc), parts, self.step)
+# With the step at which each loop ends. A program may keep a loop that it has left until it exits.
+_in_a_body: weakref.WeakKeyDictionary[Training, int | None] = weakref.WeakKeyDictionary()
 
-    def _pack(self) -> Bytes:
-        """The step in 8 bytes, and then the state."""
-        return np.concatenate([as_bytes(np.int64(self.step)), *self._state.pack()])
 
-    def _unpack(self, packed: Bytes) -> None:
-        self._state.unpack(packed[8:])
-        self.step, self._has_state = int(packed[:8].view(np.int64)[0]), True
+def _interrupt_all() -> None:
+    for training in list(_in_a_body):
+        training._interrupt(training._body)
+
+
+_failures.before_exit(_interrupt_all)
 
 
 class DataParallel(Training):
     """`Training` for a torch model, in place of `DistributedDataParallel`.
 
     `others` are its optimizer and whatever else has a `state_dict`, such as a scheduler.
+    `reduction` says whether a rank's loss is the mean or the sum over its share of the batch.
 
     >>> training = paceline.elastic.DataParallel(model, optimizer)
     >>> for loss in training.steps(forward_and_backward, until=10_000):
@@ -219,14 +322,27 @@ class DataParallel(Training):
         model: Any,
         *others: Any,
         comm: Communicator | None = None,
+        reduction: Literal["mean", "sum"] = "mean",
+        step: int | None = None,
+        name: str | None = None,
         save_every: int | None = None,
         attempts: int = 20,
         check: bool = True,
     ) -> None:
         from paceline._torch.replica import Replica
+        from paceline._torch.shares import Shares
 
         self._replica = Replica(model, others)
-        self._begin(self._replica, comm, save_every, attempts, check)
+        self._shares = Shares(model, reduction)
+        self._begin(self._replica, comm, step, name, save_every, attempts, check)
+
+    def weigh(self, weight: float) -> None:
+        """In `compute`, says how many items, such as tokens, this rank's loss is the mean of.
+
+        Without it, a rank weighs as much as the first dimension of the model's inputs. The weights
+        of several calls in one step are added.
+        """
+        self._shares.give(weight)
 
     def steps(
         self,
@@ -237,22 +353,29 @@ class DataParallel(Training):
     ) -> Iterator[T]:
         """As `Training.steps`, where `compute` runs this rank's forward and backward passes.
 
-        It starts with no gradients. The loop's body finds their mean over the ranks, and the
-        buffers of rank 0.
+        It starts with no gradients. When the loop's body runs, they are those of the whole batch,
+        and the buffers are those of the first rank that had a share of it.
         """
         _check_functions(compute, accept)
-        replica = self._replica
+        replica, shares = self._replica, self._shares
 
         def attempt(comm: Communicator, step: int) -> tuple[T, Bytes]:
-            # A forward pass changes buffers, which must wait until the step is agreed.
-            before = replica.buffers()
-            try:
-                replica.clear_gradients()
-                result, after = compute(comm, step), replica.buffers()
-            finally:
-                replica.set_buffers(before)
-            replica.average_gradients(comm)
-            return result, comm.broadcast(after, label="buffers") if after.size else after
+            factors = None
+            while factors is None:
+                # A forward pass changes buffers, which must wait until the step is agreed.
+                before = replica.buffers()
+                try:
+                    replica.clear_gradients()
+                    with shares.watching():
+                        result = compute(comm, step)
+                    after = replica.buffers()
+                finally:
+                    replica.set_buffers(before)
+                factors = shares.factors(comm, replica.has_gradients())
+            replica.reduce_gradients(comm, factors[comm.rank], shares.reduction)
+            if after.size:
+                after = comm.broadcast(after, root=int((factors > 0).argmax()), label="buffers")
+            return result, after
 
         def accepts(attempted: tuple[T, Bytes]) -> bool:
             return accept is None or accept(attempted[0])

@@ -5,8 +5,9 @@
 
 mod arrays;
 mod communicator;
-mod errors;
 mod dlpack;
+mod errors;
+mod exit;
 mod grouping;
 mod request;
 
@@ -19,10 +20,18 @@ mod _native {
         arrays::{DeviceResult, download, intake_stream, nccl_version, upload, wait_for},
         communicator::{Communicator, Pending, connect},
         dlpack::DLPackTensor,
+        exit::fail_at_exit,
         grouping::Grouping,
         request::{Request, type_name},
     };
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// A program may fork its workers before any of its processes connects.
+    #[pymodule_init]
+    fn init(_module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        paceline::raw::watch_forks();
+        Ok(())
+    }
 }

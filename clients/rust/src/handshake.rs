@@ -17,8 +17,8 @@ use paceline_core::NamedGrouping;
 use paceline_io::Shared;
 use paceline_protocol::{
     session::{
-        CHECK_FINITE_HEADER, GROUPS_HEADER, PATH, SESSION_BYTES, TIMEOUT_HEADER, VERSION,
-        upgrade_token,
+        CHECK_FINITE_HEADER, GROUPS_HEADER, PATH, PROCESS_HEADER, SESSION_BYTES, TIMEOUT_HEADER,
+        VERSION, upgrade_token,
     },
     timeout_from_seconds,
 };
@@ -43,8 +43,10 @@ pub fn connect(path: &Path) -> io::Result<Connected> {
     let mut socket = UnixStream::connect(path)?;
     socket.set_read_timeout(Some(ANSWER_TIME))?;
     let token = upgrade_token(VERSION);
+    let process = crate::process::describe().to_header();
     let request = format!(
-        "GET {PATH} HTTP/1.1\r\nHost: paceline\r\nConnection: upgrade\r\nUpgrade: {token}\r\n\r\n"
+        "GET {PATH} HTTP/1.1\r\nHost: paceline\r\nConnection: upgrade\r\nUpgrade: {token}\r\n\
+         {PROCESS_HEADER}: {process}\r\n\r\n"
     );
     // A sidecar that refuses the connection may close it before this write. Its response can still
     // be read, and explains more than the failed write does.

@@ -23,6 +23,7 @@ mod fused;
 mod handshake;
 mod pending;
 mod piece;
+mod process;
 mod progress_loop;
 mod request;
 mod session;
@@ -54,6 +55,7 @@ pub mod raw {
     pub use crate::{
         buffer::OwnedArray,
         pending::{Outcome, Pending},
+        process::watch_forks,
         request::{Destination, Handed, Offer, Operand, Request, Work},
         start::start_connect,
         view::{Device, View},

@@ -1,13 +1,9 @@
 //! The client's side of a session. It sends requests, and the [`ProgressLoop`] reads the answers.
-#![allow(unsafe_code)]
 
 use std::{
     os::fd::{AsFd, OwnedFd},
     path::Path,
-    sync::{
-        Arc, MutexGuard, Once,
-        atomic::{AtomicU32, Ordering::Relaxed},
-    },
+    sync::{Arc, MutexGuard},
 };
 
 use paceline_core::RankSet;
@@ -20,7 +16,7 @@ use paceline_protocol::{
 use crate::{
     Error, ErrorKind, Result,
     entry::Entry,
-    handshake,
+    handshake, process,
     progress_loop::{ProgressLoop, State},
     request::Destination,
     view::View,
@@ -35,22 +31,9 @@ pub struct Session {
     forks: u32,
 }
 
-/// How many forks lie between this process and the first that had a session.
-static FORKS: AtomicU32 = AtomicU32::new(0);
-
-/// Counts forks with a handler. Comparing process ids would cost each call three system calls.
-fn count_forks() -> u32 {
-    extern "C" fn in_child() {
-        FORKS.fetch_add(1, Relaxed);
-    }
-    static HOOK: Once = Once::new();
-    // SAFETY: the handler only changes an atomic, which a forked child may do.
-    HOOK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
-    FORKS.load(Relaxed)
-}
-
 impl Session {
     pub fn open(path: &Path) -> Result<Arc<Self>> {
+        process::watch_forks();
         let handshake::Connected { socket, memory, job } =
             handshake::connect(path).map_err(|error| {
                 let detail = format!(
@@ -60,12 +43,12 @@ impl Session {
                 Error::new(ErrorKind::PeerLost, RankSet::default(), detail)
             })?;
         let progress_loop = Arc::new(ProgressLoop::new(socket, memory));
-        Ok(Arc::new(Self { progress_loop, job, forks: count_forks() }))
+        Ok(Arc::new(Self { progress_loop, job, forks: process::forks() }))
     }
 
     /// A forked child shares the socket and the memory with its parent, so it must not touch them.
     pub fn lock(&self) -> Result<MutexGuard<'_, State>> {
-        if self.forks != FORKS.load(Relaxed) {
+        if self.forks != process::forks() {
             return Err(Error::usage(
                 "a communicator cannot be used after fork; call connect() in the child",
             ));

@@ -46,19 +46,30 @@ fn variable(name: &str) -> Option<OsString> {
     env::var_os(name).filter(|value| !value.is_empty())
 }
 
+/// The variables in which launchers give the number of processes, most telling first in each row.
+const SIZES: [&[&str]; 6] = [
+    &["WORLD_SIZE"],
+    &["OMPI_COMM_WORLD_SIZE"],
+    &["PMI_SIZE"],
+    &["MV2_COMM_WORLD_SIZE"],
+    &["JSM_NAMESPACE_SIZE"],
+    &["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "SLURM_NPROCS"],
+];
+/// Some launchers give only the rank. Refusing the others is enough to fail their job.
+const RANKS: [&str; 4] = ["PMIX_RANK", "PMI_RANK", "PALS_RANKID", "SLURM_PROCID"];
+
 /// Refuses a world of one if the environment shows that the process is part of a larger job.
 fn check_that_it_runs_alone() -> Result<()> {
-    let is_many = |size: &OsString| size.to_str().is_none_or(|size| size.trim() != "1");
-    let (name, value) = if let Some(size) = variable("WORLD_SIZE").filter(is_many) {
-        ("WORLD_SIZE", size)
-    } else if let Some(index) = variable("JOB_COMPLETION_INDEX") {
-        ("JOB_COMPLETION_INDEX", index)
-    } else {
-        return Ok(());
-    };
+    let named = |name: &'static str| Some((name, variable(name)?));
+    let differs = |value: &OsString, alone| value.to_str().is_none_or(|text| text.trim() != alone);
+    let sizes = SIZES.iter().filter_map(|names| names.iter().copied().find_map(named));
+    let mut signs = (sizes.filter(|(_, size)| differs(size, "1")))
+        .chain(RANKS.into_iter().filter_map(named).filter(|(_, rank)| differs(rank, "0")))
+        .chain(named("JOB_COMPLETION_INDEX"));
+    let Some((name, value)) = signs.next() else { return Ok(()) };
     Err(Error::usage(format!(
         "{name} is {value:?} but PACELINE_SOCKET is not set, so this process would train alone; \
-         start it with `paceline run`"
+         start it with `paceline run`, or unset {name} if it is meant to"
     )))
 }
 

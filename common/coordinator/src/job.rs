@@ -71,6 +71,11 @@ impl Job {
                 self.with(|membership| (membership.view(now), membership.next_deadline(now)));
             let view = Some(Arc::new(view));
             self.view.send_if_modified(|old| std::mem::replace(old, view) != *old);
+            if let Some(roster) = self.with(Membership::take_milestone_to_store)
+                && let Err(error) = store(roster).await
+            {
+                return error;
+            }
             match deadline {
                 Some(at) => drop(timeout_at(at.into(), self.changed.notified()).await),
                 None => self.changed.notified().await,

@@ -5,6 +5,7 @@ mod cpu;
 mod keep_alive;
 #[cfg(feature = "lines")]
 mod lines;
+pub mod process;
 mod ring;
 mod shared;
 pub mod socket;

@@ -156,6 +156,12 @@ impl Operation {
         array.element.number().ok().filter(|dtype| dtype.is_float() || dtype.is_complex())
     }
 
+    /// Whether the call is matched with those of the group's other ranks by its place in an order.
+    pub fn is_collective(&self) -> bool {
+        let is_own = matches!(self, Self::Join | Self::Form { .. }) || self.is_private();
+        !is_own && !matches!(self, Self::Send { .. } | Self::Recv { .. })
+    }
+
     /// Whether it involves only the caller and its sidecar. A refusal of such a call is not counted
     /// in any group.
     pub fn is_private(&self) -> bool {

@@ -55,6 +55,23 @@ pub struct Roster {
     /// How many restarts the job had used when this epoch began.
     pub restarts: u32,
     pub members: Vec<Member>,
+    /// The last that any earlier epoch reported.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub milestone: Option<Milestone>,
+}
+
+/// How far a job's training has come. It outlives all pods, so that a job which has lost its state
+/// can tell that from a first start.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Milestone {
+    /// Tells the program's trainings apart.
+    pub training: u64,
+    pub steps: u64,
+}
+
+impl Milestone {
+    /// A rank reports one with `save`, as an `int64[2]` under this key, and `load` gives the last.
+    pub const KEY: &str = "paceline.milestone/1";
 }
 
 impl Roster {
@@ -179,6 +196,9 @@ pub struct Report {
     pub silent: Vec<PodIndex>,
     pub heard: Vec<PodIndex>,
     pub wait: Option<Wait>,
+    /// The last that its ranks have saved in this epoch.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub milestone: Option<Milestone>,
 }
 
 /// What a sidecar says after it has registered.

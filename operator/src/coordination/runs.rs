@@ -160,7 +160,10 @@ impl Runs {
         }
         let coordinator = paceline_coordinator::Job::new(match last {
             Some((roster, true)) => Membership::restore(shape, roster.into(), Instant::now()),
-            other => Membership::new(shape, other.map_or(Epoch(0), |(roster, _)| roster.epoch)),
+            Some((roster, false)) => {
+                Membership::new(shape, roster.epoch).with_milestone(roster.milestone)
+            }
+            None => Membership::new(shape, Epoch(0)),
         });
         let task =
             tokio::spawn(drive(coordinator.clone(), store, job.clone(), self.changes.clone()))

@@ -154,6 +154,7 @@ impl Launcher {
         restarts: u32,
     ) -> Vec<(&'static str, OsString)> {
         let rank = assignment.first_rank.0 + local.0;
+        let pod = assignment.first_rank.0 / assignment.ranks_per_pod;
         let mut texts = vec![
             ("PACELINE_LAUNCHED_AS", format!("{rank}/{}", assignment.world_size)),
             // The PyTorch backend sets it, and this job may have been started by a rank of another.
@@ -165,6 +166,18 @@ impl Launcher {
             ("LOCAL_WORLD_SIZE", assignment.ranks_per_pod.to_string()),
             ("MASTER_ADDR", assignment.master_address.to_string()),
             ("MASTER_PORT", self.master_port.to_string()),
+            ("GROUP_RANK", pod.to_string()),
+            ("NODE_RANK", pod.to_string()),
+            ("GROUP_WORLD_SIZE", (assignment.world_size / assignment.ranks_per_pod).to_string()),
+            ("ROLE_NAME", "default".into()),
+            ("ROLE_RANK", rank.to_string()),
+            ("ROLE_WORLD_SIZE", assignment.world_size.to_string()),
+            // Lightning trusts the other variables only if this one is set. The PyTorch backend
+            // knows by its value that no real torchrun has started the process.
+            ("TORCHELASTIC_RUN_ID", "paceline".into()),
+            ("TORCHELASTIC_RESTART_COUNT", restarts.to_string()),
+            ("TORCHELASTIC_MAX_RESTARTS", assignment.max_restarts.to_string()),
+            ("TORCHELASTIC_USE_AGENT_STORE", "False".into()),
         ];
         // Output goes through a pipe, where Python would otherwise hold it back.
         let defaults = self.defaults.iter().chain(&[("PYTHONUNBUFFERED", "1")]);

@@ -4,6 +4,7 @@ mod attach;
 mod bench;
 mod children;
 mod coordinator;
+mod environment;
 mod failure;
 mod launch;
 mod launcher;
@@ -15,7 +16,7 @@ mod tools;
 
 use std::{io::Write, process::ExitCode, time::Duration};
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
 // Chunks are allocated and freed at the network's speed, and glibc would hand their pages back to
@@ -31,7 +32,7 @@ struct Cli {
     command: Command,
 
     /// How much to log: error, warn, info or debug
-    #[arg(long, global = true, env = "PACELINE_LOG", default_value = "warn", value_name = "LEVEL")]
+    #[arg(long, global = true, env = "PACELINE_LOG", default_value = "warn", value_name = "LEVEL", value_parser = environment::log_level)]
     log: LevelFilter,
 }
 
@@ -66,7 +67,8 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let matches = environment::without_empty_variables(Cli::command()).get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     log::init(cli.log);
     let result = match cli.command {
         Command::Run(args) => block_on(run::run(args, cli.log)),

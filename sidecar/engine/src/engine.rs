@@ -88,6 +88,10 @@ impl Engine {
     /// Moves a few chunks of each running call. Until it returns false, there may be more to move.
     pub fn work(&mut self) -> bool {
         let mut moved = self.saved.work(&mut self.clients, &mut self.peers);
+        if let Some(milestone) = self.saved.take_new_milestone() {
+            self.lifecycle.reach(milestone);
+            self.update();
+        }
         if let Some(world) = &mut self.world {
             moved |= world.work(&mut self.clients, &mut self.peers);
         }
@@ -162,6 +166,9 @@ impl Engine {
             return;
         }
         self.lifecycle.set_roster(&roster, pod);
+        if let Some(milestone) = roster.milestone {
+            self.saved.set_milestone(milestone);
+        }
         self.clients.set_joiners(0);
         match pod {
             Some(pod) => self.join_epoch(roster, pod),

@@ -9,7 +9,7 @@ use paceline_core::{PodIndex, Rank, RankSet};
 use paceline_protocol::{
     Epoch, Fault, FaultKind, LocalRank, Operation,
     launch::Direction,
-    roster::{Assignment, Closing, Progress, Report, Roster, Standing, Wait},
+    roster::{Assignment, Closing, Milestone, Progress, Report, Roster, Standing, Wait},
 };
 
 use crate::{
@@ -87,6 +87,8 @@ pub struct Lifecycle {
     absent: Option<Vec<PodIndex>>,
     /// The ranks that a timeout of `regroup` has blamed, and the epoch in which it did.
     overdue: (Epoch, RankSet),
+    /// The last milestone that a rank has saved, and the epoch in which it did.
+    milestone: Option<(Epoch, Milestone)>,
     told: Told,
     events: VecDeque<Event>,
 }
@@ -134,6 +136,10 @@ impl Lifecycle {
 
     pub fn set_progress(&mut self, progress: Progress) {
         self.progress = progress;
+    }
+
+    pub fn reach(&mut self, milestone: Milestone) {
+        self.milestone = Some((self.joined, milestone));
     }
 
     /// Notes a newer roster. `pod` is this pod's index, if it is on that roster.
@@ -412,6 +418,8 @@ impl Lifecycle {
             ..Report::default()
         };
         let Some(world) = world.filter(|_| self.is_on_roster()) else { return report };
+        report.milestone =
+            self.milestone.filter(|(epoch, _)| *epoch == self.latest).map(|(_, reached)| reached);
         let told = &self.told.report;
         // A failure that comes after all local ranks have left the epoch fails no call here, so it
         // is not reported.

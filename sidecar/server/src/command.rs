@@ -18,6 +18,8 @@ use paceline_protocol::{
 };
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 
+use crate::callers::Library;
+
 pub enum Command {
     /// With this pod's index, if it is on the roster.
     Roster(Arc<Roster>, Option<PodIndex>),
@@ -29,7 +31,9 @@ pub enum Command {
     HangUp(ClientId),
     Refuse(LocalRank, GroupId),
     Close(LocalRank, GroupId),
-    Session(LocalRank, UnixStream, Arc<OwnedSemaphorePermit>),
+    /// The rank cannot go on. The text completes "rank 2 ...".
+    GiveUp(LocalRank, &'static str),
+    Session(LocalRank, UnixStream, Option<Library>, Arc<OwnedSemaphorePermit>),
     Attach(mpsc::UnboundedSender<Direction>),
     News(News),
     Detach,

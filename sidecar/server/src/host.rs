@@ -195,9 +195,10 @@ impl Host {
             Command::HangUp(client) => self.engine.close_client(client),
             Command::Refuse(rank, group) => self.engine.refuse(rank, None, group),
             Command::Close(rank, group) => self.engine.close_group(rank, None, group),
-            Command::Session(rank, socket, connection) => {
+            Command::GiveUp(rank, what) => self.engine.give_up(rank, what),
+            Command::Session(rank, socket, library, connection) => {
                 let id = new_client();
-                self.sessions.insert(id, Session::new(id, rank, socket, connection));
+                self.sessions.insert(id, Session::new(id, rank, socket, library, connection));
             }
             Command::Attach(launcher) => {
                 self.launcher = Some(launcher);

@@ -7,6 +7,7 @@
 
 mod address;
 mod api;
+mod callers;
 mod command;
 mod config;
 mod error;
@@ -68,6 +69,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
             rank,
             host: host.clone(),
             room: room.clone(),
+            callers: Default::default(),
             timeout: config.timeout,
             check_finite: config.check_finite,
             insight: insight.clone(),

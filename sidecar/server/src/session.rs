@@ -15,11 +15,13 @@ use paceline_io::{
     socket::{self, Heard},
 };
 use paceline_protocol::{
-    LocalRank, Malformed, limits,
+    Fault, LocalRank, Malformed, limits,
     session::{CallRequest, Notice, Place, Request, SESSION_BYTES, STAGING_OFFSET, Side},
 };
 use rustc_hash::FxHashMap;
 use tokio::sync::OwnedSemaphorePermit;
+
+use crate::callers::{Library, TWO_PROCESSES};
 
 /// Requests read in one turn, so that one client cannot hold up the host.
 const REQUESTS_A_TURN: usize = 64;
@@ -61,7 +63,9 @@ fn malformed(what: impl Into<String>) -> Ended {
 pub struct Session {
     id: ClientId,
     pub rank: LocalRank,
-    socket: UnixStream,
+    socket: Arc<UnixStream>,
+    /// `None` if nothing shows which process the client is.
+    library: Option<Library>,
     /// Set once the first memfd has come.
     channel: Option<Channel>,
     memfds: VecDeque<OwnedFd>,
@@ -76,10 +80,20 @@ impl Session {
         id: ClientId,
         rank: LocalRank,
         socket: UnixStream,
+        library: Option<Library>,
         connection: Arc<OwnedSemaphorePermit>,
     ) -> Self {
-        let (channel, memfds, buffers, hung_up) = Default::default();
-        Self { id, rank, socket, channel, memfds, buffers, hung_up, _connection: connection }
+        Self {
+            id,
+            rank,
+            socket: Arc::new(socket),
+            library,
+            channel: None,
+            memfds: VecDeque::new(),
+            buffers: FxHashMap::default(),
+            hung_up: false,
+            _connection: connection,
+        }
     }
 
     /// Reads the socket once. Returns false if it had nothing.
@@ -124,7 +138,13 @@ impl Session {
                     engine.set_awaits_device(call.id, true);
                     self.notify(&Notice::AwaitsDevice);
                 }
-                engine.submit(call);
+                if self.may_make(&call) {
+                    engine.submit(call);
+                } else {
+                    engine.give_up(self.rank, TWO_PROCESSES);
+                    let result = Err(Fault::usage(format!("this rank {TWO_PROCESSES}")));
+                    self.notify(&Notice::Finished { call: call.id.number, result });
+                }
             }
             Request::Release { call } => {
                 engine.set_awaits_device(CallId { client: self.id, number: call }, false)
@@ -147,6 +167,11 @@ impl Session {
             Request::Unmap { buffer } => drop(self.buffers.remove(&buffer)),
         }
         Ok(())
+    }
+
+    fn may_make(&mut self, call: &Call) -> bool {
+        let library = self.library.as_mut().filter(|_| call.operation.is_collective());
+        library.is_none_or(|library| library.admit(call.group, &self.socket))
     }
 
     #[allow(unsafe_code)]

@@ -27,7 +27,13 @@ pub fn member(pod: u32) -> Member {
 
 pub fn roster(pods: u32) -> Arc<Roster> {
     let members = (0..pods).map(member).collect();
-    Arc::new(Roster { epoch: Epoch(1), ranks_per_pod: RANKS_PER_POD, restarts: 0, members })
+    Arc::new(Roster {
+        epoch: Epoch(1),
+        ranks_per_pod: RANKS_PER_POD,
+        restarts: 0,
+        members,
+        milestone: None,
+    })
 }
 
 pub fn engine(now: Instant) -> Engine {

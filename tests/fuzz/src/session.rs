@@ -67,7 +67,7 @@ fn connect(rank: u32) -> io::Result<Client> {
     drop(rings.split_off(STAGING_OFFSET));
     let permit = Arc::new(Semaphore::new(1)).try_acquire_owned().map_err(io::Error::other)?;
     let mut session =
-        Session::new(ClientId(rank.into()), LocalRank(rank), theirs, Arc::new(permit));
+        Session::new(ClientId(rank.into()), LocalRank(rank), theirs, None, Arc::new(permit));
     session.listen();
     let channel = Channel::new(rings, Side::Client);
     Ok(Client { socket, memory, channel, copies: 0, session: Some(session) })

@@ -1,8 +1,9 @@
 """The `torch.distributed` backend.
 
 `register` runs at the end of every `import torch`, so it loads and changes as little as it can.
-`calls` turns torch's calls into ours, `work` lets them run in the background, `backend` dresses
-both as each version of torch wants, and `world` finds or starts the sidecars.
+`calls` turns torch's calls into ours, and `work` lets them run in the background. `callbacks` and
+`futures` keep the calls that callbacks make in order. `backend` gives all that the form that each
+version of torch wants, and `world` finds or starts the sidecars.
 """
 
 from __future__ import annotations
@@ -28,8 +29,8 @@ def register() -> None:
     if torch.__version__ < "2.16":
         _allow_monitored_barrier(dist)
         _skip_flight_recorder(dist.distributed_c10d)
-    replaces_gloo = os.environ.get("PACELINE_REPLACE_GLOO", "").strip().lower() in ("1", "true")
-    if replaces_gloo:
+    choice = os.environ.get("PACELINE_REPLACE_GLOO", "").strip().lower()
+    if replaces_gloo := choice in ("1", "true", "yes", "on"):
         _replace_gloo(dist)
     if os.environ.get("PACELINE_SOCKET"):
         _take_world_from_sidecar(dist, (NAME, "gloo") if replaces_gloo else (NAME,))

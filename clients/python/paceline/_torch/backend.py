@@ -10,11 +10,12 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from paceline._torch import NAME, world
+from paceline._torch import NAME, futures, world
 from paceline._torch.calls import Calls
 
 
 def create(request: Any) -> Any:
+    futures.install()
     if request.global_ranks_in_group:
         group = world.subgroup(request.global_ranks_in_group, request.timeout)
     else:

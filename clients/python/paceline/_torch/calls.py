@@ -12,8 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline._errors import MismatchError, UsageError
-from paceline._torch.tensors import Parts, Target, fill, flat, only
+from paceline._errors import Error, MismatchError, UsageError
+from paceline._failures import Failure
+from paceline._torch import callbacks
+from paceline._torch.tensors import IntegerMean, Parts, Target, fill, flat, only
 from paceline._torch.work import Backlog, Finish, Work
 from paceline._torch.world import Group
 
@@ -22,6 +24,8 @@ Tensors = Sequence[Tensor]
 _OPERATORS = {"PRODUCT": "prod", "AVG": "mean", "PREMUL_SUM": "sum"}
 _SUM: Any = torch.distributed.AllreduceOptions()
 _PREMULTIPLIED = type(_SUM.reduceOp.op).PREMUL_SUM
+_AVERAGE = type(_SUM.reduceOp.op).AVG
+_INTEGERS = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 
 
 @functools.cache
@@ -29,11 +33,16 @@ def _operator_name(kind: Any) -> str:
     return _OPERATORS.get(kind.name, kind.name.lower())
 
 
+def _is_integer_mean(opts: Any, x: Tensor) -> bool:
+    """Paceline's own mean refuses integers. torch's takes them, and Lightning counts on that."""
+    return x.dtype in _INTEGERS and getattr(opts, "reduceOp", _SUM.reduceOp).op == _AVERAGE
+
+
 def _reduction(opts: Any, x: Tensor) -> tuple[Tensor, str]:
     op = getattr(opts, "reduceOp", _SUM.reduceOp)
     if (kind := op.op) == _PREMULTIPLIED:
         x = x * op.__getstate__()[1]
-    return x, _operator_name(kind)
+    return (x.long(), "sum") if _is_integer_mean(opts, x) else (x, _operator_name(kind))
 
 
 class Calls:
@@ -43,6 +52,28 @@ class Calls:
         self.group, self.made, self.backlog = group, 0, Backlog()
 
     def _how(self, opts: Any) -> dict[str, Any]:
+        """The options of a collective, once it is that collective's turn."""
+        try:
+            callbacks.take_place(self.backlog.order, self.group.timeout)
+        except Error as error:
+            # The other ranks may have made this call, and nobody may look at the callback's future.
+            self.group.comm._open().refuse()
+            Failure(error, self.group.comm.epoch, "a collective in a future's callback")
+            raise
+        return self._options(opts)
+
+    def _how_to_reduce(self, opts: Any, outs: Sequence[Target]) -> dict[str, Any]:
+        """An integer mean travels as a sum, and must not pass for another rank's sum."""
+        is_mean = any(isinstance(out, IntegerMean) for out in outs)
+        return {**self._how(opts), "label": "mean"} if is_mean else self._how(opts)
+
+    def _target(self, tensor: Tensor, opts: Any) -> Target:
+        """For the result of a reduction."""
+        if _is_integer_mean(opts, tensor):
+            return IntegerMean(tensor, self.group.comm.size)
+        return Target(tensor)
+
+    def _options(self, opts: Any) -> dict[str, Any]:
         given = getattr(opts, "timeout", None)
         return {
             "timeout": given if given and given > timedelta(0) else self.group.timeout,
@@ -51,19 +82,22 @@ class Calls:
 
     def _work(self, like: Tensors, finish: Finish, *calls: Any, after: Sequence[Work] = ()) -> Work:
         self.made += 1
-        return self.backlog.add(Work(like, calls, finish, self.backlog, after))
+        work = Work(like, calls, finish, self.group.comm.epoch, self.backlog, after)
+        return self.backlog.add(work)
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
         if (tensor := only(tensors)).is_sparse:
             return self._allreduce_sparse(tensor, opts)
-        out = Target(tensor)
+        out = self._target(tensor, opts)
         x, op = _reduction(opts, out.flat)
-        call = self.group.comm.allreduce(x, op, out=out.flat, **self._how(opts))
+        call = self.group.comm.allreduce(x, op, out=out.flat, **self._how_to_reduce(opts, [out]))
         return self._work([x], lambda _: [out.filled()], call)
 
     allreduce_sparse = allreduce
 
     def _allreduce_sparse(self, tensor: Tensor, opts: Any) -> Work:
+        if _is_integer_mean(opts, tensor):
+            raise UsageError("sparse tensors of integers can be summed, but not averaged")
         x, op = _reduction(opts, tensor.detach().coalesce())
         if op not in ("sum", "mean"):
             raise UsageError(f"sparse tensors can be summed or averaged, but the operator is {op}")
@@ -81,24 +115,27 @@ class Calls:
         return self._work([x], finish, call)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
-        outs = [Target(tensor) for tensor in tensors]
+        outs = [self._target(tensor, opts) for tensor in tensors]
         return self._reduce_many("allreduce_many", [out.flat for out in outs], outs, opts)
 
     def _reduce_many(self, name: str, xs: Tensors, outs: list[Target], opts: Any) -> Work:
         pairs = [_reduction(opts, x) for x in xs]
+        if len({op for _, op in pairs}) > 1:
+            raise UsageError("one coalesced call cannot average both integers and other types")
         call = getattr(self.group.comm, name)(
             [x for x, _ in pairs],
             pairs[0][1] if pairs else "sum",
             out=[out.flat for out in outs],
-            **self._how(opts),
+            **self._how_to_reduce(opts, outs),
         )
         return self._work(xs, lambda _: [out.filled() for out in outs], call)
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
-        out = Target(only(tensors))
+        comm, tensor, root = self.group.comm, only(tensors), opts.rootRank
+        out = self._target(tensor, opts)
         x, op = _reduction(opts, out.flat)
-        call = self.group.comm.reduce(x, op, root=opts.rootRank, out=out.flat, **self._how(opts))
-        return self._work([x], lambda _: [out.filled()], call)
+        call = comm.reduce(x, op, root=root, out=out.flat, **self._how_to_reduce(opts, [out]))
+        return self._work([x], lambda _: [out.filled() if comm.rank == root else tensor], call)
 
     def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
         comm, tensor, root = self.group.comm, only(tensors), getattr(opts, "rootRank", 0)
@@ -182,15 +219,15 @@ class Calls:
         return flat(tensor)
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
-        out = Target(output)
+        comm, out = self.group.comm, self._target(output, opts)
         x, op = _reduction(opts, self._blocks(tensor, out))
-        call = self.group.comm.reduce_scatter(x, op, out=out.flat, **self._how(opts))
+        call = comm.reduce_scatter(x, op, out=out.flat, **self._how_to_reduce(opts, [out]))
         return self._work([x], lambda _: [out.filled()], call)
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, tensors: Tensors, opts: Any = None
     ) -> Work:
-        outs = [Target(output) for output in outputs]
+        outs = [self._target(output, opts) for output in outputs]
         xs = [self._blocks(tensor, out) for tensor, out in zip(tensors, outs, strict=True)]
         return self._reduce_many("reduce_scatter_many", xs, outs, opts)
 
@@ -201,15 +238,16 @@ class Calls:
         parts = Parts(tensors[0], comm.size, output).expect(output.numel(), comm.rank)
         if not (uneven := parts.label()):
             return self.reduce_scatter_single(output, parts.join(), opts)
-        x, op = _reduction(opts, parts.join())
+        total = self._target(parts.join(), opts)
+        x, op = _reduction(opts, total.flat)
+        how = self._how_to_reduce(opts, [total])
+        how["label"] = how.get("label", "") + uneven
 
-        def finish(total: Tensor) -> list[Tensor]:
-            fill(output, torch.split(total, parts.counts)[comm.rank])
+        def finish(_: Tensor) -> list[Tensor]:
+            fill(output, torch.split(total.filled(), parts.counts)[comm.rank])
             return [output]
 
-        return self._work(
-            [x], finish, comm.allreduce(x, op, out=x, label=uneven, **self._how(opts))
-        )
+        return self._work([x], finish, comm.allreduce(x, op, out=total.flat, **how))
 
     def all_to_all_single(
         self,
@@ -267,8 +305,8 @@ class Calls:
         )
 
     def send(self, tensors: Tensors, dst: int, tag: int) -> Work:
-        call = self.group.comm.send(flat(only(tensors)), dst, tag=tag, **self._how(None))
-        return Work((), [call], lambda _: list(tensors))
+        call = self.group.comm.send(flat(only(tensors)), dst, tag=tag, **self._options(None))
+        return Work((), [call], lambda _: list(tensors), self.group.comm.epoch)
 
     def recv(self, tensors: Tensors, src: int | None, tag: int) -> Work:
         out, sender = Target(only(tensors)), []
@@ -277,8 +315,8 @@ class Calls:
             sender.append(received[1] if src is None else src)
             return [out.filled()]
 
-        call = self.group.comm.recv(src, tag=tag, out=out.flat, **self._how(None))
-        work = Work([out.flat], [call], finish)
+        call = self.group.comm.recv(src, tag=tag, out=out.flat, **self._options(None))
+        work = Work([out.flat], [call], finish, self.group.comm.epoch)
         work.sender = sender
         return work
 

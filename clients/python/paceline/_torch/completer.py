@@ -13,21 +13,10 @@ from typing import ClassVar
 from paceline._handle import EXIT_SECONDS
 
 _THREADS = 64
-# A callback that takes longer may be waiting for a later future.
-_PATIENCE_SECONDS = 0.1
-
-
-class _Turn:
-    """Each lock is released once, for one waiter. Events would take several times as long."""
-
-    def __init__(self) -> None:
-        self.began, self.ended = threading.Lock(), threading.Lock()
-        self.began.acquire()
-        self.ended.acquire()
 
 
 class Completer:
-    """Futures complete in the order of their making, since callbacks may make calls."""
+    """A thread for each open future, up to a limit, so that a callback may wait for another."""
 
     _all: ClassVar[weakref.WeakSet[Completer]] = weakref.WeakSet()
     _here: ClassVar[threading.local] = threading.local()
@@ -36,33 +25,21 @@ class Completer:
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._lock, self._idle = threading.Lock(), 0
-        self._last: _Turn | None = None
         self._all.add(self)
 
     @classmethod
     def is_calling(cls) -> bool:
         return hasattr(cls._here, "completes")
 
-    def add(self, wait: Callable[[], None], complete: Callable[[], None]) -> None:
-        def job() -> None:
-            wait()
-            if before:
-                before.began.acquire()
-                before.ended.acquire(timeout=_PATIENCE_SECONDS)
-            turn.began.release()
-            complete()
-            turn.ended.release()
-
+    def add(self, complete: Callable[[], None]) -> None:
         with self._lock:
-            before = self._last
-            turn = self._last = _Turn()
             if self._idle > 0 or len(self._threads) == _THREADS:
                 self._idle -= 1
             else:
                 thread = threading.Thread(target=self._run, name="paceline futures", daemon=True)
                 thread.start()
                 self._threads.append(thread)
-            self._jobs.put(job)
+            self._jobs.put(complete)
 
     def close(self) -> None:
         self._jobs.put(None)

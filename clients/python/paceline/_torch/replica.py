@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -47,7 +48,7 @@ class Replica:
         return tensors, self._buffers, [type(part).__name__ for part in self._parts]
 
     def contents(self) -> Iterator[Bytes]:
-        return map(as_bytes, _tensors([part.state_dict() for part in self._parts]))
+        return map(as_bytes, tensors_in([part.state_dict() for part in self._parts]))
 
     def pack(self) -> list[Bytes]:
         file = io.BytesIO()
@@ -85,15 +86,52 @@ class Replica:
         for parameter in self._trained():
             parameter.grad = None
 
-    def average_gradients(self, comm: Communicator) -> None:
+    def has_gradients(self) -> bool:
+        return any(p.grad is not None for p in self._trained())
+
+    def reduce_gradients(self, comm: Communicator, factor: float, op: str) -> None:
         """A parameter that no rank has used keeps no gradient, so that its optimizer skips it."""
+        if factor == 0:
+            # The mean over an empty share is NaN, which no factor would remove.
+            self.clear_gradients()
         parameters = self._trained()
         used = np.array([p.grad is not None for p in parameters], np.float32)
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+        if factor not in (0, 1) and gradients:
+            torch._foreach_mul_(gradients, float(factor))
         arrays = [used, *gradients]
-        comm.allreduce_many(arrays, "mean", out=arrays, label="gradients")
+        comm.allreduce_many(arrays, op, out=arrays, label="gradients")
         for parameter, gradient, share in zip(parameters, gradients, used, strict=True):
             parameter.grad = gradient if share else None
+
+    def check_complete(self) -> None:
+        """What was left out begins again on all ranks alike, so no comparison would show it."""
+        others = [part for part in self._parts if not isinstance(part, torch.nn.Module)]
+        has_optimizer = any(hasattr(part, "param_groups") for part in others)
+        has_more = any(not hasattr(part, "param_groups") for part in others)
+        parameters = set(self._modules.parameters())
+
+        def trains_model(optimizer: Any) -> bool:
+            groups = getattr(optimizer, "param_groups", ())
+            return any(p in parameters for group in groups for p in group["params"])
+
+        for found in gc.get_objects():
+            if issubclass(kind := type(found), torch.optim.Optimizer):
+                is_missing = not has_optimizer and trains_model(found) and _has_state(found)
+            elif issubclass(kind, torch.optim.lr_scheduler.LRScheduler):
+                is_missing = not has_more and trains_model(getattr(found, "optimizer", None))
+            else:
+                continue
+            if is_missing:
+                raise UsageError(
+                    f"all ranks have restarted, and the save lacks the state of the program's "
+                    f"{kind.__name__}; give that to DataParallel too"
+                )
+
+
+def _has_state(optimizer: Any) -> bool:
+    is_sgd = type(optimizer) is torch.optim.SGD
+    return not is_sgd or any(group["momentum"] for group in optimizer.param_groups)
 
 
 def _undo_casts(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> None:
@@ -101,18 +139,18 @@ def _undo_casts(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> N
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         for parameter, number in zip(group["params"], saved_group["params"], strict=True):
             for key, value in saved["state"].get(number, {}).items():
-                loaded = _tensors(optimizer.state.get(parameter, {}).get(key))
-                for cast, original in zip(loaded, _tensors(value), strict=False):
+                loaded = tensors_in(optimizer.state.get(parameter, {}).get(key))
+                for cast, original in zip(loaded, tensors_in(value), strict=False):
                     if cast.dtype != original.dtype:
                         cast.data = original.to(cast.device)
 
 
-def _tensors(tree: Any) -> Iterator[torch.Tensor]:
+def tensors_in(tree: Any) -> Iterator[torch.Tensor]:
     if isinstance(tree, torch.Tensor):
         yield tree
     elif isinstance(tree, Mapping):
         for key in sorted(tree, key=repr):
-            yield from _tensors(tree[key])
+            yield from tensors_in(tree[key])
     elif isinstance(tree, list | tuple):
         for branch in tree:
-            yield from _tensors(branch)
+            yield from tensors_in(branch)

@@ -31,6 +31,18 @@ class Target:
         return self._tensor
 
 
+class IntegerMean(Target):
+    """The sum goes to 64 bits, and is then divided and rounded towards zero, as NCCL rounds it."""
+
+    def __init__(self, tensor: Tensor, ranks: int) -> None:
+        super().__init__(tensor)
+        self.flat, self._ranks = self.flat.to(torch.int64, copy=True), ranks
+
+    def filled(self) -> Tensor:
+        fill(self._tensor, self.flat.div(self._ranks, rounding_mode="trunc"))
+        return self._tensor
+
+
 def fill(tensor: Tensor, values: Tensor) -> None:
     with torch.inference_mode():
         tensor.data.copy_(values.view(tensor.shape))

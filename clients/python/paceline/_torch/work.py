@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import threading
 import time
 import weakref
@@ -15,7 +14,9 @@ import torch
 import torch.distributed as dist
 
 from paceline._errors import StallError
+from paceline._failures import Failure
 from paceline._handle import Handle
+from paceline._torch import callbacks, futures
 from paceline._torch.completer import Completer
 
 Finish = Callable[..., list[torch.Tensor]]
@@ -26,7 +27,7 @@ class Backlog:
     """A group's collectives whose results have not reached their tensors yet."""
 
     def __init__(self) -> None:
-        self.completer = Completer()
+        self.completer, self.order = Completer(), callbacks.Order()
         self.works: dict[int, Work] = {}
         weakref.finalize(self, self.completer.close)
 
@@ -49,6 +50,7 @@ class Work(dist.Work):
         like: Sequence[torch.Tensor],
         calls: Sequence[Any],
         finish: Finish,
+        epoch: int,
         backlog: Backlog | None = None,
         after: Sequence[Work] = (),
     ) -> None:
@@ -64,7 +66,9 @@ class Work(dist.Work):
         self._finish: Finish | None = finish
         self._lock = threading.Lock()
         self._tensors: list[torch.Tensor] = []
-        self._error: Exception | None = None
+        self._epoch = epoch
+        self._failure: Failure | None = None
+        self.origin: callbacks.Origin | None = None
         self._future: torch.futures.Future[list[torch.Tensor]] | None = None
         self.sender: list[int] = []
 
@@ -80,7 +84,7 @@ class Work(dist.Work):
                 try:
                     self._tensors = self._run(self._finish)
                 except Exception as error:  # noqa: BLE001 - `result` raises it.
-                    self._error = error
+                    self._failure = Failure(error.with_traceback(None), self._epoch)
                 self._finish, self._calls, self._after = None, (), ()
                 if self._backlog:
                     self._backlog.works.pop(id(self), None)
@@ -88,7 +92,7 @@ class Work(dist.Work):
     def _run(self, finish: Finish) -> list[torch.Tensor]:
         self._adopt_device()
         with contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
-            tensors = finish(*(c.wait() if isinstance(c, Handle) else c for c in self._calls))
+            tensors = finish(*(c._relay() if isinstance(c, Handle) else c for c in self._calls))
         self._finished = None if self._stream is None else self._stream.record_event()
         return tensors
 
@@ -98,9 +102,17 @@ class Work(dist.Work):
             torch.cuda.set_device(self._stream.device)
 
     def is_completed(self) -> bool:
+        futures.note_asked(self)
         if done := self._is_done():
             self.collect()
         return done
+
+    def exception(self) -> Exception | None:
+        return self._failure.take() if self.is_completed() and self._failure else None
+
+    def is_success(self) -> bool:
+        """As with Gloo, a call that is still running has not failed."""
+        return self.exception() is None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout:
@@ -117,7 +129,7 @@ class Work(dist.Work):
 
     def result(self) -> list[torch.Tensor]:
         self.collect()
-        return _unwrap(self._tensors, self._error, self._finished)
+        return _unwrap(self._tensors, self._failure, self._finished)
 
     def source_rank(self) -> int:
         self.result()
@@ -126,6 +138,7 @@ class Work(dist.Work):
     _source_rank = source_rank
 
     def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
+        futures.note_asked(self)
         if self._future is None:
             # With its device, a future orders the streams of its callbacks and its waiters.
             devices: Any = None if self._stream is None else [self._stream.device]
@@ -137,36 +150,30 @@ class Work(dist.Work):
             def complete() -> None:
                 self.collect()
                 self._adopt_device()
-                outcome.extend((self._tensors, self._error, self._finished))
+                outcome.extend((self._tensors, self._failure, self._finished))
                 ended.set_result(None)
 
-            if self._finish is None or _waits_in_callbacks():
+            # A future that a callback asks for is complete at once, so that the callbacks of that
+            # future run within the same turn.
+            is_nested = callbacks.is_in_callback() or Completer.is_calling()
+            if self._backlog and not is_nested:
+                self.origin = futures.origins[self._future] = callbacks.Origin(self._backlog.order)
+            if self._finish is None or is_nested:
                 complete()
             elif self._backlog:
-                self._backlog.completer.add(self.collect, complete)
+                self._backlog.completer.add(complete)
             else:
                 own = Completer()
-                own.add(self.collect, complete)
+                own.add(complete)
                 own.close()
         return self._future
 
 
 def _unwrap(
-    tensors: list[torch.Tensor], error: Exception | None, finished: Any
+    tensors: list[torch.Tensor], failure: Failure | None, finished: Any
 ) -> list[torch.Tensor]:
-    if error:
-        raise error
+    if failure:
+        raise failure.take()
     if finished is not None:
         torch.cuda.current_stream(finished.device).wait_event(finished)
     return tensors
-
-
-def _waits_in_callbacks() -> bool:
-    """Whether a future must be complete at once, so that its callbacks run where it was asked for.
-
-    One that a callback asks for should not queue behind that callback. Those of two hooks start
-    collectives, which would race with the next bucket's for their place in the order.
-    """
-    caller = sys._getframe(1).f_back
-    module = caller.f_globals.get("__name__", "") if caller else ""
-    return Completer.is_calling() or module.endswith((".powerSGD_hook", ".quantization_hooks"))

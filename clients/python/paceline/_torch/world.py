@@ -23,6 +23,8 @@ from paceline._torch import sidecars
 _MARGIN_SECONDS = 10
 # The process whose default group is the job's world. Its children inherit the variable.
 _OWNER = "PACELINE_WORLD_OWNER"
+# The launcher sets torchrun's variables, with this as the run. A real torchrun sets another.
+_RUN_ID = "paceline"
 
 
 class _World:
@@ -88,12 +90,26 @@ def _form(world: Communicator, ranks: list[int], timeout: float | None) -> Commu
     return group
 
 
+def _refuse_lone_torchrun() -> None:
+    """Unless it is told of the others, each rank's torchrun trains a model of its own."""
+    ranks = os.environ.get("PACELINE_LAUNCHED_AS", "0/1").partition("/")[2]
+    if ranks != "1" and os.environ.get("GROUP_WORLD_SIZE") == "1":
+        raise UsageError(
+            f"each of this job's {ranks} ranks has started a torchrun that knows nothing of the "
+            "others. Run the script itself, with --ranks-per-pod or ranksPerPod in place of "
+            "--nproc-per-node; or unset PACELINE_SOCKET if they are meant to train apart"
+        )
+
+
 def _job(rank: int, size: int, timeout: timedelta | None) -> Communicator | None:
     """The job's world, unless this process belongs to one that a rank has started inside it."""
-    if not os.environ.get("PACELINE_SOCKET") or "TORCHELASTIC_RUN_ID" in os.environ:
+    if not os.environ.get("PACELINE_SOCKET"):
         return None
     # Such as the process in which `async_save` writes, which has its parent's rank and size.
     if os.environ.get(_OWNER, "") not in ("", str(os.getpid())):
+        return None
+    if os.environ.get("TORCHELASTIC_RUN_ID", _RUN_ID) != _RUN_ID:
+        _refuse_lone_torchrun()
         return None
     comm, variables = connect(timeout=_seconds(timeout)), os.environ
     place = f"{variables.get('RANK', rank)}/{variables.get('WORLD_SIZE', size)}"

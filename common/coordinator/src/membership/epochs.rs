@@ -116,6 +116,7 @@ impl Membership {
                 ranks_per_pod: self.shape.ranks_per_pod,
                 restarts: self.restarts,
                 members: chosen.values().map(|pod| pod.member.clone()).collect(),
+                milestone: self.milestone,
             })
         })
     }

@@ -6,6 +6,7 @@
 
 mod epochs;
 mod last_calls;
+mod milestone;
 mod outcome;
 mod partition;
 mod pod;
@@ -77,6 +78,9 @@ impl Membership {
             pod.silent_since = None;
         }
         self.restarts = self.restarts.max(report.restarts);
+        if report.epoch == current && report.milestone != pod.report.milestone {
+            self.milestone = report.milestone.or(self.milestone);
+        }
         pod.report = report;
         if let Some(failure_report) =
             pod.current_report(current).and_then(|report| report.failure_report.as_ref())

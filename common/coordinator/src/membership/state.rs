@@ -10,7 +10,7 @@ use paceline_core::PodIndex;
 use paceline_protocol::{
     Epoch,
     insight::Finding,
-    roster::{Member, PublicKey, Roster},
+    roster::{Member, Milestone, PublicKey, Roster},
 };
 
 use super::{last_calls::LastCalls, pod::Pod};
@@ -44,6 +44,9 @@ pub struct Membership {
     /// What slows the job down, and the epoch in which that was found.
     pub(super) findings: (Epoch, Vec<Finding>),
     pub(super) last_calls: Arc<LastCalls>,
+    pub(super) milestone: Option<Milestone>,
+    /// The milestone of the roster that was stored last.
+    pub(super) stored_milestone: Option<Milestone>,
 }
 
 impl Membership {
@@ -63,6 +66,8 @@ impl Membership {
             outcome: None,
             findings: (Epoch(0), Vec::new()),
             last_calls: Arc::default(),
+            milestone: None,
+            stored_milestone: None,
         }
     }
 
@@ -73,7 +78,7 @@ impl Membership {
             pods: roster.members.iter().map(pod).collect(),
             restarts: roster.restarts,
             roster: Some(roster.clone()),
-            ..Self::new(shape, roster.epoch)
+            ..Self::new(shape, roster.epoch).with_milestone(roster.milestone)
         }
     }
 

@@ -21,6 +21,8 @@ use crate::{Epoch, Fault, GroupId, Operation, Remarks, Reply};
 
 pub const VERSION: u32 = 2;
 pub const PATH: &str = "/v1/session";
+/// In the request: the client's [`Process`].
+pub const PROCESS_HEADER: &str = "paceline-process";
 /// In the response: the job's timeout, in seconds, for calls that set none.
 pub const TIMEOUT_HEADER: &str = "paceline-timeout";
 /// In the response: the job's named groupings, with commas.
@@ -28,6 +30,30 @@ pub const GROUPS_HEADER: &str = "paceline-groups";
 /// In the response: "true" if the client must check the inputs of reductions for NaNs and
 /// infinities.
 pub const CHECK_FINITE_HEADER: &str = "paceline-check-finite";
+
+/// A process, with the ids that it has in its own container.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Process {
+    pub id: u32,
+    pub parent: u32,
+    /// It had started by this time, counted from the machine's start.
+    pub started_by_us: u64,
+}
+
+impl Process {
+    pub fn to_header(self) -> String {
+        format!("{} {} {}", self.id, self.parent, self.started_by_us)
+    }
+
+    pub fn from_header(text: &str) -> Option<Self> {
+        let mut words = text.split(' ');
+        Some(Self {
+            id: words.next()?.parse().ok()?,
+            parent: words.next()?.parse().ok()?,
+            started_by_us: words.next()?.parse().ok()?,
+        })
+    }
+}
 
 /// A client's `Upgrade` header lists all the versions that it speaks, and the sidecar picks one.
 pub fn upgrade_token(version: u32) -> String {

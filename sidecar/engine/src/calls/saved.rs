@@ -2,15 +2,19 @@
 //!
 //! A save is copied into new memory, and replaces the old array only once it is whole. Each rank's
 //! saves and loads run one at a time, in order.
+//!
+//! One key is special: it holds the job's [`Milestone`], which all of the pod's ranks share.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
 use paceline_core::{
-    ArraySpec, PodIndex, Rank, Reduction,
+    ArraySpec, DType, PodIndex, Rank, Reduction,
     schedule::{self, CHUNK_BYTES, Placement},
 };
-use paceline_protocol::{Fault, GroupId, LocalRank, Operation, Reply, Seq, peer::Flow};
+use paceline_protocol::{
+    Fault, GroupId, LocalRank, Operation, Reply, Seq, peer::Flow, roster::Milestone,
+};
 
 use super::{
     clients::Clients,
@@ -44,6 +48,13 @@ pub struct Saved {
     held_bytes: u64,
     arrays: BTreeMap<(LocalRank, String), (ArraySpec, Bytes)>,
     queues: BTreeMap<LocalRank, Queue>,
+    milestone: Option<(ArraySpec, Bytes)>,
+    /// One that a rank has saved, until the engine takes it.
+    new_milestone: Option<Milestone>,
+}
+
+fn milestone_array() -> ArraySpec {
+    ArraySpec::new(DType::Int64, &[2])
 }
 
 fn cost(key: &str, array: &ArraySpec) -> u64 {
@@ -52,7 +63,23 @@ fn cost(key: &str, array: &ArraySpec) -> u64 {
 
 impl Saved {
     pub fn new(limit_bytes: u64) -> Self {
-        Self { limit_bytes, held_bytes: 0, arrays: BTreeMap::new(), queues: BTreeMap::new() }
+        Self {
+            limit_bytes,
+            held_bytes: 0,
+            arrays: BTreeMap::new(),
+            queues: BTreeMap::new(),
+            milestone: None,
+            new_milestone: None,
+        }
+    }
+
+    pub fn set_milestone(&mut self, Milestone { training, steps }: Milestone) {
+        let data = [training.to_ne_bytes(), steps.to_ne_bytes()].concat();
+        self.milestone = Some((milestone_array(), data.into()));
+    }
+
+    pub fn take_new_milestone(&mut self) -> Option<Milestone> {
+        self.new_milestone.take()
     }
 
     pub fn submit(&mut self, open: Open) {
@@ -105,8 +132,18 @@ impl Saved {
         clients: &mut Clients,
         open: &mut Open,
     ) -> Result<Option<(ArraySpec, u64)>, Fault> {
-        let find = |key: &String| self.arrays.get(&(open.call.local_rank, key.clone()));
+        let find = |key: &String| match key.as_str() {
+            Milestone::KEY => self.milestone.as_ref(),
+            _ => self.arrays.get(&(open.call.local_rank, key.clone())),
+        };
         match open.call.operation.clone() {
+            Operation::Save { key, array } if key == Milestone::KEY => {
+                if array != milestone_array() {
+                    return Err(Fault::usage(format!("{key:?} takes {}", milestone_array())));
+                }
+                open.gathered = Some(vec![0; array.bytes() as usize]);
+                Ok(Some((array, 0)))
+            }
             Operation::Save { key, array } => {
                 let old_bytes = find(&key).map_or(0, |(old, _)| cost(&key, old));
                 let growth_bytes = cost(&key, &array).saturating_sub(old_bytes);
@@ -139,8 +176,14 @@ impl Saved {
         let Operation::Save { key, .. } = &open.call.operation else {
             return clients.finish_written(open, &array, None);
         };
+        let data = Bytes::from(open.gathered.take().unwrap_or_default());
+        if let (Milestone::KEY, &[training, steps]) = (key.as_str(), data.as_chunks().0) {
+            let (training, steps) = (u64::from_ne_bytes(training), u64::from_ne_bytes(steps));
+            self.new_milestone = Some(Milestone { training, steps });
+            self.milestone = Some((array, data));
+            return clients.finish(open, Ok(Reply::Nothing));
+        }
         self.held_bytes += cost(key, &array);
-        let data = open.gathered.take().unwrap_or_default().into();
         if let Some((old, _)) =
             self.arrays.insert((open.call.local_rank, key.clone()), (array, data))
         {

@@ -1,12 +1,12 @@
 //! The routes that make calls.
 
 use axum::{
-    Json,
+    Extension, Json,
     extract::{self, Path, State, rejection::PathRejection},
     http::{StatusCode, Uri},
     response::{IntoResponse, Response},
 };
-use paceline_core::{Method, Rank, list};
+use paceline_core::{DType, Method, Rank, list};
 use paceline_engine::Input;
 use paceline_protocol::{
     Fault, GroupId, GroupInfo, Movement, Operation, Remarks, Reply, Target, timeout_from_seconds,
@@ -14,12 +14,12 @@ use paceline_protocol::{
 use serde_json::{Map, json};
 
 use super::{
-    Frontend, Problem, Request,
+    Connection, Frontend, Problem, Request,
     catalogue::{CALLS, Takes},
     parameters::{Parameters, required},
     upload::Upload,
 };
-use crate::command::Command;
+use crate::{callers::TWO_PROCESSES, command::Command};
 
 pub async fn describe_self(State(frontend): State<Frontend>) -> Result<Response, Problem> {
     Ok(describe(&frontend, &join(&frontend, GroupId::WORLD).await?))
@@ -62,6 +62,7 @@ async fn find_group(frontend: &Frontend, name: &str) -> Result<GroupInfo, Fault>
 
 pub async fn call(
     State(frontend): State<Frontend>,
+    Extension(connection): Extension<Connection>,
     path: Result<Path<(String, String)>, PathRejection>,
     request: extract::Request,
 ) -> Result<Response, Problem> {
@@ -88,6 +89,13 @@ pub async fn call(
         Action::Close => {
             frontend.host.send(Command::Close(frontend.rank, info.id));
             Reply::Nothing
+        }
+        Action::One(request) if request.operation.is_collective() => {
+            let Some(_open) = frontend.callers.admit_request(info.id, connection.process) else {
+                frontend.host.send(Command::GiveUp(frontend.rank, TWO_PROCESSES));
+                return Err(Fault::usage(format!("this rank {TWO_PROCESSES}")).into());
+            };
+            frontend.submit(info.id, request).await?
         }
         Action::One(request) => frontend.submit(info.id, request).await?,
         Action::SendRecv(send, recv) => {
@@ -134,7 +142,12 @@ fn prepare(name: &str, uri: &Uri, info: &GroupInfo, upload: &mut Upload) -> Resu
         Takes::RootsArray if root != info.rank && (upload.is_absent() || name == "scatter") => None,
         Takes::Array | Takes::RootsArray => {
             let shape = if name == "reshape" { None } else { parameters.lengths("shape")? };
-            Some(upload.array(parameters.choice("dtype")?, shape)?)
+            let dtype = parameters.choice("dtype")?;
+            // A file may well be passed around as bytes, but it is never meant as numbers.
+            if dtype != Some(DType::UInt8) || name.contains("reduce") {
+                upload.refuse_raw_file()?;
+            }
+            Some(upload.array(dtype, shape)?)
         }
     };
     let (given, data) = body.unzip();

@@ -19,7 +19,9 @@ use hyper::server::conn::http1;
 use hyper_util::{rt::TokioIo, service::TowerToHyperService};
 use paceline_core::{NamedGrouping, is_finite};
 use paceline_engine::{Call, CallId, ClientId, Input, Output};
-use paceline_protocol::{Fault, FaultKind, GroupId, LocalRank, Operation, Remarks, Reply};
+use paceline_protocol::{
+    Fault, FaultKind, GroupId, LocalRank, Operation, Remarks, Reply, session::Process,
+};
 use tokio::{
     io::AsyncWriteExt,
     sync::{OwnedSemaphorePermit, Semaphore, oneshot},
@@ -32,6 +34,7 @@ use self::problem::Problem;
 pub use self::room::Room;
 use crate::{
     Socket,
+    callers::Callers,
     command::{Command, new_client},
     insight::Insight,
     queue::Sender,
@@ -46,15 +49,20 @@ pub struct Frontend {
     pub rank: LocalRank,
     pub host: Sender<Command>,
     pub room: Room,
+    pub callers: Arc<Callers>,
     pub timeout: Duration,
     pub groups: Arc<[NamedGrouping]>,
     pub check_finite: bool,
     pub insight: Arc<Insight>,
 }
 
-/// Counts a connection against the limit, also once it has become a session.
 #[derive(Clone)]
-struct Connection(Arc<OwnedSemaphorePermit>);
+struct Connection {
+    /// Counts it against the limit, also once it has become a session.
+    permit: Arc<OwnedSemaphorePermit>,
+    /// The caller, if the sidecar can see that process.
+    process: Option<Process>,
+}
 
 pub async fn serve(socket: Socket, frontend: Frontend) {
     let router = routes::router(frontend);
@@ -70,9 +78,10 @@ pub async fn serve(socket: Socket, frontend: Frontend) {
             let _ = stream.write_all(refusal.to_http().as_bytes()).await;
             continue;
         };
-        let service = TowerToHyperService::new(
-            router.clone().layer(axum::Extension(Connection(Arc::new(permit)))),
-        );
+        let id = stream.peer_cred().ok().and_then(|peer| peer.pid()?.try_into().ok());
+        let process = id.and_then(paceline_io::process::running);
+        let connection = Connection { permit: Arc::new(permit), process };
+        let service = TowerToHyperService::new(router.clone().layer(axum::Extension(connection)));
         tasks.spawn(
             http1::Builder::new().serve_connection(TokioIo::new(stream), service).with_upgrades(),
         );

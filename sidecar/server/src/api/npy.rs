@@ -40,6 +40,10 @@ pub fn read(mut body: Bytes, dtype: Option<DType>) -> Result<(ArraySpec, Bytes),
     Ok((array, data.into()))
 }
 
+pub fn has_header(body: &[u8]) -> bool {
+    header_end(body).is_ok()
+}
+
 fn header_end(body: &[u8]) -> Result<usize, String> {
     let (start, len) = match body.strip_prefix(MAGIC) {
         Some([1, _, a, b, ..]) => (10, u16::from_le_bytes([*a, *b]) as usize),

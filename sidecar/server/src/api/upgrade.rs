@@ -12,14 +12,15 @@ use axum::{
 use hyper_util::rt::TokioIo;
 use paceline_protocol::{
     session::{
-        CHECK_FINITE_HEADER, GROUPS_HEADER, TIMEOUT_HEADER, VERSION, upgrade_token, upgrade_version,
+        CHECK_FINITE_HEADER, GROUPS_HEADER, PROCESS_HEADER, Process, TIMEOUT_HEADER, VERSION,
+        upgrade_token, upgrade_version,
     },
     version_mismatch,
 };
 use tokio::net::UnixStream;
 
 use super::{Connection, Frontend, Problem};
-use crate::command::Command;
+use crate::{callers::Library, command::Command};
 
 pub async fn to_session(
     State(frontend): State<Frontend>,
@@ -46,13 +47,16 @@ pub async fn to_session(
         (CHECK_FINITE_HEADER, frontend.check_finite.to_string()),
         (GROUPS_HEADER, paceline_core::list(frontend.groups.iter())),
     ];
+    let declared = request.headers().get(PROCESS_HEADER).and_then(|value| value.to_str().ok());
+    let process = declared.and_then(Process::from_header).or(connection.process);
+    let library = process.map(|process| Library::new(frontend.callers.clone(), process));
     // The task ends as soon as the response below has been written, or the connection has closed.
     tokio::spawn(async move {
         if let Ok(upgraded) = hyper::upgrade::on(request).await
             && let Ok(parts) = upgraded.downcast::<TokioIo<UnixStream>>()
             && let Ok(socket) = parts.io.into_inner().into_std()
         {
-            frontend.host.send(Command::Session(frontend.rank, socket, connection.0));
+            frontend.host.send(Command::Session(frontend.rank, socket, library, connection.permit));
         }
     });
     (StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade".to_owned()), (UPGRADE, ours)], job)

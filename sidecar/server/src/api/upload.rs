@@ -4,7 +4,7 @@ use axum::{
     body::{Body, HttpBody},
     http::{
         HeaderMap,
-        header::{ACCEPT, CONTENT_TYPE},
+        header::{ACCEPT, CONTENT_ENCODING, CONTENT_TYPE, TRANSFER_ENCODING},
     },
 };
 use bytes::Bytes;
@@ -13,7 +13,7 @@ use paceline_core::{ArraySpec, DType};
 use paceline_protocol::{Fault, limits};
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::{format::Format, json, room::Room};
+use super::{format::Format, json, npy, room::Room};
 
 const BODY_BYTES: usize = limits::BODY_BYTES as usize;
 /// Lower, since a JSON body can take four times its size as an array.
@@ -58,6 +58,7 @@ impl Upload {
             share.merge(room.take(data.len())?);
             bytes.extend_from_slice(data);
         }
+        refuse_encodings(headers)?;
         let format = given.or(header(ACCEPT).filter(|_| bytes.is_empty())).unwrap_or(Format::Json);
         Ok(Self { format, bytes: bytes.into(), room: room.clone(), share })
     }
@@ -65,6 +66,17 @@ impl Upload {
     /// Whether the caller gave no array, as with `None` in Python.
     pub fn is_absent(&self) -> bool {
         self.bytes.is_empty() || (self.format == Format::Json && json::is_null(&self.bytes))
+    }
+
+    /// Refuses a `.npy` file that was sent as bare elements, since its header would count as data.
+    pub fn refuse_raw_file(&self) -> Result<(), Fault> {
+        if self.format == Format::Raw && npy::has_header(&self.bytes) {
+            return Err(Fault::usage(
+                "the body is a .npy file, but its Content-Type says that it is bare elements; \
+                 send it as application/x-npy",
+            ));
+        }
+        Ok(())
     }
 
     pub fn array(
@@ -86,4 +98,21 @@ impl Upload {
         }
         Ok((array, data))
     }
+}
+
+/// hyper undoes only chunking, so any other encoding would be taken for the array.
+fn refuse_encodings(headers: &HeaderMap) -> Result<(), Fault> {
+    let names = [(CONTENT_ENCODING, "Content-Encoding"), (TRANSFER_ENCODING, "Transfer-Encoding")];
+    for (header, name) in names {
+        for value in headers.get_all(header) {
+            let value = String::from_utf8_lossy(value.as_bytes()).to_ascii_lowercase();
+            if value.split(',').any(|coding| !["", "identity", "chunked"].contains(&coding.trim()))
+            {
+                return Err(Fault::usage(format!(
+                    "the body has {name} {value:?}; send it without compression"
+                )));
+            }
+        }
+    }
+    Ok(())
 }

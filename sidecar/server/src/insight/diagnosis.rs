@@ -141,6 +141,7 @@ mod tests {
             key: PublicKey([0; 32]),
         };
         let roster = Roster {
+            milestone: None,
             epoch: Epoch(1),
             ranks_per_pod: 1,
             restarts: 0,

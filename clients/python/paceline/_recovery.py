@@ -1,0 +1,150 @@
+"""What an elastic loop keeps outside its process: saves, and how far the job has come.
+
+Saves are in the pod's sidecar. The job's *milestone* goes on from there to the coordinator, so it
+outlives all pods. It is how a job that has lost every copy of its state knows that it had one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import os
+import zlib
+from typing import NamedTuple
+
+import numpy as np
+
+from paceline import _failures, _state
+from paceline._communicator import Communicator
+from paceline._errors import Error, UsageError
+from paceline._state import Bytes, State
+
+_log = logging.getLogger("paceline.elastic")
+
+# The sidecar passes an `int64[2]` under this key on, and puts the job's there in each epoch.
+_MILESTONE_KEY = "paceline.milestone/1"
+# The restart count, the trainings of programs that have ended since that restart, and 1 if one of
+# them has caught up with the milestone.
+_LIFE_KEY = "paceline.elastic.life/1"
+
+
+class Milestone(NamedTuple):
+    training: int
+    steps: int
+
+
+class _Life:
+    """A rank from one restart to the next. It may run several programs, one after the other."""
+
+    def __init__(self, comm: Communicator) -> None:
+        # The program may close its own communicator.
+        self._comm, self._process = Communicator(comm._open()), os.getpid()
+        self._restarts = int(os.environ.get("PACELINE_RESTART_COUNT") or 0)
+        record = self._comm.load(_LIFE_KEY)
+        if record is None or record[0] != self._restarts:
+            record = self._restarts, 0, 0
+        self._earlier = self._latest = int(record[1])
+        self._numbers = itertools.count(self._earlier + 1)
+        self.has_caught_up = bool(record[2])
+        _failures.before_exit(lambda: self._store(self._latest))
+
+    def next_number(self) -> int:
+        self._latest = next(self._numbers)
+        return self._latest
+
+    def catch_up(self) -> None:
+        if not self.has_caught_up:
+            self.has_caught_up = True
+            self._store(self._earlier)
+
+    def _store(self, trainings: int) -> None:
+        # A job may allow no saves at all, and the sidecar may be gone by the end.
+        with contextlib.suppress(Error):
+            self._comm.save(_LIFE_KEY, np.array([self._restarts, trainings, self.has_caught_up]))
+
+
+_life: _Life | None = None
+
+
+def _life_of(comm: Communicator) -> _Life:
+    global _life
+    if _life is None or _life._process != os.getpid():
+        _life = _Life(comm)
+    return _life
+
+
+class Recovery:
+    """The saves and the milestones of one training."""
+
+    def __init__(
+        self, comm: Communicator, state: State, name: str | None, save_every: int | None
+    ) -> None:
+        self.life, self._state, self._save_every = _life_of(comm), state, save_every
+        if name is None:
+            self.identity = self.life.next_number()
+            self.title, self._key = f"training {self.identity}", f"{state.format}/{self.identity}"
+        else:
+            self.identity = 1 << 32 | zlib.crc32(name.encode())
+            self.title, self._key = f"training {name!r}", f"{state.format}/named/{name}"
+        self._is_known_by_position = name is None and save_every is None
+        # Only a restarted rank can use a save, and one in each pod serves them all.
+        restarts = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+        self._saves = save_every is not None or (restarts and comm.local_rank == 0)
+        self._has_saved, self._next_milestone = False, 0
+
+    def milestone(self, comm: Communicator) -> Milestone:
+        record = comm.load(_MILESTONE_KEY)
+        return Milestone(0, 0) if record is None else Milestone(*record.tolist())
+
+    def load(self, comm: Communicator, has_checkpoint: bool) -> Bytes | None:
+        packed: Bytes | None = comm.load(self._key) if self._saves else None
+        training, steps = self.milestone(comm)
+        # A program that skips what it has finished gives its first training another's number.
+        if packed is not None and self._is_known_by_position and training not in (0, self.identity):
+            if has_checkpoint or self.life.has_caught_up:
+                return None
+            raise UsageError(
+                f"before this restart the job had made {steps} steps of another training, so "
+                f"nothing shows which save belongs to this one; give each Training a name="
+            )
+        return packed
+
+    def is_scheduled(self, step: int) -> bool:
+        return self._save_every is not None and step % self._save_every == 0
+
+    def would_save(self, step: int, is_last: bool) -> bool:
+        """Whether a save follows if the states are compared after this step."""
+        is_free = self._save_every is None or not self._has_saved
+        return self._saves and (is_free or is_last or self.is_scheduled(step))
+
+    def save(self, comm: Communicator, step: int) -> None:
+        try:
+            comm.save(self._key, _state.pack(self._state, step))
+        except UsageError as error:
+            if self._save_every is not None:
+                raise
+            self._saves = False
+            _log.warning("paceline: this job will fail if all ranks restart at once: %s", error)
+        self._has_saved = True
+
+    def pass_step(self, comm: Communicator, step: int) -> None:
+        """Milestones lie ever further apart, so a long job sends a few hundred of them."""
+        if comm.rank == 0 and step >= self._next_milestone and step > 0:
+            comm.save(_MILESTONE_KEY, np.array([self.identity, step], np.int64))
+            self._next_milestone = step + 1 + step // 64
+
+    def check_start(self, milestone: Milestone, step: int | None, has_checkpoint: bool) -> None:
+        """No running rank is left from before. `step` is that of the best state, if any."""
+        is_own = milestone.training == self.identity
+        if milestone.steps and step is None:
+            raise Error(
+                f"at least {milestone.steps} steps of training were lost: no rank has the state or "
+                "a save of it, as after all pods were replaced. Load a checkpoint and pass its "
+                "step to Training as step=, or pass step=0 to begin again"
+            )
+        if is_own and step is not None:
+            known = max(step, milestone.steps)
+            _log.warning("paceline: resuming at step %d; the job had reached %d", step, known)
+        if is_own or has_checkpoint or not milestone.steps:
+            self.life.catch_up()

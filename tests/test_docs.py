@@ -1,97 +1,196 @@
-"""The manual's examples run, its links lead somewhere, and it names one version."""
+"""The manual's examples run, its links lead somewhere, and it names one version.
+
+A page shows an example in up to three kinds of code block:
+
+- A `python` block is a whole program, and its first line is a comment with the name of its file.
+- An `sh` block is run in a folder that holds the page's programs.
+- A `text` block right after that has lines which the commands must print, in any order. In those
+  lines, `...` stands for any text.
+
+Commands that need a cluster, a build or a GPU are only checked for what they refer to.
+"""
 
 import os
 import re
+import signal
+import subprocess
 import sys
-import textwrap
+import tempfile
+import time
 from pathlib import Path
+from typing import NamedTuple
 
+import jsonschema
 import paceline
 import pytest
-from jobs import PACELINE, ROOT, finish
+import yaml
+from jobs import PACELINE, ROOT, TIME_LIMIT, finish
 
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-IMPORTS = "import numpy as np, paceline\ncomm = paceline.connect()\n"
-TORCH = "import torch, torch.distributed as dist\n"
-# For each Python example of a page: what it takes for granted, and what must be true after it.
-SETTINGS = {
-    "README.md": [("", "assert gradient.tolist() == [2.5] * 3")],
-    "python.md": [
-        ("", "assert x.tolist() == [2.5] * 3"),
-        (
-            "gradient = np.full(1, comm.rank)",
-            "assert gradient == [6, 9][comm.rank % 2] and data.groups[1] == [1, 3, 5]",
-        ),
-    ],
-    "pytorch.md": [(TORCH, "assert dist.get_world_size() == comm.size")],
-    "elasticity.md": [
-        (
-            """
-            weights, velocity = np.zeros(1), np.zeros(1)
-            batch = lambda step: np.ones(6)
-            gradient_of = lambda w, rows: (w - rows).sum(keepdims=True)
-            """,
-            "assert abs(weights[0] - 1) < 1e-2",
-        ),
-        (
-            TORCH
-            + """
-batch = lambda step: (torch.ones(6, 1), torch.full((6, 1), 3.0))
-model, loss_of = torch.nn.Linear(1, 1), torch.nn.functional.mse_loss
-optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 50)
-""",
-            "assert abs(model(torch.ones(1)) - 3) < 1e-2",
-        ),
-        ("gradient, seen = np.ones(1), []\nupdate = seen.extend", "assert seen == [comm.size]"),
-        ("", "assert comm.load('state') == 5"),
-    ],
-    "gpus.md": [None],
-}
+# Its first command hangs on purpose, and the others inspect that job.
+STUCK_JOB_PAGE = ROOT / "docs/troubleshooting.md"
+NOT_RUN = re.compile(r"\b(kubectl|helm|docker|make|pip|cargo)\b|gpu\.py")
+FILE_NAME = re.compile(r"# (\w+\.(?:py|yaml))\n")
+
+
+class Example(NamedTuple):
+    page: Path
+    commands: str
+    output: str
+
+    def missing_from(self, printed):
+        """The lines of the documented output that were not printed."""
+
+        def is_printed(line):
+            # Under torchrun, two ranks' lines can run together, so a match may end within a line.
+            return re.search(".*".join(map(re.escape, line.split("..."))) + r"(?!\d)", printed)
+
+        return [line for line in self.output.splitlines() if not is_printed(line)]
+
+
+def all_blocks(page):
+    """The language and the text of each code block."""
+    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return [text for kind, text in all_blocks(page) if kind == language]
+
+
+def files(page):
+    return {name[1]: text for _, text in all_blocks(page) if (name := FILE_NAME.match(text))}
+
+
+def examples(page):
+    found = all_blocks(page)
+    return [
+        Example(page, text, after if next_kind == "text" else "")
+        for (kind, text), (next_kind, after) in zip(found, [*found, ("", "")][1:], strict=True)
+        if kind == "sh"
+    ]
+
+
+def runnable(page):
+    return [example for example in examples(page) if not NOT_RUN.search(example.commands)]
+
+
+@pytest.fixture
+def folder():
+    """Sockets are made in it, and pytest's own folders have too long a path for those."""
+    with tempfile.TemporaryDirectory() as name:
+        yield Path(name)
+
+
+def prepare(page, folder):
+    """Saves the page's files, and returns the options for a shell in which to follow the page."""
+    (folder / "examples").symlink_to(ROOT / "examples")
+    for name, text in files(page).items():
+        (folder / name).write_text(text)
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    # With a TMPDIR of its own, `paceline status` cannot find the job of another test.
+    return {"cwd": folder, "env": {**os.environ, "PATH": path, "TMPDIR": str(folder)}}
 
 
 @pytest.mark.parametrize(
-    ("code", "setting"),
+    "example",
     [
-        pytest.param(code, setting, id=f"{page.name} {number}")
-        for page in sorted(PAGES)
-        for number, (code, setting) in enumerate(
-            zip(blocks(page, "python"), SETTINGS.get(page.name, []), strict=True)
-        )
+        pytest.param(example, id=f"{page.name} {number}")
+        for page in MANUAL
+        if page != STUCK_JOB_PAGE
+        for number, example in enumerate(runnable(page))
     ],
 )
-def test_a_python_example_does_what_it_says(code, setting):
-    if setting is None:
-        pytest.skip("it needs a GPU")
-    before, after = setting
-    code = code.replace("until=10_000", "until=120").replace("\n...\n", "\nstate = 5\n")
-    script = f"{IMPORTS}{textwrap.dedent(before)}\n{code}\n{after}"
-    shape = ["-n", "2"] if TORCH in before else ["-n", "3", "--ranks-per-pod", "2"]
-    job = finish([PACELINE, "run", *shape, "--", sys.executable, "-c", script])
-    assert job.returncode == 0, job.stderr
+def test_an_example_prints_what_its_page_shows(example, folder):
+    done = finish(["bash", "-ec", example.commands], **prepare(example.page, folder))
+    printed = done.stdout + done.stderr
+    assert (done.returncode, example.missing_from(printed)) == (0, []), printed
 
 
-def shell_lines():
-    """Those that need no cluster and build nothing."""
-    lines = {line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()}
-    return sorted(line for line in lines if re.match(r"curl|paceline run|source <", line))
+def test_the_stuck_job_is_explained_as_its_page_shows(folder):
+    start, *inspections = runnable(STUCK_JOB_PAGE)
+    options = prepare(STUCK_JOB_PAGE, folder)
+    job = subprocess.Popen(["bash", "-c", f"exec {start.commands}"], **options)
+    try:
+        for example in inspections:
+            deadline = time.monotonic() + 60
+            while True:
+                done = finish(["bash", "-ec", example.commands], **options)
+                printed = done.stdout + done.stderr
+                if done.returncode == 0 and not example.missing_from(printed):
+                    break
+                assert job.poll() is None and time.monotonic() < deadline, printed
+                time.sleep(0.2)
+    finally:
+        job.send_signal(signal.SIGINT)
+        job.wait(TIME_LIMIT)
+    assert (folder / "paceline-trace.json").exists()
 
 
-@pytest.mark.parametrize("line", shell_lines())
-def test_a_shell_example_succeeds(line, tmp_path):
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    for name in "script.py", "train.py":
-        (tmp_path / name).write_text(blocks(ROOT / "README.md", "python")[0])
-    words = ["bash", "-c", line.replace("curl ", "curl --fail ")]
-    if line.startswith("curl"):
-        words = [PACELINE, "run", "-n", "2", "--", *words]
-    path = f"{Path(PACELINE).parent}:{os.environ['PATH']}"
-    done = finish(words, cwd=tmp_path, env={**os.environ, "PATH": path})
+def test_every_python_block_is_a_program_that_its_page_runs():
+    for page in MANUAL:
+        commands = "".join(blocks(page, "sh")).split()
+        for code in blocks(page, "python"):
+            name = FILE_NAME.match(code)
+            assert name and name[1] in commands, (page, code)
+            compile(code, name[1], "exec")
+
+
+def test_every_output_follows_a_command_that_is_run():
+    for page in MANUAL:
+        checked = [example.output for example in runnable(page) if example.output]
+        assert checked == blocks(page, "text"), page
+
+
+def flags_of(subcommand):
+    done = finish([PACELINE, subcommand, "--help"])
     assert done.returncode == 0, done.stderr
+    return set(re.findall(r"--[a-z-]+", done.stdout))
+
+
+def test_commands_that_are_not_run_refer_to_real_files_targets_and_flags():
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    for page in MANUAL:
+        for commands in filter(NOT_RUN.search, blocks(page, "sh")):
+            assert finish(["bash", "-n", "-c", commands]).returncode == 0, commands
+            commands = re.sub(r" # .*", "", commands)
+            for path in re.findall(r"(?<= )(?:charts|e2e|examples|manifests)/\S+", commands):
+                assert (ROOT / path).exists(), (page, path)
+            for name in re.findall(r"(?<= )\w+\.(?:py|yaml)\b", commands):
+                assert name in files(page), (page, name)
+            for target in re.findall(r"^make (\S+)", commands, re.MULTILINE):
+                assert target in targets, (page, target)
+            for subcommand, words in re.findall(r"^paceline (\w+)(.*)", commands, re.MULTILINE):
+                flags = re.findall(r"--[a-z-]+", words.partition(" -- ")[0])
+                assert set(flags) <= flags_of(subcommand), (page, words)
+
+
+@pytest.fixture(scope="module")
+def spec_schema():
+    """The schema of a CollectiveJob's spec. As in `kubectl apply`, unknown fields are errors."""
+    documents = yaml.safe_load_all((ROOT / "charts/paceline/templates/crds.yaml").read_text())
+    [crd] = (each for each in documents if each["spec"]["names"]["kind"] == "CollectiveJob")
+    schema = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]
+    schema["additionalProperties"] = False
+    schema["properties"]["groups"]["additionalProperties"]["additionalProperties"] = False
+    return schema
+
+
+def test_every_manifest_is_a_valid_collective_job(spec_schema):
+    jobs = [yaml.safe_load(text) for page in MANUAL for text in blocks(page, "yaml")]
+    assert jobs
+    for job in jobs:
+        assert (job["apiVersion"], job["kind"]) == ("paceline.dev/v1alpha1", "CollectiveJob")
+        jsonschema.validate(job["spec"], spec_schema)
+        assert job["spec"]["template"]["spec"]["containers"][0]["command"]
+
+
+def test_the_settings_page_has_every_field_and_every_flag(spec_schema):
+    named = set(re.findall(r"`([\w-]+)`", (ROOT / "docs/settings.md").read_text()))
+    assert set(spec_schema["properties"]) <= named
+    # The page gives `--pods` in its short form, and the others are not settings of the job.
+    expected = flags_of("run") - {"--pods", "--help", "--log"}
+    assert {name for name in named if name.startswith("--")} == expected
 
 
 def test_every_link_leads_to_a_file_and_a_heading():

@@ -24,7 +24,7 @@ class Collective:
             self.out = self.x
 
     def _input(self, rank: int) -> NDArray[np.float32]:
-        """Small integers, whose sums are exact, with a period that divides no tile."""
+        """Small integers, whose sums are exact, with a period that divides no chunk."""
         return np.tile(np.arange(31, dtype=np.float32) + rank, len(self.x) // 31 + 1)[: len(self.x)]
 
     def check(self, call: Call) -> Call:

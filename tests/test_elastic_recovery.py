@@ -198,6 +198,21 @@ def test_a_state_that_is_torn_in_the_last_step_fails_the_job(ending):
     assert job.returncode != 0, job.stdout + job.stderr
 
 
+def looks_after_tearing(comm):
+    training = Training([state := np.array(0)], comm)
+    with contextlib.suppress(MemoryError):
+        for _ in training.steps(barrier, 10):
+            if (training.step, comm.rank) == (9, 0):
+                raise MemoryError
+            state += 1
+    print(f"stopped after step {training.step}")
+
+
+def test_a_look_at_the_step_does_not_hide_a_torn_state():
+    job = run(looks_after_tearing, 2)
+    assert job.returncode == 1 and "the state of rank 0 differs" in job.stderr, job.stderr
+
+
 def pauses(comm):
     state, computed = np.array(0), []
     training = Training([state], comm)

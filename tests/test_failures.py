@@ -155,7 +155,7 @@ def freezes_in_a_call(comm):
     pids = comm.allgather(os.getpid())
     if comm.rank == 1:
         when_moving(x, lambda: os.kill(os.getpid(), signal.SIGSTOP))
-    # The first call goes on long after its first tile, so the freeze falls inside it.
+    # The first call goes on long after its first chunk, so the freeze falls inside it.
     expect(
         paceline.StallError,
         [1],

@@ -210,7 +210,7 @@ def test_bad_requests_name_the_cause_and_the_choices(comm):
         ("allreduce?dtype=complex64", "[1]", None, "JSON has no complex numbers"),
         ("allreduce", b"1234", RAW, "needs the parameter dtype"),
         ("allreduce?dtype=f32", b"12345", RAW, "has 5 bytes"),
-        ("allreduce?dtype=u8&shape=2,3", b"12345", RAW, "does not fill uint8[2, 3]"),
+        ("allreduce?dtype=uint8&shape=2,3", b"12345", RAW, "does not fill uint8[2, 3]"),
         ("allreduce", b"[1]", NPY, "magic bytes"),
         ("allreduce", npy(np.ones(3))[:-1], NPY, "takes 24 bytes, and it has 23"),
         ("allreduce", npy(np.array([None])), NPY, "pickled"),
@@ -273,7 +273,8 @@ def test_verdicts_have_their_own_statuses(comm):
     if comm.rank == 1:
         with connect() as unix:
             unix.sendall(
-                b"POST /v1/groups/world/send?dst=0&dtype=u8 HTTP/1.1\r\nContent-Length: 100000\r\n"
+                b"POST /v1/groups/world/send?dst=0&dtype=uint8 HTTP/1.1\r\n"
+                b"Content-Length: 100000\r\n"
             )
             unix.sendall(b"Content-Type: application/octet-stream\r\n\r\n" + bytes(100_000))
             # The call has reached the engine once a later one, behind it, has been answered.

@@ -4,6 +4,7 @@ import gzip
 import os
 
 import numpy as np
+import paceline
 import pytest
 from jobs import PACELINE, finish, on_ranks
 from test_http import RAW, npy, post, problem, value
@@ -27,6 +28,15 @@ def test_a_body_that_is_not_the_bare_array_is_refused(comm):
 
     assert value(post("allreduce", "[1, 2]", {"Content-Encoding": "Identity"})) == [2, 4]
     assert post("broadcast?dtype=uint8", npy(x), RAW).body == npy(x), "a file may travel as bytes"
+
+
+@on_ranks((1, 1))
+def test_a_type_that_numpy_and_rust_read_differently_is_refused(comm):
+    for name in "i8", "u8":
+        body = np.array([200], name).tobytes()
+        assert "ambiguous" in problem(post(f"allreduce?dtype={name}", body, RAW), 400)["detail"]
+        with pytest.raises(paceline.UsageError, match="ambiguous"):
+            comm.empty(1, name)
 
 
 @pytest.mark.parametrize("level", ["WARNING", "warn ", "Critical", ""])

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from jobs import check, needs_namespaces, on_ranks, run, without_load
 
-# Twice the time after which silence is a verdict.
+# Twice the peer timeout.
 SECONDS = 10
 
 

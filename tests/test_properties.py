@@ -17,11 +17,11 @@ from test_reductions import COMPLEX, INTEGERS, REFUSED, TYPES, expected
 
 SEED = 0
 KIB = 1024
-TILES = [64 * KIB, 128 * KIB, 256 * KIB]
+CHUNKS = [64 * KIB, 128 * KIB, 256 * KIB]
 ROWS = [(), (), (), (), (), (), (1,), (3,), (2, 5), (4, 1, 2), (5003,)]
 LAYOUTS = ["plain", "plain", "offset", "strided", "reversed", "transposed"]
 FILLER = 0xA5
-# Inputs to reductions repeat, to be cheap. A prime period divides no tile, so a shift still shows.
+# Inputs to reductions repeat, to be cheap. A prime period divides no chunk, so a shift still shows.
 PERIOD = 1021
 
 
@@ -86,14 +86,14 @@ class Case:
 
     def length(self, dtype, row, large=True):
         """A number of rows: next to none, or within one of a size at which the method changes."""
-        limits = [32 * KIB // self.size, 32 * KIB, 64 * KIB, *TILES]
+        limits = [32 * KIB // self.size, 32 * KIB, 64 * KIB, *CHUNKS]
         if large:
-            limits += [tile * self.size for tile in TILES]
+            limits += [chunk * self.size for chunk in CHUNKS]
         chance = self.rng.random()
         if chance < 0.25:
             return pick(self.rng, [0, 1, int(self.rng.integers(self.size)), self.size + 1])
         if large and chance > 0.99:
-            limits = [tile * 8 * self.size for tile in TILES]
+            limits = [chunk * 8 * self.size for chunk in CHUNKS]
         rows = pick(self.rng, limits) // (dtype.itemsize * max(math.prod(row), 1))
         return max(rows + pick(self.rng, [-1, 0, 1]), 0)
 

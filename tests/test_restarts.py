@@ -130,6 +130,9 @@ def test_a_saved_training_of_format_1_opens():
 def opens_records_of_format_1(comm):
     """No restart, two trainings of earlier programs, and not yet back at step 9 of the third."""
     comm.save("paceline.elastic.life/1", np.array([0, 2, 0]))
+    comm.save("paceline.elastic.name/1/used", np.array(0))
+    with pytest.raises(paceline.UsageError, match="a name of its own"):
+        paceline.elastic.Training([np.zeros(1)], name="used")
     comm.save("paceline.milestone/1", np.array([3, 9]))
     comm.save("paceline.elastic/1/3", np.array([7, 11]).view(np.uint8))
     state = np.zeros(1, np.int64)

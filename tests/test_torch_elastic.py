@@ -4,9 +4,10 @@ import numpy as np
 import paceline
 import pytest
 import torch
-from jobs import ROOT, check, expect, run
+from jobs import ROOT, check, expect, marker, run
 from paceline.elastic import DataParallel
 from test_elastic import dies_once
+from test_elastic_recovery import RESTART, die_together, is_first_life
 from torch import nn
 from torch.testing import assert_close
 
@@ -80,19 +81,18 @@ def test_what_cannot_be_kept_is_refused():
 
 
 def test_a_restart_keeps_optimizer_state_that_is_wider_than_its_parameter():
-    check(run(restores_wide_state, 1), [0])
+    check(run(restores_wide_state, 1, flags=RESTART), [0])
 
 
 def restores_wide_state(comm):
-    def start():
-        # Both have one name, so the second finds the save of the first.
-        optimizer = torch.optim.NAdam((model := nn.Linear(2, 2).bfloat16()).parameters())
-        return model, optimizer, DataParallel(model, optimizer, name="wide", save_every=3)
-
-    model, optimizer, training = start()
-    for _ in training.steps(lambda *_: model(model.bias).sum().backward(), until=3):
-        optimizer.step()
-    saved, restored = optimizer.state_dict()["state"], start()[1].state_dict()["state"]
+    optimizer = torch.optim.NAdam((model := nn.Linear(2, 2).bfloat16()).parameters())
+    training = DataParallel(model, optimizer, save_every=3)
+    if is_first_life():
+        for _ in training.steps(lambda *_: model(model.bias).sum().backward(), until=3):
+            optimizer.step()
+        torch.save(optimizer.state_dict()["state"], marker())
+        die_together(comm)
+    saved, restored = torch.load(marker()), optimizer.state_dict()["state"]
     assert saved[0]["mu_product"].dtype == torch.float32
     assert_close(restored, saved, rtol=0, atol=0)
 

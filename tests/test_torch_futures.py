@@ -24,16 +24,40 @@ def test_a_work_that_failed_says_so(rank):
     assert good.exception() is None and isinstance(bad.exception(), paceline.MismatchError)
 
 
-def test_a_work_that_nobody_asks_fails_its_process():
+def test_a_work_or_a_future_that_nobody_asks_fails_its_process():
     program = """if True:
-        import torch, torch.distributed as dist
+        import contextlib, torch, torch.distributed as dist
         dist.init_process_group("paceline")
-        dist.all_reduce(torch.ones(1 + dist.get_rank()), group=dist.new_group(), async_op=True)
+        rank = dist.get_rank()
+        work = dist.all_reduce(torch.ones(1 + rank), group=dist.new_group(), async_op=True)
+        if rank > 0:
+            future = work.get_future().then(lambda done: done.value())
+        if rank == 2:
+            with contextlib.suppress(RuntimeError):
+                future.wait()
         for _ in range(20):
             dist.all_reduce(torch.ones(1), async_op=True)
         dist.destroy_process_group()"""
-    job = finish([PACELINE, "run", "-n", "2", "--", sys.executable, "-c", program])
-    assert job.returncode == 1 and "nobody waited for failed" in job.stderr, job.stderr
+    report = ["sh", "-c", '"$0" -c "$1"; echo "$RANK ends with $?"', sys.executable, program]
+    job = finish([PACELINE, "run", "-n", "3", "--", *report])
+    assert sorted(job.stdout.splitlines()) == ["0 ends with 1", "1 ends with 1", "2 ends with 0"]
+    assert job.stderr.count("nobody waited for failed") == 2, job.stderr
+
+
+@on_ranks
+def test_the_callbacks_of_messages_keep_their_places(rank):
+    values = [torch.tensor([1.0]), torch.tensor([100.0])]
+
+    def callback(i):
+        time.sleep(0.15 * (rank == i == 0))  # The sleep is the slow work.
+        dist.all_reduce(values[i])
+
+    futures = [dist.irecv(torch.ones(1), rank ^ 1, tag=i).get_future() for i in range(2)]
+    ends = [future.then(lambda _, i=i: callback(i)) for i, future in enumerate(futures)]
+    for i in range(2):
+        dist.send(torch.ones(1), rank ^ 1, tag=i)
+    torch.futures.wait_all(ends)
+    assert [x.item() for x in values] == [SIZE, 100 * SIZE]
 
 
 @on_ranks

@@ -25,13 +25,17 @@ def share(comm, x, dim=0):
 def same_gradients(comm, model, loss_of, batch, dim=0, weigh=None, **options):
     training = DataParallel(model, comm=comm, **options)
 
-    def compute(world, _):
+    computed = []
+
+    def compute(world, step):
+        computed.append(step)
         if weigh:
             training.weigh(weigh(share(world, batch, dim)))
         loss_of(model, share(world, batch, dim)).backward()
 
     for _ in training.steps(compute, until=2):
         found = [p.grad for p in model.parameters()]
+    assert computed == [0, 1]
     whole = copy.deepcopy(model)
     whole.zero_grad()
     loss_of(whole, batch).backward()
@@ -41,6 +45,11 @@ def same_gradients(comm, model, loss_of, batch, dim=0, weigh=None, **options):
 class Masked(nn.Linear):
     def forward(self, x, mask):
         return super().forward(x * mask)
+
+
+class Stacking(nn.Linear):
+    def forward(self, images):
+        return super().forward(torch.stack(images))
 
 
 def weighs_shares(comm):
@@ -70,6 +79,7 @@ def weighs_shares(comm):
     doubtful = [
         (Masked(3, 2), lambda model, x: model(x, mask=torch.ones(3)).mean(), 0),
         (nn.Linear(3, 2), lambda model, x: (x @ model.weight.T + model.bias).mean(), 0),
+        (Stacking(3, 2), lambda model, x: model(list(x)).mean(), 0),
         (nn.GRU(3, 2), lambda model, x: model(x)[0].mean(), 1),
     ]
     for model, loss_of, dim in doubtful:
@@ -116,7 +126,7 @@ def leaves_its_scheduler_out(comm, everyone_dies):
                 os.kill(os.getpid(), signal.SIGKILL)
         model(torch.ones(1)).sum().backward()
 
-    training = DataParallel(model, optimizer)
+    training = DataParallel(model, optimizer, torch.amp.GradScaler("cpu"))
     for _ in training.steps(compute):
         optimizer.step()
         scheduler.step()

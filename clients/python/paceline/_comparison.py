@@ -81,11 +81,14 @@ class Comparison:
                 other._report()
             _unattended.append(self)
 
-    def wait(self) -> Finding:
+    def wait(self, will_repair: bool) -> Finding:
         """Raises `MismatchError` if the states differ and no rank is known to be right."""
-        if self in _unattended:
+        if was_unattended := self in _unattended:
             _unattended.remove(self)
-        return self._judge(must_match=False)
+        finding = self._judge(must_match=False)
+        if was_unattended and finding.needs_repair and not will_repair:
+            _unattended.append(self)
+        return finding
 
     def _judge(self, must_match: bool) -> Finding:
         words = self._call.wait()

@@ -57,6 +57,11 @@ class Failure:
     def hand_on(self) -> Exception:
         """The error, for a caller that makes another `Failure` of it."""
         _unseen.pop(self._cause, None)
+        self._cause = object()
+        return self._error
+
+    def lend(self) -> Exception:
+        """The error, for a future. It stays unseen until someone takes it."""
         return self._error
 
     def __del__(self) -> None:

@@ -7,7 +7,6 @@ outlives all pods. It is how a job that has lost every copy of its state knows t
 from __future__ import annotations
 
 import contextlib
-import itertools
 import logging
 import os
 import zlib
@@ -15,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paceline import _failures, _state
+from paceline import _state
 from paceline._communicator import Communicator
 from paceline._errors import Error, UsageError
 from paceline._state import Bytes, State
@@ -24,9 +23,11 @@ _log = logging.getLogger("paceline.elastic")
 
 # The sidecar passes an `int64[2]` under this key on, and puts the job's there in each epoch.
 _MILESTONE_KEY = "paceline.milestone/1"
-# The restart count, the trainings of programs that have ended since that restart, and 1 if one of
-# them has caught up with the milestone.
+# The restart count, the number of unnamed trainings since that restart, and 1 if any training has
+# caught up with the milestone since then.
 _LIFE_KEY = "paceline.elastic.life/1"
+# Followed by a training's name. It holds the restart count at which that name was last used.
+_NAME_KEY = "paceline.elastic.name/1/"
 
 
 class Milestone(NamedTuple):
@@ -41,27 +42,40 @@ class _Life:
         # The program may close its own communicator.
         self._comm, self._process = Communicator(comm._open()), os.getpid()
         self._restarts = int(os.environ.get("PACELINE_RESTART_COUNT") or 0)
+        self._trainings, self.has_caught_up = 0, False
+
+    def refresh(self) -> None:
+        """Learns what the rank's other processes have done."""
         record = self._comm.load(_LIFE_KEY)
-        if record is None or record[0] != self._restarts:
-            record = self._restarts, 0, 0
-        self._earlier = self._latest = int(record[1])
-        self._numbers = itertools.count(self._earlier + 1)
-        self.has_caught_up = bool(record[2])
-        _failures.before_exit(lambda: self._store(self._latest))
+        if record is not None and record[0] == self._restarts:
+            self._trainings = max(self._trainings, int(record[1]))
+            self.has_caught_up |= bool(record[2])
 
     def next_number(self) -> int:
-        self._latest = next(self._numbers)
-        return self._latest
+        self._trainings += 1
+        self._store()
+        return self._trainings
+
+    def take_name(self, name: str) -> None:
+        if self._comm.load(_NAME_KEY + name) == self._restarts:
+            raise UsageError(
+                f"an earlier training of this job was called {name!r} too, and this one would "
+                "take its save; give each Training a name of its own"
+            )
+        self._save(_NAME_KEY + name, self._restarts)
 
     def catch_up(self) -> None:
         if not self.has_caught_up:
             self.has_caught_up = True
-            self._store(self._earlier)
+            self._store()
 
-    def _store(self, trainings: int) -> None:
-        # A job may allow no saves at all, and the sidecar may be gone by the end.
-        with contextlib.suppress(Error):
-            self._comm.save(_LIFE_KEY, np.array([self._restarts, trainings, self.has_caught_up]))
+    def _store(self) -> None:
+        self._save(_LIFE_KEY, [self._restarts, self._trainings, self.has_caught_up])
+
+    def _save(self, key: str, record: int | list[int]) -> None:
+        # A job may allow no saves at all. Then there is none to take by mistake either.
+        with contextlib.suppress(UsageError):
+            self._comm.save(key, np.array(record))
 
 
 _life: _Life | None = None
@@ -71,6 +85,7 @@ def _life_of(comm: Communicator) -> _Life:
     global _life
     if _life is None or _life._process != os.getpid():
         _life = _Life(comm)
+    _life.refresh()
     return _life
 
 
@@ -88,8 +103,10 @@ class Recovery:
             self.identity = 1 << 32 | zlib.crc32(name.encode())
             self.title, self._key = f"training {name!r}", f"{state.format}/named/{name}"
         self._is_known_by_position = name is None and save_every is None
-        # Only a restarted rank can use a save, and one in each pod serves them all.
         restarts = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+        if name is not None and (restarts or save_every is not None):
+            self.life.take_name(name)
+        # Only a restarted rank can use a save, and one in each pod serves them all.
         self._saves = save_every is not None or (restarts and comm.local_rank == 0)
         self._has_saved, self._next_milestone = False, 0
 
@@ -106,7 +123,7 @@ class Recovery:
                 return None
             raise UsageError(
                 f"before this restart the job had made {steps} steps of another training, so "
-                f"nothing shows which save belongs to this one; give each Training a name="
+                f"nothing shows which save is this one's; give each Training a name= of its own"
             )
         return packed
 

@@ -14,6 +14,8 @@ from paceline._errors import MismatchError, name_ranks
 from paceline._recovery import Milestone, Recovery
 from paceline._state import State
 
+_NEVER = np.iinfo(np.int64).max
+
 
 class Source(enum.IntEnum):
     """Where a rank's state comes from. Between equal steps, the highest is preferred."""
@@ -29,11 +31,19 @@ class Source(enum.IntEnum):
 class _Claim(NamedTuple):
     step: int
     source: int
+    until: int
     checksum: int
     has_checkpoint: int
     has_caught_up: int
     milestone_training: int
     milestone_steps: int
+
+
+class Outcome(NamedTuple):
+    step: int
+    """The step that all ranks are now at."""
+    replaying: list[int]
+    """The ranks that are in a loop which the job has finished, as after a restart."""
 
 
 def synchronise(
@@ -42,14 +52,15 @@ def synchronise(
     recovery: Recovery,
     step: int,
     source: Source,
+    until: int | None,
     has_checkpoint: bool,
-) -> int:
-    """Returns the step that all ranks are then at."""
+) -> Outcome:
+    end = _NEVER if until is None else max(0, min(until, _NEVER))
     layout = zlib.crc32(repr(state.layout()).encode())
     label = f"{recovery.title}, of names, types and shapes with CRC {layout:08x}"
     checksum = _state.checksum(state, step) if source == Source.INTERRUPTED else 0
     caught_up = recovery.life.has_caught_up
-    own = _Claim(step, source, checksum, has_checkpoint, caught_up, *recovery.milestone(comm))
+    own = _Claim(step, source, end, checksum, has_checkpoint, caught_up, *recovery.milestone(comm))
     claims = [_Claim(*row) for row in comm.allgather(np.array([own]), label=label).tolist()]
     best = claims[root := _choose(claims)]
 
@@ -65,13 +76,12 @@ def synchronise(
     if best.source == Source.SAVE and is_only_saved:
         state.check_complete()
 
+    # Only states that the loop has made are known to be the same.
+    same = best.source >= Source.SAVE
     behind = [
-        rank != root and not (claim.source >= Source.SAVE and claim.step == best.step)
+        rank != root and not (same and _position(claim) == _position(best))
         for rank, claim in enumerate(claims)
     ]
-    # Only states that the loop has made are known to be the same.
-    if best.source < Source.SAVE:
-        behind = [rank != root for rank in range(comm.size)]
     if any(behind):
         takes_part = comm.rank == root or behind[comm.rank]
         if group := comm.split(0 if takes_part else None, key=comm.rank != root):
@@ -81,14 +91,26 @@ def synchronise(
                 packed = group.broadcast(given, label="state")
             if comm.rank != root:
                 _state.unpack(state, packed)
-    return best.step
+    return Outcome(best.step, [rank for rank, claim in enumerate(claims) if _replays(claim, best)])
+
+
+def _position(claim: _Claim) -> tuple[int, int, int]:
+    """At the step where one loop ends and the next begins, the program may change the state."""
+    return claim.step, claim.source, claim.until
+
+
+def _replays(claim: _Claim, best: _Claim) -> bool:
+    if best.source == Source.SAVE:
+        return claim.until < best.step
+    has_trained = best.source in (Source.TRAINING, Source.INTERRUPTED)
+    return has_trained and claim.until <= best.step and claim.until < best.until
 
 
 def _choose(claims: list[_Claim]) -> int:
     """The rank that is furthest on, among those whose state is known to be whole."""
     ranks = range(len(claims))
     if whole := [rank for rank in ranks if claims[rank].source >= Source.CHECKPOINT]:
-        return max(whole, key=lambda rank: (claims[rank].step, claims[rank].source))
+        return max(whole, key=lambda rank: _position(claims[rank]))
     if not (doubted := [rank for rank in ranks if claims[rank].source == Source.INTERRUPTED]):
         return 0
     # Several ranks that stopped with the same state have most likely left by `break`.

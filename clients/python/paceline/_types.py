@@ -58,12 +58,14 @@ def named(name: str) -> np.dtype[Any]:
 
 
 def parse(dtype: Any) -> np.dtype[Any]:
-    """Reads the `dtype` argument of `empty`. Our names come first: to NumPy, `i8` is `int64`."""
+    """Reads the `dtype` argument of `empty`. Our names come first, and then NumPy's."""
     unknown = None
     if isinstance(dtype, str):
         try:
             return named(_native.type_name(dtype))
         except UsageError as error:
+            if dtype.strip().lower() in ("i8", "u8"):
+                raise
             unknown = error
     try:
         parsed: np.dtype[Any] = np.dtype(dtype)

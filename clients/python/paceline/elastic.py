@@ -156,7 +156,7 @@ class Training:
         calls `steps` again, takes the state of a rank whose body did not.
         """
         _check_functions(compute, accept)
-        return self._steps(compute, until, accept)
+        return _Loop(self, self._steps(compute, until, accept))
 
     def _steps(
         self,
@@ -210,10 +210,10 @@ class Training:
         """Raises a mismatch as soon as a program that has left the loop looks at it again."""
         if self._source == Source.INTERRUPTED and self._comparison:
             with contextlib.suppress(*_LOSSES):
-                self._finding(self._comparison)
+                self._finding(self._comparison, will_repair=False)
 
-    def _finding(self, comparison: Comparison) -> Finding:
-        finding = comparison.wait()
+    def _finding(self, comparison: Comparison, will_repair: bool = True) -> Finding:
+        finding = comparison.wait(will_repair)
         if not finding.needs_repair:
             self._source = Source.TRAINING
         return finding
@@ -239,14 +239,35 @@ class Training:
         self._recovery.pass_step(self._comm, self._step)
         return True
 
-    def _synchronise(self) -> None:
-        comm, source = self._comm, self._source
-        self._step = synchronise(
-            comm, self._state, self._recovery, self._step, source, self._has_checkpoint
-        )
-        self._source, self._peers = Source.TRAINING, comm.split(0, label="comparisons")
+    def _synchronise(self, until: int | None) -> bool:
+        """Returns false if the job has finished this loop, and is in a later one.
+
+        A restarted program does again all that it did to the state before and between its loops.
+        The state that it resumes already holds those changes, so it is taken anew in each loop.
+        """
+        comm = self._comm
+        if self._source in (Source.INITIAL, Source.SAVE):
+            self._load()
+        while True:
+            self._step, replaying = synchronise(
+                comm,
+                self._state,
+                self._recovery,
+                self._step,
+                self._source,
+                until,
+                self._has_checkpoint,
+            )
+            if comm.rank in replaying:
+                self._source = Source.INITIAL
+                return False
+            self._source = Source.TRAINING
+            if not replaying:
+                break
+        self._peers = comm.split(0, label="comparisons")
         # State that was left out, such as an optimizer's, mostly shows within two steps.
         self._due = {self._step + 2, 1}
+        return True
 
     def _attempt(
         self,
@@ -255,8 +276,8 @@ class Training:
         accept: Callable[[T], bool] | None,
     ) -> tuple[T, bool] | None:
         while True:
-            if self._peers is None:
-                self._synchronise()
+            if self._peers is None and not self._synchronise(until):
+                return None
             is_over = until is not None and self._step >= until
             if is_over and self._comparison is None:
                 self._compare(is_last=True)
@@ -292,6 +313,28 @@ class Training:
                 _log.warning("paceline: regrouping in step %d: %s", self._step, error)
                 regroups = True
         return None
+
+
+class _Loop(Iterator[T]):
+    """It notices the end of a `for` statement even if something, such as tqdm, holds it."""
+
+    def __init__(self, training: Training, results: Generator[T, None, None]) -> None:
+        self._training, self._results = training, results
+
+    def __next__(self) -> T:
+        return next(self._results)
+
+    def __iter__(self) -> Iterator[T]:
+        for result in self._results:
+            body = self._training._body
+            try:
+                yield result
+            except BaseException:
+                self._training._interrupt(body)
+                raise
+
+    def close(self) -> None:
+        self._results.close()
 
 
 # With the step at which each loop ends. A program may keep a loop that it has left until it exits.
@@ -360,18 +403,16 @@ class DataParallel(Training):
         replica, shares = self._replica, self._shares
 
         def attempt(comm: Communicator, step: int) -> tuple[T, Bytes]:
-            factors = None
-            while factors is None:
-                # A forward pass changes buffers, which must wait until the step is agreed.
-                before = replica.buffers()
-                try:
-                    replica.clear_gradients()
-                    with shares.watching():
-                        result = compute(comm, step)
-                    after = replica.buffers()
-                finally:
-                    replica.set_buffers(before)
-                factors = shares.factors(comm, replica.has_gradients())
+            # A forward pass changes buffers, which must wait until the step is agreed.
+            before = replica.buffers()
+            try:
+                replica.clear_gradients()
+                with shares.watching():
+                    result = compute(comm, step)
+                after = replica.buffers()
+            finally:
+                replica.set_buffers(before)
+            factors = shares.factors(comm, replica.has_gradients())
             replica.reduce_gradients(comm, factors[comm.rank], shares.reduction)
             if after.size:
                 after = comm.broadcast(after, root=int((factors > 0).argmax()), label="buffers")
@@ -380,7 +421,10 @@ class DataParallel(Training):
         def accepts(attempted: tuple[T, Bytes]) -> bool:
             return accept is None or accept(attempted[0])
 
-        with contextlib.closing(self._steps(attempt, until, accepts)) as attempts:
-            for result, buffers in attempts:
-                replica.set_buffers(buffers)
-                yield result
+        def results() -> Generator[T, None, None]:
+            with contextlib.closing(self._steps(attempt, until, accepts)) as attempts:
+                for result, buffers in attempts:
+                    replica.set_buffers(buffers)
+                    yield result
+
+        return _Loop(self, results())

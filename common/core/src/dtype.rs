@@ -26,14 +26,15 @@ macro_rules! dtypes {
     };
 }
 
-// `float`, `int` and `long` are left out: NumPy, torch and C give them different widths.
+// `float`, `int` and `long` are left out: NumPy, torch and C give them different widths. So are `i8`
+// and `u8`, in which Rust counts bits and NumPy bytes.
 dtypes! {
     Bool 1 ["bool", "boolean"];
-    Int8 1 ["int8", "i8"];
+    Int8 1 ["int8"];
     Int16 2 ["int16", "i16"];
     Int32 4 ["int32", "i32"];
     Int64 8 ["int64", "i64"];
-    UInt8 1 ["uint8", "u8"];
+    UInt8 1 ["uint8"];
     UInt16 2 ["uint16", "u16"];
     UInt32 4 ["uint32", "u32"];
     UInt64 8 ["uint64", "u64"];
@@ -69,6 +70,12 @@ impl FromStr for DType {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
+        if matches!(text.trim(), "i8" | "u8" | "I8" | "U8") {
+            return Err(Invalid(format!(
+                "the type {text:?} is ambiguous, since it has 8 bytes in NumPy and 8 bits in Rust; \
+                 write int8, uint8, int64 or uint64"
+            )));
+        }
         let named =
             |dtype: &&Self| dtype.names().iter().any(|n| n.eq_ignore_ascii_case(text.trim()));
         Self::ALL.iter().find(named).copied().ok_or_else(|| {

@@ -64,8 +64,8 @@ pub async fn run(Args { protocol, job }: Args) -> anyhow::Result<ExitCode> {
     };
     let folder = coordinator::private_folder()?;
     let (sockets, ranks) = (folder.path(), (0..job.ranks_per_pod).map(LocalRank));
-    let seat = |rank| (rank_socket(sockets, rank), sockets.join(format!("life-{rank}.sock")));
-    let answer = Answer { seats: ranks.map(seat).collect(), invitations };
+    let paths = |rank| (rank_socket(sockets, rank), sockets.join(format!("life-{rank}.sock")));
+    let answer = Answer { seats: ranks.map(paths).collect(), invitations };
     let (done, stop) = oneshot::channel::<()>();
     let mut serving =
         std::pin::pin!(sidecar::serve(own.accept(sockets, job.sharing_cores(1))?, async {

@@ -228,21 +228,19 @@ impl<'a> Ranks<'a> {
         children: &'a Children,
         failed: &'a mut dyn FnMut(Failure),
     ) -> Self {
-        let (assignment, running, endings, unacknowledged, due) = Default::default();
-        let (ending, draining, held, conclusion) = Default::default();
         Self {
             launcher,
             children,
             failed,
-            assignment,
-            running,
-            endings,
-            unacknowledged,
-            due,
-            ending,
-            draining,
-            held,
-            conclusion,
+            assignment: None,
+            running: BTreeMap::new(),
+            endings: JoinSet::new(),
+            unacknowledged: BTreeMap::new(),
+            due: BTreeMap::new(),
+            ending: false,
+            draining: false,
+            held: None,
+            conclusion: Conclusion::default(),
         }
     }
 

@@ -1,4 +1,4 @@
-//! What the sidecar's tasks ask of the host.
+//! What the sidecar's tasks ask of the event loop.
 
 use std::{
     os::unix::net::UnixStream,
@@ -37,7 +37,7 @@ pub enum Command {
     Attach(mpsc::UnboundedSender<Direction>),
     News(News),
     Detach,
-    /// Answered, to show that the host is alive.
+    /// Answered, to show that the event loop is alive.
     Probe(oneshot::Sender<()>),
     Inspect(oneshot::Sender<Snapshot>),
     /// At most so many calls of each rank.
@@ -50,7 +50,7 @@ pub fn new_client() -> ClientId {
     ClientId(NEXT.fetch_add(1, Relaxed))
 }
 
-/// What the host says of its pod.
+/// What the event loop says of its pod.
 #[derive(Default)]
 pub struct Snapshot {
     pub state: PodState,

@@ -20,24 +20,28 @@ const LINE_BYTES: usize = 64 << 10;
 const CONNECTIONS: usize = 16;
 const HELLO_TIME: Duration = Duration::from_secs(60);
 
-pub async fn serve(socket: Socket, host: Sender<Command>) {
+pub async fn serve(socket: Socket, event_loop: Sender<Command>) {
     let (mut tasks, post) = (JoinSet::new(), Arc::default());
     loop {
         let stream = socket.accept().await;
         while tasks.try_join_next().is_some() {}
         if tasks.len() < CONNECTIONS {
-            tasks.spawn(attend(stream, host.clone(), Arc::clone(&post)));
+            tasks.spawn(attend(stream, event_loop.clone(), Arc::clone(&post)));
         }
     }
 }
 
 /// `post` is held by the one launcher that the pod has.
-async fn attend(stream: UnixStream, host: Sender<Command>, post: Arc<Mutex<()>>) -> io::Result<()> {
+async fn attend(
+    stream: UnixStream,
+    event_loop: Sender<Command>,
+    post: Arc<Mutex<()>>,
+) -> io::Result<()> {
     let mut lines = Lines::new(stream, LINE_BYTES);
     // Whatever else connects here ends only its own connection.
     let Hello { version, probe } = timeout(HELLO_TIME, lines.receive()).await??;
     let (sender, answer) = oneshot::channel();
-    host.send(Command::Probe(sender));
+    event_loop.send(Command::Probe(sender));
     answer.await.map_err(io::Error::other)?;
     lines.send(&Hello { version: VERSION, probe }).await?;
     if probe || version != VERSION {
@@ -48,17 +52,17 @@ async fn attend(stream: UnixStream, host: Sender<Command>, post: Arc<Mutex<()>>)
         return lines.send(&Direction::Close(refusal)).await;
     };
     let (sender, mut directions) = mpsc::unbounded_channel();
-    host.send(Command::Attach(sender));
+    event_loop.send(Command::Attach(sender));
     let result = loop {
         let step = tokio::select! {
             biased;
             Some(direction) = directions.recv() => lines.send(&direction).await,
-            news = lines.receive() => news.map(|news| host.send(Command::News(news))),
+            news = lines.receive() => news.map(|news| event_loop.send(Command::News(news))),
         };
         if step.is_err() {
             break step;
         }
     };
-    host.send(Command::Detach);
+    event_loop.send(Command::Detach);
     result
 }

@@ -1,9 +1,9 @@
 //! The I/O around the engine.
 //!
-//! One thread, the *host*, owns the engine, the client sessions and the first lane, so a call
+//! One thread, the *event loop*, owns the engine, the client sessions and the first lane, so a call
 //! crosses no thread on its way from shared memory to the network. Further lanes have a thread
 //! each. Everything that is not urgent (HTTP, the roster stream, the launcher) runs on tokio and
-//! talks to the host through a queue.
+//! talks to the event loop through a queue.
 
 mod address;
 mod api;
@@ -11,7 +11,7 @@ mod callers;
 mod command;
 mod config;
 mod error;
-mod host;
+mod event_loop;
 mod insight;
 mod launcher;
 mod link;
@@ -29,7 +29,7 @@ use paceline_protocol::{
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{net::TcpListener, sync::watch, task::JoinSet};
 
-use crate::{command::Command, host::Host, socket::Socket};
+use crate::{command::Command, event_loop::EventLoop, socket::Socket};
 pub use crate::{config::Config, error::Error, link::LinkConfig, log::log_fields};
 
 /// The code that parses input from other processes, for the fuzz targets.
@@ -50,10 +50,10 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
     let links = link::Links::bind(chosen.unwrap_or(address), config.links, &identity)?;
     let ports = links.ports();
     let (report_sender, report) = watch::channel(Default::default());
-    let (host, mut host_ended) = Host::spawn(&config, links, report_sender)?;
+    let (event_loop, mut loop_ended) = EventLoop::spawn(&config, links, report_sender)?;
 
     let mut tasks = JoinSet::new();
-    let (insight, messages) = insight::Insight::new(host.clone());
+    let (insight, messages) = insight::Insight::new(event_loop.clone());
     tasks.spawn(insight.clone().watch());
     if let Some(port) = config.metrics_port {
         // With the host's network, another job may have the port. That is no reason to stop.
@@ -67,7 +67,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
         let socket = Socket::bind(rank_socket(&config.sockets, rank))?;
         let frontend = api::Frontend {
             rank,
-            host: host.clone(),
+            event_loop: event_loop.clone(),
             room: room.clone(),
             callers: Default::default(),
             timeout: config.timeout,
@@ -78,14 +78,14 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
         tasks.spawn(api::serve(socket, frontend));
     }
     let socket = Socket::bind(launcher_socket(&config.sockets))?;
-    tasks.spawn(launcher::serve(socket, host.clone()));
+    tasks.spawn(launcher::serve(socket, event_loop.clone()));
 
     let stream = roster::Stream {
         config: &config,
         identity,
         ports,
         address: chosen,
-        host: &host,
+        event_loop: &event_loop,
         report,
         was_member: false,
         insight,
@@ -95,11 +95,11 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
     let result = tokio::select! {
         error = stream.follow() => Err(error),
         _ = tasks.join_next() => Err(Error::Crashed),
-        _ = &mut host_ended => return Err(Error::Crashed),
+        _ = &mut loop_ended => return Err(Error::Crashed),
         () = stop => Ok(()),
     };
     tasks.shutdown().await;
-    host.send(Command::Stop);
-    host_ended.await.map_err(|_| Error::Crashed)?;
+    event_loop.send(Command::Stop);
+    loop_ended.await.map_err(|_| Error::Crashed)?;
     result
 }

@@ -36,7 +36,7 @@ pub struct Stream<'a> {
     pub ports: Vec<u16>,
     /// The pod's address on the chosen interface, if one was chosen.
     pub address: Option<IpAddr>,
-    pub host: &'a Sender<Command>,
+    pub event_loop: &'a Sender<Command>,
     pub report: watch::Receiver<Report>,
     /// Once the pod has been in an epoch, a refusal by the coordinator no longer stops the sidecar.
     pub was_member: bool,
@@ -74,7 +74,7 @@ impl Stream<'_> {
         let mut pause = FIRST_PAUSE;
         loop {
             let Err(failure) = self.attempt(&mut pause).await;
-            self.host.send(Command::CoordinatorLost);
+            self.event_loop.send(Command::CoordinatorLost);
             let error = match failure {
                 Failure::Final(error) if !self.was_member => return error,
                 Failure::Final(error) => io::Error::other(error),
@@ -124,7 +124,7 @@ impl Stream<'_> {
                 Some(message) = self.messages.recv() => lines.send(&message).await?,
                 announcement = lines.receive() => match announcement? {
                     Announcement::Over { closing } => {
-                        self.host.send(Command::Over(closing));
+                        self.event_loop.send(Command::Over(closing));
                         return std::future::pending().await;
                     }
                     Announcement::Refused { reason } => return Err(Failure::Final(Error::Refused(reason))),
@@ -135,7 +135,7 @@ impl Stream<'_> {
                     Announcement::Answer { id, json } => self.insight.hear(id, json),
                     Announcement::Roster(roster) => self.apply_roster(roster)?,
                     Announcement::Progress(progress) => {
-                        self.host.send(Command::Progress(progress));
+                        self.event_loop.send(Command::Progress(progress));
                         *pause = FIRST_PAUSE;
                     }
                 },
@@ -162,7 +162,7 @@ impl Stream<'_> {
             first.map(|first| (roster.epoch.0, first.0, ours)),
         );
         tracing::info!(pods = roster.members.len(), member = pod.is_some(), "a new roster");
-        self.host.send(Command::Roster(roster, pod));
+        self.event_loop.send(Command::Roster(roster, pod));
         Ok(())
     }
 }

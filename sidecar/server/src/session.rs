@@ -23,7 +23,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use crate::callers::{Library, TWO_PROCESSES};
 
-/// Requests read in one turn, so that one client cannot hold up the host.
+/// Requests read in one turn, so that one client cannot hold up the event loop.
 const REQUESTS_A_TURN: usize = 64;
 /// A client with this much unread gets no more requests served.
 const BACKLOG_BYTES: usize = 16 << 20;

@@ -17,6 +17,8 @@ from paceline._state import Arrays, Bytes, as_bytes
 # A schedule that calls NumPy leaves its numbers in the optimizer.
 _NUMPY_SCALARS: list[Any] = [np.float64().__reduce__()[0], np.dtype]
 _NUMPY_SCALARS += [type(np.dtype(code)) for code in "?ilfd"]
+# Enough for a program's own container, with a list of schedulers that are chained.
+_WRAPPING_DEPTH = 4
 
 
 class Replica:
@@ -106,9 +108,8 @@ class Replica:
 
     def check_complete(self) -> None:
         """What was left out begins again on all ranks alike, so no comparison would show it."""
-        others = [part for part in self._parts if not isinstance(part, torch.nn.Module)]
-        has_optimizer = any(hasattr(part, "param_groups") for part in others)
-        has_more = any(not hasattr(part, "param_groups") for part in others)
+        gc.collect()
+        given = {id(x) for part in self._parts for x in _held_by(part, _WRAPPING_DEPTH)}
         parameters = set(self._modules.parameters())
 
         def trains_model(optimizer: Any) -> bool:
@@ -117,16 +118,28 @@ class Replica:
 
         for found in gc.get_objects():
             if issubclass(kind := type(found), torch.optim.Optimizer):
-                is_missing = not has_optimizer and trains_model(found) and _has_state(found)
+                is_missing = trains_model(found) and _has_state(found)
             elif issubclass(kind, torch.optim.lr_scheduler.LRScheduler):
-                is_missing = not has_more and trains_model(getattr(found, "optimizer", None))
+                is_missing = trains_model(getattr(found, "optimizer", None))
             else:
                 continue
-            if is_missing:
+            if is_missing and id(found) not in given:
                 raise UsageError(
                     f"all ranks have restarted, and the save lacks the state of the program's "
                     f"{kind.__name__}; give that to DataParallel too"
                 )
+
+
+def _held_by(part: Any, depth: int) -> Iterator[Any]:
+    """A part and what it may wrap. A scheduler holds its optimizer, but does not save it."""
+    yield part
+    if depth == 0 or isinstance(part, torch.nn.Module | torch.Tensor):
+        return
+    inner: Any = part if isinstance(part, Mapping | list | tuple) else getattr(part, "__dict__", ())
+    is_scheduler = isinstance(part, torch.optim.lr_scheduler.LRScheduler)
+    for x in inner.values() if isinstance(inner, Mapping) else inner:
+        if not (is_scheduler and isinstance(x, torch.optim.Optimizer)):
+            yield from _held_by(x, depth - 1)
 
 
 def _has_state(optimizer: Any) -> bool:

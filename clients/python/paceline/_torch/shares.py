@@ -45,7 +45,7 @@ class _Operands(TorchFunctionMode):
         self.crc = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operands = list(tensors_in([args, kwargs]))
+        operands = [] if torch.compiler.is_compiling() else list(tensors_in([args, kwargs]))
         if any(x.requires_grad and not x.is_nested for x in operands):
             shapes = [tuple(x.shape) for x in operands if not x.is_nested]
             self.crc = zlib.crc32(repr(shapes).encode(), self.crc)
@@ -64,6 +64,8 @@ class Shares:
         # The first two dimensions of each input, in each forward pass.
         self._passes: list[list[tuple[int, ...]]] = []
         self._given: float | None = None
+        # Operands are noted only until the model is called or a weight is given, as that is slow.
+        self._notes_operands = self.reduction == "mean" and not hasattr(model, "_orig_mod")
         self._operands: _Operands | None = None
         self._is_watching = False
 
@@ -81,7 +83,9 @@ class Shares:
     def _note_pass(self, _model: Any, args: Any, kwargs: Any) -> None:
         if torch.is_grad_enabled():
             inputs = [x for x in tensors_in([args, kwargs]) if x.dim()]
-            if shapes := [(x.size(0),) if x.is_nested else tuple(x.shape[:2]) for x in inputs]:
+            shapes = [(x.size(0),) if x.is_nested else tuple(x.shape[:2]) for x in inputs]
+            arrays = [x for x in (*args, *kwargs.values()) if isinstance(x, np.ndarray)]
+            if shapes := shapes + [x.shape[:2] for x in arrays if x.ndim]:
                 self._passes.append(shapes)
 
     @contextlib.contextmanager
@@ -94,12 +98,13 @@ class Shares:
             if self.reduction == "mean" and not isinstance(self._model, torch.jit.ScriptModule):
                 hook = self._model.register_forward_pre_hook(self._note_pass, with_kwargs=True)
                 stack.callback(hook.remove)
-            if self._operands:
-                self._operands = stack.enter_context(_Operands())
+            self._operands = stack.enter_context(_Operands()) if self._notes_operands else None
             yield
+        if self._passes or self._given is not None:
+            self._notes_operands = False
 
     def _claim(self, has_gradients: bool) -> tuple[_Basis, float, int, int]:
-        """The basis, the weight, the number of passes, and what equal shares have in common."""
+        """The basis, the weight, the number of inputs, and what equal shares have in common."""
         if self._given is not None:
             return _Basis.GIVEN if self._given else _Basis.EMPTY, self._given, 0, 0
         passes = [shapes for shapes in self._passes if any(shape[0] for shape in shapes)]
@@ -111,33 +116,33 @@ class Shares:
             return _Basis.UNSEEN, 1, 0, 0
         telling = 2 if self._may_be_sequence_first else 1
         crc = zlib.crc32(repr([[shape[:telling] for shape in each] for each in passes]).encode())
+        inputs = sum(map(len, passes))
         rows = [{shape[0] for shape in shapes} for shapes in passes]
         if self._may_be_sequence_first or any(len(counts) > 1 for counts in rows):
-            return _Basis.SHAPES, 1, len(passes), crc
-        return _Basis.ROWS, sum(min(counts) for counts in rows), len(passes), crc
+            return _Basis.SHAPES, 1, inputs, crc
+        return _Basis.ROWS, sum(min(counts) for counts in rows), inputs, crc
 
-    def factors(self, comm: Communicator, has_gradients: bool) -> NDArray[np.float64] | None:
-        """What each rank multiplies its gradients by. `None` asks all ranks to compute again."""
+    def factors(self, comm: Communicator, has_gradients: bool) -> NDArray[np.float64]:
+        """What each rank multiplies its gradients by."""
         if self.reduction == "sum" or comm.size == 1:
             return np.ones(comm.size)
         claims = comm.allgather(np.array([self._claim(has_gradients)], float), label="shares")
         bases, weights = claims[:, 0], claims[:, 1]
         if not (sharing := claims[bases != _Basis.EMPTY]).size:
             return np.zeros(comm.size)
-        kinds, _, passes, crcs = (set(column) for column in sharing.T.tolist())
+        kinds, _, inputs, crcs = (set(column) for column in sharing.T.tolist())
         if _Basis.GIVEN in kinds and len(kinds) > 1:
             raise UsageError(f"only some ranks have given a weight; on all of them, {_ASK}")
         if _Basis.UNSEEN in kinds:
-            self._operands = _Operands()
-            return None
-        if (_Basis.SHAPES in kinds and len(crcs) > 1) or len(passes) > 1:
+            raise UsageError(f"some rank has gradients without having called the model; {_ASK}")
+        if (_Basis.SHAPES in kinds and len(crcs) > 1) or len(inputs) > 1:
             raise UsageError(f"the ranks' shares of the batch differ, and {self._doubt()}; {_ASK}")
         factors: NDArray[np.float64] = weights * comm.size / weights.sum()
         return factors
 
     def _doubt(self) -> str:
-        if self._operands:
+        if not self._passes:
             return "the model itself was given no tensor to count them by"
         if self._may_be_sequence_first:
             return "the model has a layer with batch_first=False"
-        return "the model's inputs differ in their first dimension, or its passes in number"
+        return "the model's inputs differ in their first dimension or in their number"

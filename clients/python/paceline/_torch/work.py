@@ -145,7 +145,8 @@ class Work(dist.Work):
             ended: torch.futures.Future[None] = torch.futures.Future(devices=devices)
             outcome: list[Any] = []
             # Only an error that is raised in a callback fails a future in a way that DDP sees.
-            self._future = ended.then(lambda _: _unwrap(*outcome))
+            unwrap = _unwrap if futures.is_in_backward_pass() else _unwrap_unseen
+            self._future = ended.then(lambda _: unwrap(*outcome))
 
             def complete() -> None:
                 self.collect()
@@ -156,8 +157,9 @@ class Work(dist.Work):
             # A future that a callback asks for is complete at once, so that the callbacks of that
             # future run within the same turn.
             is_nested = callbacks.is_in_callback() or Completer.is_calling()
-            if self._backlog and not is_nested:
-                self.origin = futures.origins[self._future] = callbacks.Origin(self._backlog.order)
+            if not is_nested:
+                order = self._backlog.order if self._backlog else callbacks.Order()
+                self.origin = futures.origins[self._future] = callbacks.Origin(order)
             if self._finish is None or is_nested:
                 complete()
             elif self._backlog:
@@ -177,3 +179,12 @@ def _unwrap(
     if finished is not None:
         torch.cuda.current_stream(finished.device).wait_event(finished)
     return tensors
+
+
+def _unwrap_unseen(
+    tensors: list[torch.Tensor], failure: Failure | None, finished: Any
+) -> list[torch.Tensor]:
+    if failure:
+        futures.unseen.append(failure)
+        raise failure.lend()
+    return _unwrap(tensors, None, finished)

@@ -47,21 +47,19 @@ impl Supervisor {
         let (sender, reports) = mpsc::unbounded_channel();
         let site = Site { job: job.clone(), children, reports: sender, stopping: Rc::default() };
         let orders = pods.into_iter().map(|pod| pod.start(site.clone())).collect();
-        let (summary, ended, failed, failures, pod_failure, signal, told) = Default::default();
-        let (views, stopping) = (job.watch(), site.stopping);
         Self {
             shape,
             orders,
             reports,
-            views,
-            stopping,
-            summary,
-            ended,
-            failed,
-            failures,
-            pod_failure,
-            signal,
-            told,
+            views: job.watch(),
+            stopping: site.stopping,
+            summary: Summary::default(),
+            ended: Vec::new(),
+            failed: BTreeSet::new(),
+            failures: Vec::new(),
+            pod_failure: None,
+            signal: None,
+            told: Vec::new(),
         }
     }
 
@@ -156,7 +154,8 @@ impl Supervisor {
             && !self.stopping.get()
         {
             let left = self.healthy();
-            say(format_args!("pod {index} failed: {reason}; the job may go on with {left} pods"));
+            let pods = if left == 1 { "pod" } else { "pods" };
+            say(format_args!("pod {index} failed: {reason}; the job may go on with {left} {pods}"));
         }
     }
 

@@ -82,17 +82,17 @@ pub async fn call(
     let prepared =
         upload.and_then(|mut upload| Ok((prepare(&name, &head.uri, &info, &mut upload)?, upload)));
     if prepared.is_err() && !private {
-        frontend.host.send(Command::Refuse(frontend.rank, info.id));
+        frontend.event_loop.send(Command::Refuse(frontend.rank, info.id));
     }
     let (action, upload) = prepared?;
     let reply = match action {
         Action::Close => {
-            frontend.host.send(Command::Close(frontend.rank, info.id));
+            frontend.event_loop.send(Command::Close(frontend.rank, info.id));
             Reply::Nothing
         }
         Action::One(request) if request.operation.is_collective() => {
             let Some(_open) = frontend.callers.admit_request(info.id, connection.process) else {
-                frontend.host.send(Command::GiveUp(frontend.rank, TWO_PROCESSES));
+                frontend.event_loop.send(Command::GiveUp(frontend.rank, TWO_PROCESSES));
                 return Err(Fault::usage(format!("this rank {TWO_PROCESSES}")).into());
             };
             frontend.submit(info.id, request).await?

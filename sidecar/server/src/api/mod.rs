@@ -43,11 +43,11 @@ use crate::{
 /// Open connections of one rank, sessions included.
 const CONNECTIONS: usize = 256;
 
-/// What a handler knows: whose socket this is, and the way to the host.
+/// What a handler knows: whose socket this is, and the way to the event loop.
 #[derive(Clone)]
 pub struct Frontend {
     pub rank: LocalRank,
-    pub host: Sender<Command>,
+    pub event_loop: Sender<Command>,
     pub room: Room,
     pub callers: Arc<Callers>,
     pub timeout: Duration,
@@ -127,9 +127,9 @@ impl Frontend {
             not_finite,
         };
         let (sender, reply) = oneshot::channel();
-        self.host.send(Command::Call(Box::new(call), sender));
+        self.event_loop.send(Command::Call(Box::new(call), sender));
         // If the caller hangs up, hyper drops this future, and with it the guard.
-        let mut guard = HangUpGuard(&self.host, Some(id.client));
+        let mut guard = HangUpGuard(&self.event_loop, Some(id.client));
         let result = reply.await;
         guard.1 = None;
         let stopping =

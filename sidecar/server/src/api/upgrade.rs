@@ -1,4 +1,4 @@
-//! Turns an HTTP connection into a session, and hands it to the host.
+//! Turns an HTTP connection into a session, and hands it to the event loop.
 
 use axum::{
     Extension,
@@ -56,7 +56,12 @@ pub async fn to_session(
             && let Ok(parts) = upgraded.downcast::<TokioIo<UnixStream>>()
             && let Ok(socket) = parts.io.into_inner().into_std()
         {
-            frontend.host.send(Command::Session(frontend.rank, socket, library, connection.permit));
+            frontend.event_loop.send(Command::Session(
+                frontend.rank,
+                socket,
+                library,
+                connection.permit,
+            ));
         }
     });
     (StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade".to_owned()), (UPGRADE, ours)], job)

@@ -32,7 +32,7 @@ const ANSWER_BYTES: usize = limits::REPORT_BYTES - 1024;
 const WATCH_PERIOD: Duration = Duration::from_secs(5);
 
 pub struct Insight {
-    host: Sender<Command>,
+    event_loop: Sender<Command>,
     /// For the coordinator.
     messages: mpsc::Sender<Message>,
     surveys: Mutex<Surveys>,
@@ -53,10 +53,10 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Insight {
-    pub fn new(host: Sender<Command>) -> (Arc<Self>, mpsc::Receiver<Message>) {
+    pub fn new(event_loop: Sender<Command>) -> (Arc<Self>, mpsc::Receiver<Message>) {
         let (messages, outbox) = mpsc::channel(SURVEYS + 1);
         let insight = Self {
-            host,
+            event_loop,
             messages,
             surveys: Mutex::default(),
             turns: Semaphore::new(SURVEYS),
@@ -67,14 +67,14 @@ impl Insight {
 
     pub async fn snapshot(&self) -> Snapshot {
         let (sender, answer) = oneshot::channel();
-        self.host.send(Command::Inspect(sender));
+        self.event_loop.send(Command::Inspect(sender));
         answer.await.unwrap_or_default()
     }
 
     /// At most `most` calls of each rank.
     async fn own_trace(&self, most: usize) -> PodTrace {
         let (sender, answer) = oneshot::channel();
-        self.host.send(Command::Trace(most, sender));
+        self.event_loop.send(Command::Trace(most, sender));
         answer.await.unwrap_or_default()
     }
 

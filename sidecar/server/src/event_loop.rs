@@ -30,12 +30,12 @@ use crate::{
     session::{Ended, Session},
 };
 
-/// How long a busy host goes without looking at its sockets for a hang-up.
+/// How long a busy event loop goes without looking at its sockets for a hang-up.
 const SOCKET_CHECK: Duration = Duration::from_millis(2);
 /// How long a stopping sidecar keeps sending.
 const LINGER: Duration = Duration::from_secs(5);
 
-pub struct Host {
+pub struct EventLoop {
     engine: Engine,
     links: Links,
     commands: Receiver<Command>,
@@ -52,7 +52,7 @@ pub struct Host {
     epochs: (u64, u64),
 }
 
-impl Host {
+impl EventLoop {
     /// Returns the way in, and a receiver that completes when the thread ends.
     pub fn spawn(
         config: &Config,
@@ -70,25 +70,25 @@ impl Host {
             },
             Instant::now(),
         );
-        let ((sender, commands), (done, ended)) = (queue::queue()?, oneshot::channel());
-        let (sessions, replies, launcher, stopping, roster, name, epochs) = Default::default();
+        let (sender, commands) = queue::queue()?;
+        let (done, ended) = oneshot::channel();
         let recent_links = RecentLinks::new(Instant::now());
-        let host = Self {
+        let event_loop = Self {
             engine,
             links,
             commands,
-            sessions,
-            replies,
+            sessions: FxHashMap::default(),
+            replies: FxHashMap::default(),
             report,
-            launcher,
-            stopping,
-            roster,
-            name,
+            launcher: None,
+            stopping: false,
+            roster: None,
+            name: String::new(),
             recent_links,
-            epochs,
+            epochs: (0, 0),
         };
-        thread::Builder::new().name("host".into()).spawn(move || {
-            host.run();
+        thread::Builder::new().name("event-loop".into()).spawn(move || {
+            event_loop.run();
             let _ = done.send(());
         })?;
         Ok((sender, ended))

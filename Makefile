@@ -15,6 +15,8 @@ unexport MAKEFLAGS MFLAGS
 TESTS := check test test-local test-python test-transports test-torch-suite test-kind openapi manifests
 export PROFILE ?= $(if $(filter $(TESTS),$(MAKECMDGOALS)),dev,release)
 OPERATOR_PROFILE := $(PROFILE:release=operator)
+# The operator uses none of the code that the dev profile optimizes.
+UNOPTIMIZED := $(addprefix --config profile.dev.,opt-level=0 package.paceline-core.opt-level=0)
 INSTALLED := $(VENV)/installed-$(PROFILE)
 
 SOURCES := Cargo.toml Cargo.lock pyproject.toml setup.py \
@@ -47,13 +49,13 @@ check: lint $(INSTALLED)
 
 test-rust: lint-rust
 	$(NICE) cargo test --locked --workspace --exclude paceline-python --exclude paceline-operator
-	$(NICE) cargo test --locked -p paceline-operator
+	$(NICE) cargo test --locked $(UNOPTIMIZED) -p paceline-operator
 
 test-environment: $(VENV)/group-test $(DEBIAN)
 	if docker info >/dev/null 2>&1; then e2e/base-images.sh; fi
 
 test-python: $(INSTALLED) $(VENV)/group-test $(DEBIAN)
-	$(VENV)/bin/pytest --numprocesses 3 --dist worksteal --durations 20 -m 'not alone'
+	$(VENV)/bin/pytest --numprocesses 4 --dist worksteal --durations 20 -m 'not alone'
 	$(VENV)/bin/pytest -m alone
 
 test-transports: $(INSTALLED) $(VENV)/group-test $(DEBIAN)
@@ -131,7 +133,7 @@ binaries: target/binaries-$(PROFILE)
 target/binaries-$(PROFILE): $(INSTALLED) $(shell find operator/src operator/Cargo.toml -type f)
 	rm -f target/binaries-*
 	cargo rustc --locked --profile $(PROFILE) -p paceline-cli --bin paceline $(STATIC)
-	cargo rustc --locked --profile $(OPERATOR_PROFILE) -p paceline-operator $(STATIC)
+	cargo rustc --locked --profile $(OPERATOR_PROFILE) $(UNOPTIMIZED) -p paceline-operator $(STATIC)
 	install -D -t target/image target/$(PROFILE:dev=debug)/paceline target/$(OPERATOR_PROFILE:dev=debug)/paceline-operator
 	rm -rf target/image/python && mkdir target/image/python
 	cd $(VENV)/lib/python*/site-packages && cp --parents -t $(abspath target/image/python) \

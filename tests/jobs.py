@@ -1,5 +1,6 @@
 """Runs test functions as the ranks of real jobs."""
 
+import importlib
 import os
 import re
 import shutil
@@ -10,21 +11,26 @@ import threading
 import time
 from pathlib import Path
 
+import fork_server
 import network
+import paceline
 import pytest
 
 ROOT = Path(__file__).parents[1]
 PACELINE = shutil.which("paceline", path=Path(sys.executable).parent) or "paceline"
-RANK = str(ROOT / "tests/rank.py")
 TIME_LIMIT = 240
 needs_namespaces = pytest.mark.skipif(
     bool(reason := network.why_unavailable()), reason=f"no network namespaces: {reason}"
 )
 
 
-def command(function, pods, ranks_per_pod=1, flags=(), arguments=()):
+def command(function, pods, ranks_per_pod=1, flags=(), arguments=(), forked=False):
     shape = ["-n", str(pods), "--ranks-per-pod", str(ranks_per_pod)]
-    rank = [sys.executable, RANK, function.__module__, function.__name__, repr(arguments)]
+    program = [__file__]
+    if forked:
+        stand_in = str(ROOT / "tests/stand_in.py")
+        program = ["-I", "-S", stand_in, fork_server.address_for(function.__module__)]
+    rank = [sys.executable, *program, function.__module__, function.__name__, repr(arguments)]
     return [PACELINE, "run", *shape, *flags, "--", *rank]
 
 
@@ -35,9 +41,15 @@ def finish(words, **options):
 
 
 def run(function, pods, ranks_per_pod=1, flags=(), arguments=(), mtu=None):
-    """Calls `function(comm, *arguments)` on every rank. With `mtu`, pods get their own networks."""
+    """Calls `function(comm, *arguments)` on every rank. With `mtu`, pods get their own networks.
+
+    Ranks come from `fork_server`, unless they need those networks or the test module sets
+    `REAL_PROCESSES`, as those do that test how processes start and end.
+    """
     prefix, wrapper = (network.inside(pods, mtu), network.RUN_FLAGS) if mtu else ([], [])
-    return finish(prefix + command(function, pods, ranks_per_pod, [*flags, *wrapper], arguments))
+    forked = not mtu and not getattr(sys.modules[function.__module__], "REAL_PROCESSES", False)
+    words = command(function, pods, ranks_per_pod, [*flags, *wrapper], arguments, forked)
+    return finish(prefix + words)
 
 
 def passed(job):
@@ -105,3 +117,13 @@ def is_gone(pid):
         return Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()[0] == "Z"
     except (FileNotFoundError, ProcessLookupError):
         return True
+
+
+def be_a_rank(module, name, arguments):
+    target = getattr(importlib.import_module(module), name)
+    getattr(target, "on_rank", target)(paceline.connect(timeout=TIME_LIMIT), *eval(arguments))
+    print("passed", os.environ["RANK"])
+
+
+if __name__ == "__main__":
+    be_a_rank(*sys.argv[1:])

@@ -14,6 +14,8 @@ import jobs
 import pytest
 from jobs import PACELINE, finish
 
+REAL_PROCESSES = True
+
 
 def shell(flags, script, **options):
     return finish([PACELINE, "run", *flags.split(), "--", "sh", "-c", script], **options)

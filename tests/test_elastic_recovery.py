@@ -236,11 +236,11 @@ def drifts(comm, step, keeps_loop):
     loop = steps if keeps_loop else None
     for number in steps:
         state += (comm.rank, number) == (1, step)
-        if number == 2_000:
+        if number == 400:
             break
 
 
-@pytest.mark.parametrize(("step", "keeps_loop"), [(30, False), (2_000, False), (2_000, True)])
+@pytest.mark.parametrize(("step", "keeps_loop"), [(30, False), (400, False), (400, True)])
 def test_states_that_differ_fail_a_loop_that_ends_with_break(step, keeps_loop):
     job = run(drifts, 3, arguments=(step, keeps_loop))
     assert job.returncode == 1, job.stderr

@@ -14,6 +14,8 @@ import paceline
 import pytest
 from jobs import check, expect, gather_outside, marker, needs_namespaces, on_ranks, run, wait_until
 
+REAL_PROCESSES = True
+
 
 def when_moving(x, action):
     """Acts once an in-place sum of ones is under way."""

@@ -17,6 +17,8 @@ from gpus import counter, needs_double, to_gpu, to_host
 from jobs import check, expect, gather_outside, interrupt_when, marker, on_ranks, run, wait_until
 from numpy.testing import assert_array_equal
 
+# CUDA does not survive a fork.
+REAL_PROCESSES = gpus.IS_REAL
 # One pod, one rank a pod, and both; with sizes that are no power of two.
 SHAPES = (1, 3), (2, 1), (2, 2)
 

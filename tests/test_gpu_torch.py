@@ -8,6 +8,8 @@ from jobs import check, run
 from test_torch_training import STEPS, batch, loss_of, network, sgd, train, weights
 from torch.testing import assert_close
 
+REAL_PROCESSES = True
+
 pytestmark = gpus.needs_gpu
 
 

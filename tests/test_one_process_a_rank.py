@@ -11,6 +11,8 @@ import paceline
 import pytest
 from jobs import PACELINE, check, expect, finish, marker, on_ranks, run, wait_until
 
+REAL_PROCESSES = True
+
 POINTER = "--ranks-per-pod"
 CURL = ["curl", "-sS", "--fail-with-body", "--unix-socket"]
 ALLREDUCE = "http://paceline/v1/groups/world/allreduce"

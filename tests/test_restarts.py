@@ -13,6 +13,8 @@ import pytest
 from jobs import check, expect, gather_outside, marker, on_ranks, run, wait_until
 from numpy.testing import assert_array_equal
 
+REAL_PROCESSES = True
+
 
 def restarts():
     return int(os.environ["PACELINE_RESTART_COUNT"])

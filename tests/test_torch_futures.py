@@ -54,6 +54,8 @@ def test_the_callbacks_of_messages_keep_their_places(rank):
 
     futures = [dist.irecv(torch.ones(1), rank ^ 1, tag=i).get_future() for i in range(2)]
     ends = [future.then(lambda _, i=i: callback(i)) for i, future in enumerate(futures)]
+    (folder() / f"attached {rank}").touch()
+    wait_until((folder() / f"attached {rank ^ 1}").exists)
     for i in range(2):
         dist.send(torch.ones(1), rank ^ 1, tag=i)
     torch.futures.wait_all(ends)

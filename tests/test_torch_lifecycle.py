@@ -17,6 +17,8 @@ import torch_ranks
 from jobs import PACELINE, ROOT, expect, finish, is_gone, needs_namespaces, wait_until, without_load
 from torch_ranks import SIZE, initialize
 
+REAL_PROCESSES = True
+
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 

@@ -10,6 +10,8 @@ import paceline
 import pytest
 from jobs import check, expect, gather_outside, run, wait_until
 
+REAL_PROCESSES = True
+
 REPORT = "a call that nobody waited for failed: the ranks' calls differ"
 
 

@@ -82,6 +82,9 @@ impl<T> AsFd for Receiver<T> {
 }
 
 /// Waits until a descriptor is ready or the deadline passes. A signal ends the wait early.
+///
+/// This is not mio or tokio, because they round a timeout up to whole milliseconds, which is too
+/// coarse for QUIC's pacing.
 pub fn wait(fds: &mut [PollFd<'_>], deadline: Option<Instant>) {
     let timeout = deadline
         .and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());

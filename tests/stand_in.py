@@ -1,0 +1,14 @@
+"""Usage: stand_in.py ADDRESS ARGUMENT... Stands for a rank that `fork_server.py` runs."""
+
+import marshal
+import os
+import socket
+import sys
+
+server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+server.connect(f"\0{sys.argv[1]}")
+socket.send_fds(server, [marshal.dumps((sys.argv[2:], dict(os.environ), os.getcwd()))], [0, 1, 2])
+status = int(server.recv(16))
+if status < 0:
+    os.execvp("sh", ["sh", "-c", f"kill {status} $$"])
+os._exit(status)

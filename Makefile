@@ -55,7 +55,7 @@ test-environment: $(VENV)/group-test $(DEBIAN)
 	if docker info >/dev/null 2>&1; then e2e/base-images.sh; fi
 
 test-python: $(INSTALLED) $(VENV)/group-test $(DEBIAN)
-	$(VENV)/bin/pytest --numprocesses 4 --dist worksteal --durations 20 -m 'not alone'
+	$(VENV)/bin/pytest --numprocesses 3 --dist worksteal --durations 20 -m 'not alone'
 	$(VENV)/bin/pytest -m alone
 
 test-transports: $(INSTALLED) $(VENV)/group-test $(DEBIAN)

@@ -48,7 +48,7 @@ def until(condition):
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.5)
+        time.sleep(1)
     return result
 
 

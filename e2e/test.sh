@@ -15,5 +15,5 @@ fi
 make cluster
 e2e/torch-image.sh
 # Status 5 says that the arguments chose no test of that kind.
-.venv/bin/pytest e2e --numprocesses 5 --dist worksteal --durations 10 -m 'not alone' "$@" || (($? == 5 && $# > 0))
+.venv/bin/pytest e2e --numprocesses 3 --dist worksteal --durations 10 -m 'not alone' "$@" || (($? == 5 && $# > 0))
 .venv/bin/pytest e2e -m alone "$@" || (($? == 5 && $# > 0))

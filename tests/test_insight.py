@@ -141,7 +141,7 @@ def run_behind(packets, function, mtu=1500, flags=()):
 
 def narrow(comm):
     def is_found(report):
-        return re.search(r"at least (14\d\d|1500) bytes, but .* is 9000", str(report["findings"]))
+        return re.search(r"only about (14\d\d|1500) bytes, but .* is 9000", str(report["findings"]))
 
     if report := train(comm, lambda: first("doctor", is_found)):
         assert faults_in(report) == [("path_mtu", [0, 1])]

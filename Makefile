@@ -119,7 +119,7 @@ dist: licences $(VENV)/group-dist
 test-dist: dist
 	tools/try-packages.sh
 
-FUZZ_TARGETS ?= arrays frames roster session
+FUZZ_TARGETS ?= arrays datagrams frames roster session
 FUZZ_SECONDS ?= 600
 fuzz:
 	@tools/require.sh rust c++ fuzz

@@ -17,7 +17,7 @@ use ring::{
 };
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig,
-    SignatureScheme, SupportedCipherSuite,
+    SignatureScheme,
     client::{
         AlwaysResolvesClientRawPublicKeys, Resumption,
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
@@ -78,13 +78,6 @@ impl Identity {
         let public = key_in(&info)?;
         let provider = Arc::new(provider());
         Ok(Self { provider, key: Arc::new(CertifiedKey::new(vec![info], signer)), public })
-    }
-
-    /// The same identity, with another cipher suite as its first choice.
-    pub fn preferring(&self, suite: SupportedCipherSuite) -> Self {
-        let mut provider = CryptoProvider::clone(&self.provider);
-        provider.cipher_suites.insert(0, suite);
-        Self { provider: provider.into(), ..self.clone() }
     }
 
     pub fn public_key(&self) -> PublicKey {

@@ -56,10 +56,9 @@ fn tls_over_tcp_uses_x25519_without_a_retry() {
 }
 
 #[test]
-fn quic_uses_x25519_also_with_another_cipher_suite() {
-    let suite = backend::cipher_suite::TLS13_CHACHA20_POLY1305_SHA256;
-    let client = Identity::generate().unwrap().preferring(suite);
-    let server = Identity::generate().unwrap().preferring(suite);
+fn quic_uses_x25519() {
+    let client = Identity::generate().unwrap();
+    let server = Identity::generate().unwrap();
     let (client_config, server_config) = configs(&client, &server);
     let name = SERVER_NAME.try_into().unwrap();
     let mut client_side = quic::Connection::from(

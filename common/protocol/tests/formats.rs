@@ -116,9 +116,9 @@ fn the_current_version_of_every_format_has_a_fixture() {
 }
 
 #[test]
-fn a_channel_of_version_3_is_read() {
+fn a_channel_of_version_4_is_read() {
     let mut decoder = Decoder::default();
-    let bytes = b"PACELN\x03\0\x02\0\0\0\x01\0\0\0\x05\0\x09";
+    let bytes = b"PACELN\x04\0\x02\0\0\0\x01\0\0\0\x05\0\x09";
     let expected = Frame { epoch: Epoch(5), body: Body::Heartbeat, payload: vec![9].into() };
     assert_eq!(decoder.next(&mut &bytes[..]), Ok(Some(expected)));
 }

@@ -6,11 +6,10 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
 use paceline_core::{PodIndex, Rank, RankSet};
 use paceline_protocol::{
     Fault, GroupId, GroupInfo, Operation, Seq, limits,
-    peer::{Body, Departure, Gossip, GroupBody, Manner, StatusReply, Tally, wire_bytes},
+    peer::{Body, Departure, Gossip, GroupBody, Manner, Payload, StatusReply, Tally, wire_bytes},
     roster::Roster,
 };
 use smallvec::SmallVec;
@@ -241,7 +240,7 @@ impl World {
             for (from, deferred, _) in std::mem::take(&mut self.deferred) {
                 match deferred {
                     Deferred::Frame(id, body) => {
-                        self.group_frame(clients, peers, from, id, body, Bytes::new())
+                        self.group_frame(clients, peers, from, id, body, Payload::default())
                     }
                     Deferred::Gossip(gossip) => self.apply(clients, peers, from, gossip),
                 }
@@ -304,7 +303,7 @@ impl World {
         peers: &mut Peers,
         from: PodIndex,
         body: Body,
-        payload: Bytes,
+        payload: Payload,
     ) {
         if !self.fits_roster(&body) {
             let violation = Violation(from, "ranks or pods that are not in the job");
@@ -359,7 +358,7 @@ impl World {
         from: PodIndex,
         id: GroupId,
         body: GroupBody,
-        payload: Bytes,
+        payload: Payload,
     ) {
         let is_usable = self.group(id).map(|group| group.fault().is_none());
         match is_usable {

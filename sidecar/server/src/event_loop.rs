@@ -122,7 +122,7 @@ impl EventLoop {
     fn turn(&mut self, now: Instant) -> bool {
         self.engine.tick(now);
         if now >= self.recent_links.period_ends {
-            self.recent_links.begin_period(now, self.links.states(now));
+            self.recent_links.begin_period(now, self.links.states());
         }
         let mut busy = self.serve_sessions();
         while let Some(command) = self.commands.take() {
@@ -225,9 +225,7 @@ impl EventLoop {
     fn snapshot(&mut self) -> Snapshot {
         let mut state = self.engine.state();
         state.setup = Setup { udp: self.links.udp(), throttled: CpuQuota::throttled() };
-        state.links = self
-            .recent_links
-            .recent(state.pod.unwrap_or_default(), self.links.states(Instant::now()));
+        state.links = self.recent_links.recent(state.pod.unwrap_or_default(), self.links.states());
         Snapshot {
             state,
             roster: self.roster.clone(),

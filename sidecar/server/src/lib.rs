@@ -35,7 +35,7 @@ pub use crate::{config::Config, error::Error, link::LinkConfig, log::log_fields}
 /// The code that parses input from other processes, for the fuzz targets.
 #[cfg(feature = "fuzz")]
 pub mod parsers {
-    pub use crate::{api::Format, insight::diagnose, session::Session};
+    pub use crate::{api::Format, insight::diagnose, link::fragments, session::Session};
 }
 
 /// Serves the pod until `stop` completes, then finishes sending what its peers still need.

@@ -5,6 +5,7 @@
 //! replay it.
 
 pub mod arrays;
+pub mod datagrams;
 pub mod frames;
 mod job;
 pub mod roster;
@@ -54,7 +55,8 @@ fn script<T: Serialize>(steps: &[T]) -> Vec<u8> {
 mod tests {
     use super::*;
 
-    const TARGETS: [Target; 4] = [arrays::TARGET, frames::TARGET, roster::TARGET, session::TARGET];
+    const TARGETS: [Target; 5] =
+        [arrays::TARGET, datagrams::TARGET, frames::TARGET, roster::TARGET, session::TARGET];
 
     #[test]
     fn every_seed_gets_through_its_target_and_nothing_does_not() {

@@ -157,17 +157,20 @@ impl Reduction {
         wire
     }
 
-    /// Returns `None` if the form on the wire is the plain one.
-    pub fn unpack(&self, wire: &[u8]) -> Option<Vec<u8>> {
-        let mut values = self
-            .packed
-            .then(|| vec![0; wire.len() / self.wire_bytes(true) * self.element_bytes()])?;
+    /// Whether the form on the wire differs from the plain one.
+    pub fn is_packed(&self) -> bool {
+        self.packed
+    }
+
+    /// The reverse of [`pack`](Self::pack), for a reduction that is packed.
+    pub fn unpack(&self, wire: &[u8]) -> Vec<u8> {
+        let mut values = vec![0; wire.len() / self.wire_bytes(true) * self.element_bytes()];
         if self.is_double() {
             convert(&mut values, wire, |x: bf16| f64::from(from_bf16(x)));
         } else {
             convert(&mut values, wire, from_bf16);
         }
-        Some(values)
+        values
     }
 
     fn lifts(&self) -> bool {

@@ -5,12 +5,13 @@
 
 use std::mem;
 
+use bytes::Bytes;
 use paceline_core::schedule::CHUNK_BYTES;
 
-use super::frame::Frame;
+use super::{Frame, Payload};
 use crate::Malformed;
 
-pub const VERSION: u16 = 3;
+pub const VERSION: u16 = 4;
 pub const PREAMBLE: [u8; 8] = {
     let [low, high] = VERSION.to_le_bytes();
     [b'P', b'A', b'C', b'E', b'L', b'N', low, high]
@@ -20,6 +21,8 @@ const PREFIX_BYTES: usize = 8;
 const MAX_HEADER_BYTES: usize = 64 << 20;
 /// A larger buffer is not kept from one header to the next.
 const KEPT_HEADER_BYTES: usize = 64 << 10;
+/// Smaller pieces are copied, since a piece that is shared keeps its whole buffer alive.
+const SHARED_BYTES: usize = 16 << 10;
 
 impl Frame {
     /// Appends all of the frame but its payload, which the caller sends next without a copy.
@@ -39,8 +42,10 @@ pub struct Decoder {
     greeted: bool,
     /// The preamble, or the prefix and header of the frame being read.
     head: Vec<u8>,
-    payload: Vec<u8>,
-    /// The lengths of `head` and `payload` once they are whole.
+    payload: Payload,
+    /// What follows `payload`, and was copied.
+    copied: Vec<u8>,
+    /// The lengths of the head and the payload once they are whole.
     lengths: Option<(usize, usize)>,
 }
 
@@ -62,15 +67,37 @@ impl Decoder {
         Ok(())
     }
 
-    /// The payload, if the next bytes are for it and would exactly fill its capacity. A reader may
-    /// put them there itself, and then feed an empty piece.
+    /// As [`feed`](Self::feed), but payloads point into a large piece instead of copying it.
+    pub fn feed_shared(
+        &mut self,
+        piece: &Bytes,
+        deliver: &mut impl FnMut(Frame),
+    ) -> Result<(), Malformed> {
+        let owner = (piece.len() >= SHARED_BYTES).then_some(piece);
+        let mut rest = &piece[..];
+        while let Some(frame) = self.next_in(owner, &mut rest)? {
+            deliver(frame);
+        }
+        Ok(())
+    }
+
+    /// The payload's buffer, if the next bytes are for it and would exactly fill its capacity. A
+    /// reader may put them there itself, and then feed an empty piece.
     pub fn unfinished_payload(&mut self) -> Option<&mut Vec<u8>> {
-        let lengths = (self.head.len(), self.payload.capacity());
-        (self.lengths == Some(lengths)).then_some(&mut self.payload)
+        let lengths = (self.head.len(), self.payload.len() + self.copied.capacity());
+        (self.lengths == Some(lengths)).then_some(&mut self.copied)
     }
 
     /// Takes bytes from `piece` until a frame is whole or the piece is used up.
     pub fn next(&mut self, piece: &mut &[u8]) -> Result<Option<Frame>, Malformed> {
+        self.next_in(None, piece)
+    }
+
+    fn next_in(
+        &mut self,
+        owner: Option<&Bytes>,
+        piece: &mut &[u8],
+    ) -> Result<Option<Frame>, Malformed> {
         let (head_bytes, payload_bytes) = loop {
             if let Some(lengths) = self.lengths {
                 break lengths;
@@ -81,7 +108,7 @@ impl Decoder {
             if self.greeted { self.read_prefix()? } else { self.read_preamble()? }
         };
         if !fill(&mut self.head, head_bytes, piece)
-            || !fill(&mut self.payload, payload_bytes, piece)
+            || !self.fill_payload(payload_bytes, owner, piece)
         {
             return Ok(None);
         }
@@ -89,7 +116,25 @@ impl Decoder {
         self.head.clear();
         self.head.shrink_to(KEPT_HEADER_BYTES);
         self.lengths = None;
-        Ok(Some(Frame { epoch, body, payload: mem::take(&mut self.payload).into() }))
+        Ok(Some(Frame { epoch, body, payload: mem::take(&mut self.payload) }))
+    }
+
+    fn fill_payload(&mut self, len: usize, owner: Option<&Bytes>, piece: &mut &[u8]) -> bool {
+        let wanted = len - self.payload.len() - self.copied.len();
+        let (taken, rest) = piece.split_at(piece.len().min(wanted));
+        *piece = rest;
+        if let Some(owner) = owner.filter(|_| !taken.is_empty()) {
+            self.copied.shrink_to_fit();
+            self.payload.push(mem::take(&mut self.copied).into());
+            self.payload.push(owner.slice_ref(taken));
+        } else if !taken.is_empty() {
+            self.copied.reserve_exact(wanted);
+            self.copied.extend_from_slice(taken);
+        }
+        if taken.len() == wanted {
+            self.payload.push(mem::take(&mut self.copied).into());
+        }
+        taken.len() == wanted
     }
 
     fn read_preamble(&mut self) -> Result<(), Malformed> {
@@ -113,7 +158,6 @@ impl Decoder {
         if header > MAX_HEADER_BYTES || payload > CHUNK_BYTES {
             return Err(Malformed(format!("a frame of {header} + {payload} bytes")));
         }
-        self.payload.reserve_exact(payload);
         self.lengths = Some((PREFIX_BYTES + header, payload));
         Ok(())
     }
@@ -160,7 +204,7 @@ mod tests {
         let mut bytes = PREAMBLE.to_vec();
         for frame in &frames {
             frame.encode_head(&mut bytes);
-            bytes.extend(&frame.payload);
+            bytes.extend(frame.payload.to_vec());
         }
         (frames, bytes)
     }
@@ -171,6 +215,23 @@ mod tests {
         for piece_bytes in 1..=bytes.len() {
             assert_eq!(decode_all(&bytes, piece_bytes).as_ref(), Ok(&frames));
         }
+    }
+
+    #[test]
+    fn a_payload_shares_large_pieces_and_copies_small_ones() {
+        let (mut frames, _) = sample();
+        frames[0].payload = Vec::from_iter((0..100_000).map(|at| (at % 251) as u8)).into();
+        let mut bytes = PREAMBLE.to_vec();
+        frames[0].encode_head(&mut bytes);
+        bytes.extend(frames[0].payload.to_vec());
+        frames[1].encode_head(&mut bytes);
+        let (bytes, mut decoder, mut decoded) = (Bytes::from(bytes), Decoder::default(), vec![]);
+        for piece in [0..30_000, 30_000..31_000, 31_000..32_000, 32_000..bytes.len()] {
+            decoder.feed_shared(&bytes.slice(piece), &mut |frame| decoded.push(frame)).unwrap();
+        }
+        assert!(decoded == frames);
+        let is_shared = |(_, piece): (_, &[u8])| bytes.as_ptr_range().contains(&piece.as_ptr());
+        assert!(decoded[0].payload.pieces().map(is_shared).eq([true, false, true]));
     }
 
     #[test]

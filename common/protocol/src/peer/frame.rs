@@ -4,6 +4,7 @@ use bytes::Bytes;
 use paceline_core::{ArraySpec, Method, PodIndex, Rank, RankSet, number};
 use serde::{Deserialize, Serialize};
 
+use super::Payload;
 use crate::{
     Agreement, Epoch, Fault, GroupId, Movement, Remarks, Seq, Shard, Target, bounded::at_most,
     encoding::wire_bytes, limits,
@@ -23,7 +24,7 @@ pub struct Frame {
     pub epoch: Epoch,
     pub body: Body,
     /// The bytes of a chunk; empty for every other body.
-    pub payload: Bytes,
+    pub payload: Payload,
 }
 
 impl Frame {

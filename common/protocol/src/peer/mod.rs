@@ -3,6 +3,7 @@
 mod codec;
 mod frame;
 mod interface;
+mod payload;
 mod transport;
 
 pub use self::{
@@ -12,6 +13,7 @@ pub use self::{
         SharedArguments, Signature, StatusReply, Summary, Tally,
     },
     interface::Interface,
+    payload::Payload,
     transport::Transport,
 };
 pub use crate::encoding::wire_bytes;

@@ -19,7 +19,7 @@ use paceline_core::{
 };
 use paceline_protocol::{
     GroupId,
-    peer::{Body, Flow, GroupBody},
+    peer::{Body, Flow, GroupBody, Payload},
     session::{ChunkCopy, Direction},
 };
 use smallvec::SmallVec;
@@ -49,11 +49,11 @@ pub struct Inbox(BTreeMap<PodIndex, Arrivals>);
 #[derive(Default)]
 struct Arrivals {
     read: u64,
-    chunks: BTreeMap<u64, Bytes>,
+    chunks: BTreeMap<u64, Payload>,
 }
 
 impl Inbox {
-    pub fn put(&mut self, from: PodIndex, index: u64, chunk: Bytes) -> Result<(), Violation> {
+    pub fn put(&mut self, from: PodIndex, index: u64, chunk: Payload) -> Result<(), Violation> {
         let arrivals = self.0.entry(from).or_default();
         let credited = (arrivals.read..arrivals.read + LINK_CHUNKS).contains(&index);
         if !credited || arrivals.chunks.insert(index, chunk).is_some() {
@@ -63,7 +63,7 @@ impl Inbox {
     }
 
     /// Returns the next chunk, and how many have been read including this one.
-    fn take(&mut self, from: PodIndex) -> Option<(Bytes, u64)> {
+    fn take(&mut self, from: PodIndex) -> Option<(Payload, u64)> {
         let arrivals = self.0.get_mut(&from)?;
         let chunk = arrivals.chunks.remove(&arrivals.read)?;
         arrivals.read += 1;
@@ -85,16 +85,16 @@ struct Loan {
 
 struct Started {
     step: Step,
-    received: Option<Bytes>,
+    received: Option<Payload>,
     loans: SmallVec<[Loan; 2]>,
 }
 
 struct Computed {
     step: Step,
     /// The result in the form in which it goes to the next pod.
-    wire: Bytes,
+    wire: Payload,
     /// The result in the form in which it goes to this pod's outputs.
-    output: Bytes,
+    output: Payload,
     /// The slot that holds both, if the result was computed in a staging buffer.
     slot: Option<SlotId>,
 }
@@ -115,6 +115,13 @@ impl Extent {
         let mut bytes = Cow::from(runs.next().unwrap_or_default());
         runs.for_each(|run| bytes.to_mut().extend_from_slice(run));
         bytes
+    }
+
+    /// Calls `write` with each run of the chunk and its place in the array.
+    fn scatter(self, chunk: &Payload, mut write: impl FnMut(usize, &[u8])) {
+        for (at, piece) in chunk.pieces() {
+            self.stripes.scatter(self.offset + at as u64, piece, &mut write);
+        }
     }
 
     fn copy(self, direction: Direction, slot: &SlotId) -> ChunkCopy {
@@ -143,7 +150,7 @@ pub struct Transfer {
     started: VecDeque<Started>,
     computed: VecDeque<Computed>,
     /// The last result, in its form on the wire.
-    last: Bytes,
+    last: Payload,
     pub inbox: Inbox,
     credit: BTreeMap<PodIndex, Credit>,
 }
@@ -163,7 +170,7 @@ impl Transfer {
             steps: steps.peekable(),
             started: VecDeque::new(),
             computed: VecDeque::new(),
-            last: Bytes::new(),
+            last: Payload::default(),
             inbox,
             credit: BTreeMap::new(),
         }
@@ -275,13 +282,15 @@ impl Transfer {
                 let mut slot = loans.remove(0).slot;
                 let partial = slot.as_mut();
                 if let Some(received) = received {
-                    self.reduction.merge(partial, &received);
+                    received.for_each_run(|at, run| {
+                        self.reduction.merge(&mut partial[at..][..run.len()], run)
+                    });
                 }
                 self.for_each_input(&calls[first + 1..], &step, &loans, |input| {
                     self.reduction.merge(partial, input);
                 });
                 slot_id = Some(slot.id().clone());
-                Bytes::from_owner(slot)
+                Bytes::from_owner(slot).into()
             }
             (None, Some(chunk)) if !step.combines() => chunk,
             (None, received) => {
@@ -290,15 +299,23 @@ impl Transfer {
                 if step.send.is_some() || step.carry {
                     self.reduction.pack(result).into()
                 } else {
-                    Bytes::clone(unrounded.insert(result.into()))
+                    Payload::clone(unrounded.insert(result.into()))
                 }
             }
         };
-        let unpacked =
-            || self.reduction.unpack(&self.last).map_or_else(|| self.last.clone(), Bytes::from);
+        let unpacked = || self.unpack(self.last.clone());
         let output = step.write.map(|_| unrounded.unwrap_or_else(unpacked)).unwrap_or_default();
         self.computed.push_back(Computed { step, wire: self.last.clone(), output, slot: slot_id });
         true
+    }
+
+    /// Turns a result from its form on the wire into its plain one.
+    fn unpack(&self, wire: Payload) -> Payload {
+        if self.reduction.is_packed() {
+            self.reduction.unpack(&wire.into_bytes()).into()
+        } else {
+            wire
+        }
     }
 
     /// Keeps the slot of the step's first input, if the result can be computed there. The result is
@@ -347,18 +364,16 @@ impl Transfer {
         &self,
         calls: &[Open],
         step: &Step,
-        received: Option<Bytes>,
+        received: Option<Payload>,
         loans: &[Loan],
     ) -> Vec<u8> {
-        // The received buffer is ours alone, so it becomes the result without a copy.
-        let mut result =
-            received.map(|chunk| self.reduction.unpack(&chunk).unwrap_or_else(|| chunk.into()));
+        let mut result: Option<Vec<u8>> =
+            received.map(|chunk| self.unpack(chunk).into_bytes().into());
         if step.carry {
-            let last =
-                self.reduction.unpack(&self.last).map_or(Cow::from(&self.last[..]), Cow::from);
+            let last = self.unpack(self.last.clone()).into_bytes();
             match &mut result {
                 Some(partial) => self.reduction.merge(partial, &last),
-                None => result = Some(last.into_owned()),
+                None => result = Some(last.into()),
             }
         }
         self.for_each_input(calls, step, loans, |input| match &mut result {
@@ -415,13 +430,11 @@ fn write(clients: &mut Clients, open: &mut Open, extent: Extent, computed: &Comp
     let chunk = &computed.output;
     match (&mut open.gathered, &open.call.output) {
         (Some(gathered), _) => {
-            extent.stripes.scatter(extent.offset, chunk, |at, run| {
-                copy(&mut gathered[at..][..run.len()], run)
-            });
+            extent.scatter(chunk, |at, run| copy(&mut gathered[at..][..run.len()], run));
         }
         (None, Output::Shared(region)) => {
             let mut memory = region.lock();
-            extent.stripes.scatter(extent.offset, chunk, |at, run| memory.write(at, run));
+            extent.scatter(chunk, |at, run| memory.write(at, run));
         }
         (None, Output::Streamed) => {
             let Some(staging) = clients.staging_mut(open.call.id.client) else { return };
@@ -430,7 +443,9 @@ fn write(clients: &mut Clients, open: &mut Open, extent: Extent, computed: &Comp
                 Some(slot) => extent.copy(Direction::ToOutput, slot),
                 None => {
                     let mut slot = staging.take(extent.len);
-                    copy(slot.as_mut(), chunk);
+                    for (at, piece) in chunk.pieces() {
+                        copy(&mut slot.as_mut()[at..][..piece.len()], piece);
+                    }
                     extent.copy(Direction::ToOutput, slot.id())
                 }
             };

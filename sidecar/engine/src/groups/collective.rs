@@ -2,11 +2,10 @@
 
 use std::mem;
 
-use bytes::Bytes;
 use paceline_core::{ArraySpec, PodIndex};
 use paceline_protocol::{
     Fault, Operation, Reply, Seq, limits,
-    peer::{Flow, Summary},
+    peer::{Flow, Payload, Summary},
 };
 
 use super::{
@@ -78,7 +77,12 @@ impl Collective {
         Ok(())
     }
 
-    pub fn put_chunk(&mut self, from: PodIndex, index: u64, chunk: Bytes) -> Result<(), Violation> {
+    pub fn put_chunk(
+        &mut self,
+        from: PodIndex,
+        index: u64,
+        chunk: Payload,
+    ) -> Result<(), Violation> {
         match &mut self.phase {
             Phase::Gathering => Err(Violation(from, "a chunk before the signature check")),
             Phase::Checking(_, inbox) => inbox.put(from, index, chunk),

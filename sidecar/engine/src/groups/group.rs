@@ -6,11 +6,10 @@
 
 use std::collections::BTreeMap;
 
-use bytes::Bytes;
 use paceline_core::{PodIndex, Progression, Rank, RankSet};
 use paceline_protocol::{
     Fault, GroupId, Operation, Reply, Seq,
-    peer::{Flow, GroupBody, Manner, Tally},
+    peer::{Flow, GroupBody, Manner, Payload, Tally},
 };
 
 use super::{
@@ -183,7 +182,7 @@ impl Group {
         peers: &mut Peers,
         from: PodIndex,
         body: GroupBody,
-        payload: Bytes,
+        payload: Payload,
     ) -> Result<(), GroupError> {
         if self.members.placement.ranks_in(from).is_empty() {
             return Err(Violation(from, "a frame for a group that it is not in").into());

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use paceline_core::PodIndex;
 use paceline_protocol::{
     Epoch, GroupId,
-    peer::{Body, Frame, GroupBody},
+    peer::{Body, Frame, GroupBody, Payload},
 };
 
 pub use self::violation::Violation;
@@ -72,14 +72,14 @@ impl Peers {
     }
 
     pub fn send(&mut self, to: PodIndex, body: Body) {
-        self.send_with(to, body, Bytes::new());
+        self.send_with(to, body, Payload::default());
     }
 
     pub fn send_in(&mut self, group: GroupId, to: PodIndex, body: GroupBody) {
         self.send(to, Body::Group(group, body));
     }
 
-    pub fn send_with(&mut self, to: PodIndex, body: Body, payload: Bytes) {
+    pub fn send_with(&mut self, to: PodIndex, body: Body, payload: Payload) {
         self.contacts.add(to);
         self.outgoing.push_back((to, Frame { epoch: self.epoch, body, payload }));
     }

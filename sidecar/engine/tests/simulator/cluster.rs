@@ -263,7 +263,7 @@ impl Cluster {
                     };
                     let mut bytes = PREAMBLE.to_vec();
                     frame.encode_head(&mut bytes);
-                    bytes.extend_from_slice(&frame.payload);
+                    bytes.extend(frame.payload.to_vec());
                     self.chunk_bytes_sent += frame.payload.len();
                     self.send(host, to, frame.lane(LANES), Some(bytes));
                 }

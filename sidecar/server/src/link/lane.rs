@@ -39,7 +39,7 @@ pub trait Lane: Send {
     fn hang_up_all(&mut self);
     /// Describes the link to each peer that it has dialled. Packets count from the connection's
     /// start.
-    fn states(&mut self, now: Instant) -> Vec<LinkState>;
+    fn states(&mut self) -> Vec<LinkState>;
     /// Returns the value for `Setup::udp`.
     fn udp(&self) -> Option<(bool, usize, usize)> {
         None

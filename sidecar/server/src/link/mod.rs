@@ -30,6 +30,8 @@ use paceline_protocol::{
 use rustix::event::{PollFd, PollFlags};
 
 use self::lane::Lane;
+#[cfg(feature = "fuzz")]
+pub use self::quic::fragments;
 pub use self::{lane::LinkEvent, quic::route};
 use crate::queue::{self, Receiver, Sender};
 
@@ -133,8 +135,8 @@ impl Links {
     }
 
     /// Describes the first lane's connections, with counts from each connection's start.
-    pub fn states(&mut self, now: Instant) -> Vec<LinkState> {
-        self.first.states(now)
+    pub fn states(&mut self) -> Vec<LinkState> {
+        self.first.states()
     }
 
     pub fn udp(&self) -> Option<(bool, usize, usize)> {

@@ -1,10 +1,13 @@
 //! Frames for one peer that its connection has not taken yet. They outlast failed attempts to
 //! connect.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, iter};
 
 use bytes::Bytes;
 use paceline_protocol::peer::Frame;
+use smallvec::SmallVec;
+
+type Pieces = SmallVec<[Bytes; 2]>;
 
 /// Counted for each frame, besides its bytes.
 const FRAME_OVERHEAD_BYTES: usize = 128;
@@ -21,7 +24,7 @@ pub const CHANNELS: [Channel; 2] = [Channel::Control, Channel::Chunks];
 #[derive(Default)]
 pub struct Outbox {
     /// Each frame's head and payload, and what it adds to `control_bytes`.
-    channels: [VecDeque<([Bytes; 2], usize)>; 2],
+    channels: [VecDeque<(Pieces, usize)>; 2],
     /// Chunks are left out, since credit bounds them.
     pub control_bytes: usize,
 }
@@ -35,18 +38,19 @@ impl Outbox {
             None => (Channel::Control, head.len() + FRAME_OVERHEAD_BYTES),
         };
         self.control_bytes += cost;
-        self.channels[channel as usize].push_back(([head.into(), frame.payload], cost));
+        let pieces = iter::once(head.into()).chain(frame.payload.into_pieces()).collect();
+        self.channels[channel as usize].push_back((pieces, cost));
     }
 
     pub fn is_empty(&self) -> bool {
         self.channels.iter().all(VecDeque::is_empty)
     }
 
-    pub fn front(&mut self, channel: Channel) -> Option<&mut [Bytes; 2]> {
+    pub fn front(&mut self, channel: Channel) -> Option<&mut Pieces> {
         self.channels[channel as usize].front_mut().map(|(pieces, _)| pieces)
     }
 
-    pub fn pop(&mut self, channel: Channel) -> Option<[Bytes; 2]> {
+    pub fn pop(&mut self, channel: Channel) -> Option<Pieces> {
         let (pieces, cost) = self.channels[channel as usize].pop_front()?;
         self.control_bytes -= cost;
         Some(pieces)

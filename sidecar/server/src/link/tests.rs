@@ -11,7 +11,9 @@ use paceline_protocol::{
     roster::Member,
 };
 
-use super::*;
+use rand::{RngExt, SeedableRng, rngs::StdRng, seq::SliceRandom};
+
+use super::{quic::fragments::Datagram, *};
 
 struct Pod {
     links: Links,
@@ -247,4 +249,72 @@ fn a_sidecar_that_encrypts_takes_no_plain_connection() {
         pods[0].links.first.failed_attempts(PodIndex(1)) >= Some(3)
     });
     assert_eq!(b.frames, []);
+}
+
+/// Carries datagrams between two pods one by one, and loses, repeats and reorders some of them.
+struct Relay {
+    /// Each socket stands in for the pod with the same index.
+    sockets: [UdpSocket; 2],
+    ports: [u16; 2],
+    random: StdRng,
+    loss: f64,
+    /// The most datagrams that a packet has had lately.
+    longest_run: usize,
+}
+
+impl Relay {
+    fn turn(&mut self) {
+        for to in 0..2 {
+            let mut buffer = [0; 1 << 16];
+            let mut datagrams = Vec::new();
+            while let Ok(len) = self.sockets[to].recv(&mut buffer) {
+                let copies = 1 + usize::from(self.random.random_bool(0.02));
+                // This path has an MTU of 1500, and says nothing about larger datagrams.
+                if len <= 1472 && !self.random.random_bool(self.loss) {
+                    datagrams.extend(vec![buffer[..len].to_vec(); copies]);
+                }
+            }
+            datagrams.chunks_mut(3).for_each(|near| near.shuffle(&mut self.random));
+            for datagram in datagrams {
+                if let Datagram::Fragment(header) = Datagram::classify(&datagram) {
+                    let run = usize::from(header.run.packet_bytes / header.run.stride);
+                    self.longest_run = self.longest_run.max(run);
+                }
+                let target = (Ipv4Addr::LOCALHOST, self.ports[to]);
+                self.sockets[1 - to].send_to(&datagram, target).unwrap();
+            }
+        }
+    }
+}
+
+#[test]
+fn packets_grow_on_a_disorderly_path_shrink_under_loss_and_grow_again() {
+    let mut pods = [pod(0, 1, Transport::Quic), pod(1, 1, Transport::Quic)];
+    let sockets = [(); 2].map(|()| UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).unwrap());
+    let ports = [0, 1].map(|index| pods[index].member.ports[0]);
+    for (pod, socket) in pods.iter_mut().zip(&sockets) {
+        socket.set_nonblocking(true).unwrap();
+        rustix::net::sockopt::set_socket_recv_buffer_size(socket, 4 << 20).unwrap();
+        pod.member.ports = vec![socket.local_addr().unwrap().port()];
+    }
+    let roster = roster(&[&pods[0], &pods[1]]);
+    pods.iter_mut().for_each(|pod| pod.links.set_roster(&roster));
+    let random = StdRng::seed_from_u64(1);
+    let mut relay = Relay { sockets, ports, random, loss: 0.0, longest_run: 0 };
+    let deadline = Instant::now() + Duration::from_secs(120);
+    let mut chunks = (0..).map(chunk);
+    // The least size is that of loopback's datagrams, which this path takes in 14 parts.
+    for (loss, runs) in [(0.0, 40..64), (0.03, 1..14), (0.0, 40..64)] {
+        (relay.loss, relay.longest_run) = (loss, 0);
+        while !runs.contains(&std::mem::take(&mut relay.longest_run)) {
+            let frame = chunks.next().unwrap();
+            pods[0].links.send(PodIndex(1), frame.clone());
+            while pods[1].frames.is_empty() {
+                assert!(Instant::now() < deadline, "no runs of {runs:?} at a loss of {loss}");
+                pods.iter_mut().for_each(Pod::turn);
+                relay.turn();
+            }
+            assert!(std::mem::take(&mut pods[1].frames) == [(PodIndex(0), frame)]);
+        }
+    }
 }

@@ -3,15 +3,25 @@
 //! Cubic takes every loss for a full queue, so a link that drops one packet in a hundred keeps its
 //! window at a dozen packets. A full queue shows in other ways too: a deep one as delay, a shallow
 //! one as heavy loss, and either as an ECN mark. A loss with none of these signs is only repaired.
+//!
+//! Cubic counts in datagrams, so large packets take no more of a link than small ones. The window
+//! is also kept within the room that the receiver has given us.
+//!
+//! quinn sends no acknowledgement while it has data that its window holds back, so two senders with
+//! full windows would stall each other. It is therefore given only the data that fits the window,
+//! and is told of a slightly larger one.
 
 use std::{
     any::Any,
-    sync::Arc,
+    sync::{
+        Arc, Mutex, PoisonError,
+        atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
 use quinn_proto::{
-    RttEstimator,
+    Connection, RttEstimator,
     congestion::{Controller, ControllerFactory, Cubic, CubicConfig},
 };
 
@@ -25,25 +35,98 @@ const RTT_PERIOD: Duration = Duration::from_secs(2);
 const HEAVY_LOSS: u64 = 32;
 /// Packets that may be lost together before the rate of loss counts.
 const BURST_PACKETS: u64 = 8;
+/// What travels takes no room in the receiver's buffer, so a long path may hold this much more.
+const TRAVELLING_BYTES_A_MICROSECOND: u64 = 1000;
+/// This much of a round trip may be spent in the receiver's buffer, and not in travelling.
+const HOST_DELAY: Duration = Duration::from_micros(500);
 
-pub struct Factory {
-    /// The most that flow control allows in flight.
-    pub ample_bytes: u64,
+/// For the headers of packets, the window that quinn is told of is larger by one part in so many.
+const HEADERS: u64 = 16;
+
+#[derive(Default)]
+struct Facts {
+    room_bytes: AtomicU32,
+    /// What quinn has been given and has not sent.
+    unsent_bytes: AtomicU64,
+    /// That, and what is in flight.
+    committed_bytes: AtomicU64,
+    /// Data waits for the window. quinn cannot know, since it has not been given that data.
+    is_backlogged: AtomicBool,
 }
 
-impl ControllerFactory for Factory {
+/// Builds the controllers of one connection, and tells them what quinn does not know.
+pub struct Congestion {
+    /// The most that flow control allows in flight.
+    ample_bytes: u64,
+    /// What the interface takes.
+    pub datagram_bytes: u16,
+    facts: Arc<Facts>,
+    carried_over: Mutex<Option<Box<dyn Controller>>>,
+}
+
+impl Congestion {
+    pub fn new(ample_bytes: u64, datagram_bytes: u16) -> Arc<Self> {
+        // Until the receiver has said more, this is what the smallest usual buffer takes.
+        let facts = Facts { room_bytes: (208 << 10).into(), ..Facts::default() }.into();
+        Arc::new(Self { ample_bytes, datagram_bytes, facts, carried_over: Mutex::default() })
+    }
+
+    pub fn set_room(&self, bytes: u32) {
+        self.facts.room_bytes.store(bytes, Relaxed);
+    }
+
+    /// Returns how much more data fits the window.
+    pub fn free_bytes(&self, quic: &mut Connection) -> usize {
+        // Without a timer nothing is in flight, even if no acknowledgement has said so.
+        if quic.poll_timeout().is_none() {
+            self.facts.committed_bytes.store(self.facts.unsent_bytes.load(Relaxed), Relaxed);
+        }
+        let spare_bytes = 2 * u64::from(quic.current_mtu());
+        let window =
+            quic.congestion_state().window().saturating_sub(spare_bytes) * HEADERS / (HEADERS + 1);
+        window.saturating_sub(self.facts.committed_bytes.load(Relaxed)) as usize
+    }
+
+    pub fn note_written(&self, bytes: usize, is_backlogged: bool) {
+        self.facts.unsent_bytes.fetch_add(bytes as u64, Relaxed);
+        self.facts.committed_bytes.fetch_add(bytes as u64, Relaxed);
+        self.facts.is_backlogged.store(is_backlogged, Relaxed);
+    }
+
+    pub fn note_sent(&self, bytes: usize) {
+        let unsent_bytes = &self.facts.unsent_bytes;
+        unsent_bytes.store(unsent_bytes.load(Relaxed).saturating_sub(bytes as u64), Relaxed);
+    }
+
+    /// Makes the next controller go on from this one. quinn builds one when its search starts over.
+    pub fn carry_over(&self, controller: &dyn Controller) {
+        *self.carried_over.lock().unwrap_or_else(PoisonError::into_inner) =
+            Some(controller.clone_box());
+    }
+}
+
+impl ControllerFactory for Congestion {
     fn build(self: Arc<Self>, now: Instant, mtu: u16) -> Box<dyn Controller> {
+        let carried = self.carried_over.lock().unwrap_or_else(PoisonError::into_inner).take();
+        if let Some(mut controller) = carried {
+            controller.on_mtu_update(mtu);
+            return controller;
+        }
         let mut config = CubicConfig::default();
         config.initial_window(INITIAL_WINDOW_BYTES);
-        let cubic = Cubic::new(Arc::new(config), now, mtu);
-        Box::new(Tolerant { cubic, signs: Signs::new(mtu, now), ample_bytes: self.ample_bytes })
+        Box::new(Tolerant {
+            cubic: Cubic::new(Arc::new(config), now, self.datagram_bytes),
+            signs: Signs::new(mtu, now),
+            ample_bytes: self.ample_bytes,
+            datagram_bytes: self.datagram_bytes.into(),
+            facts: self.facts.clone(),
+        })
     }
 }
 
 /// Returns the least round-trip time of the last few seconds.
 pub fn least_rtt(controller: &dyn Controller) -> Option<Duration> {
-    let ours = controller.clone_box().into_any().downcast::<Tolerant>().ok()?;
-    ours.signs.least_rtts.into_iter().min().filter(|rtt| *rtt < Duration::MAX)
+    controller.clone_box().into_any().downcast::<Tolerant>().ok()?.signs.least_rtt()
 }
 
 #[derive(Clone)]
@@ -62,6 +145,10 @@ impl Signs {
         let rtt = Duration::ZERO;
         let least_rtts = [Duration::MAX; 2];
         Self { mtu, rtt, least_rtts, period_began: now, excess_bytes: 0 }
+    }
+
+    fn least_rtt(&self) -> Option<Duration> {
+        self.least_rtts.into_iter().min().filter(|rtt| *rtt < Duration::MAX)
     }
 
     fn acknowledged(&mut self, bytes: u64, rtt: Duration) {
@@ -100,6 +187,17 @@ struct Tolerant {
     cubic: Cubic,
     signs: Signs,
     ample_bytes: u64,
+    datagram_bytes: u64,
+    facts: Arc<Facts>,
+}
+
+impl Tolerant {
+    /// The most that the receiver can take.
+    fn allowed_bytes(&self) -> u64 {
+        let travel = self.signs.least_rtt().unwrap_or_default().saturating_sub(HOST_DELAY);
+        let travelling_bytes = travel.as_micros() as u64 * TRAVELLING_BYTES_A_MICROSECOND;
+        u64::from(self.facts.room_bytes.load(Relaxed)) + travelling_bytes
+    }
 }
 
 impl Controller for Tolerant {
@@ -112,12 +210,20 @@ impl Controller for Tolerant {
         rtt: &RttEstimator,
     ) {
         self.signs.acknowledged(bytes, now - sent);
-        // Flow control allows no more than this, and a loss must still be able to slow us down.
-        let is_ample = self.cubic.window() > self.ample_bytes;
-        self.cubic.on_ack(now, sent, bytes, app_limited || is_ample, rtt);
+        // The receiver allows no more than this, and a loss must still be able to slow us down.
+        let is_idle = app_limited && !self.facts.is_backlogged.load(Relaxed);
+        if is_idle || self.cubic.window() > self.ample_bytes.min(self.allowed_bytes()) {
+            return;
+        }
+        let datagrams = bytes.div_ceil(self.datagram_bytes);
+        for _ in 0..datagrams {
+            self.cubic.on_ack(now, sent, bytes / datagrams, false, rtt);
+        }
     }
 
-    fn on_end_acks(&mut self, now: Instant, _: u64, _: bool, _: Option<u64>) {
+    fn on_end_acks(&mut self, now: Instant, in_flight_bytes: u64, _: bool, _: Option<u64>) {
+        let committed_bytes = in_flight_bytes + self.facts.unsent_bytes.load(Relaxed);
+        self.facts.committed_bytes.store(committed_bytes, Relaxed);
         if self.signs.tick(now) && self.cubic.window() > INITIAL_WINDOW_BYTES {
             self.cubic.on_congestion_event(now, now, false, 0);
         }
@@ -131,11 +237,11 @@ impl Controller for Tolerant {
 
     fn on_mtu_update(&mut self, mtu: u16) {
         self.signs.mtu = mtu;
-        self.cubic.on_mtu_update(mtu);
     }
 
     fn window(&self) -> u64 {
-        self.cubic.window()
+        let bytes = self.cubic.window().min(self.allowed_bytes()).max(2 * self.datagram_bytes);
+        bytes + bytes / HEADERS + 2 * u64::from(self.signs.mtu)
     }
 
     fn clone_box(&self) -> Box<dyn Controller> {

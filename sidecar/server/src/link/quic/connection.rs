@@ -2,10 +2,11 @@
 
 use std::{
     net::SocketAddr,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use paceline_core::PodIndex;
 use paceline_protocol::{
     Malformed,
@@ -16,18 +17,20 @@ use paceline_protocol::{
 use quinn_proto::{Dir, ReadError, StreamId};
 use rustls::pki_types::CertificateDer;
 
-use super::{congestion, settings};
+use super::{
+    congestion::{self, Congestion},
+    path::Path,
+    settings,
+};
 use crate::link::outbox::{CHANNELS, Channel, Outbox};
 
-/// After this time, MTU discovery has reached the interface's MTU if the path allows that. A search
-/// that fails goes on for longer.
-const MTU_SEARCH: Duration = Duration::from_secs(2);
 /// In a blackout QUIC doubles the pause between its probes, and with a full window it sends nothing
 /// else. Unless that pause has a limit, 3 s of blackout can look like 6 s of a silent pod.
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 pub struct Connection {
     pub quic: quinn_proto::Connection,
+    pub path: Path,
     /// Known from the start if we dialled, and otherwise after the handshake.
     pub pod: Option<PodIndex>,
     /// Both sides have accepted each other, so frames may flow.
@@ -39,13 +42,20 @@ pub struct Connection {
     pub timer: Option<Instant>,
     pub started: Instant,
     pub last_sent: Instant,
+    pub last_chunk: Option<Instant>,
     decoders: [Decoder; 2],
 }
 
 impl Connection {
-    pub fn new(quic: quinn_proto::Connection, pod: Option<PodIndex>, started: Instant) -> Self {
+    pub fn new(
+        quic: quinn_proto::Connection,
+        congestion: Arc<Congestion>,
+        pod: Option<PodIndex>,
+        started: Instant,
+    ) -> Self {
         Self {
             quic,
+            path: Path::new(congestion, started),
             pod,
             open: false,
             dirty: true,
@@ -53,6 +63,7 @@ impl Connection {
             timer: None,
             started,
             last_sent: started,
+            last_chunk: None,
             decoders: Default::default(),
         }
     }
@@ -62,19 +73,19 @@ impl Connection {
         paceline_identity::peer_key(presented.downcast_ref::<Vec<CertificateDer<'static>>>()?)
     }
 
-    pub fn state(&self, now: Instant, peer: SocketAddr) -> LinkState {
+    pub fn state(&self, peer: SocketAddr) -> LinkState {
         let path = self.quic.stats().path;
         let headers = if peer.is_ipv4() { 28 } else { 48 };
-        let has_searched = now > self.started + MTU_SEARCH;
-        let mtus = [path.current_mtu, settings::largest_payload(peer)]
+        let mtus = [self.path.mtu.bytes(), settings::largest_payload(peer)]
             .map(|bytes| u32::from(bytes) + headers);
         LinkState {
             rtt_seconds: congestion::least_rtt(self.quic.congestion_state())
                 .unwrap_or(path.rtt)
                 .as_secs_f64(),
-            sent_packets: path.sent_packets,
+            // A lost packet usually lacks one datagram, so the two give the network's rate of loss.
+            sent_packets: self.path.sent_datagrams,
             lost_packets: path.lost_packets,
-            mtus: has_searched.then_some(mtus.into()),
+            mtus: self.path.mtu.has_searched().then_some(mtus.into()),
             ..LinkState::default()
         }
     }
@@ -117,8 +128,9 @@ impl Connection {
         Ok(())
     }
 
-    /// Hands on every frame that has arrived whole.
-    pub fn read(&mut self, mut deliver: impl FnMut(Frame)) -> Result<(), Malformed> {
+    /// Hands on every frame that has arrived whole. Returns true if any part of a chunk had arrived.
+    pub fn read(&mut self, mut deliver: impl FnMut(Frame)) -> Result<bool, Malformed> {
+        let mut has_chunk = false;
         let side = !self.quic.side();
         for (channel, decoder) in (0..).zip(&mut self.decoders) {
             let mut stream = self.quic.recv_stream(StreamId::new(side, Dir::Uni, channel));
@@ -126,7 +138,8 @@ impl Connection {
             let result = loop {
                 match reader.next(usize::MAX) {
                     Ok(Some(piece)) => {
-                        if let Err(malformed) = decoder.feed(&piece.bytes, &mut deliver) {
+                        has_chunk |= channel == Channel::Chunks as u64 && decoder.greeted();
+                        if let Err(malformed) = decoder.feed_shared(&piece.bytes, &mut deliver) {
                             break Err(malformed);
                         }
                     }
@@ -142,24 +155,47 @@ impl Connection {
         // preamble is what shows that frames will not be thrown away.
         if !self.open && self.decoders[Channel::Control as usize].greeted() {
             self.open = true;
+            self.path.open(&self.quic);
             if self.quic.side().is_client() && !self.quic.is_closed() {
                 self.greet()?;
             }
         }
-        Ok(())
+        if has_chunk {
+            // quinn counts packets to decide when to acknowledge, and one packet can be a whole
+            // window. It adds an acknowledgement to whatever it sends, though.
+            self.quic.ping();
+        }
+        Ok(has_chunk)
     }
 
-    /// Gives QUIC as much as its flow control allows, without copying.
+    /// Gives QUIC as much as its flow control and the congestion window allow, without copying.
     pub fn write(&mut self, outbox: &mut Outbox) {
-        for channel in CHANNELS {
-            let id = self.outgoing(channel);
-            while let Some(pieces) = outbox.front(channel)
-                && self.quic.send_stream(id).write_chunks(pieces).is_ok()
-                && pieces.iter().all(Bytes::is_empty)
-            {
-                outbox.pop(channel);
-            }
+        let mut written = self.write_up_to(usize::MAX, Channel::Control, outbox);
+        if outbox.front(Channel::Chunks).is_some() {
+            let free_bytes =
+                self.path.congestion.free_bytes(&mut self.quic).saturating_sub(written);
+            written += self.write_up_to(free_bytes, Channel::Chunks, outbox);
         }
+        self.path.congestion.note_written(written, !outbox.is_empty());
+    }
+
+    fn write_up_to(&mut self, most_bytes: usize, channel: Channel, outbox: &mut Outbox) -> usize {
+        let id = self.outgoing(channel);
+        let mut total = 0;
+        while let Some(pieces) = outbox.front(channel) {
+            for piece in pieces.iter_mut().filter(|piece| !piece.is_empty()) {
+                let mut part = [piece.slice(..piece.len().min(most_bytes - total))];
+                let written =
+                    self.quic.send_stream(id).write_chunks(&mut part).map_or(0, |w| w.bytes);
+                piece.advance(written);
+                total += written;
+                if !piece.is_empty() {
+                    return total;
+                }
+            }
+            outbox.pop(channel);
+        }
+        total
     }
 
     /// Ends both channels. Returns true once the peer has acknowledged all of them.
@@ -175,6 +211,7 @@ impl Connection {
         self.quic.close(now, 0u8.into(), Bytes::copy_from_slice(reason.as_bytes()));
         self.pod = None;
         self.open = false;
+        self.path.close();
         self.dirty = true;
     }
 }

@@ -7,26 +7,42 @@
 //! After the TLS handshake, the side that accepted sends its preamble, and the dialler answers with
 //! its own. Only the dialler may give up between the two, so neither side can drop an attempt that
 //! the other already treats as an open link.
+//!
+//! quinn's cost is for each packet, so it is made to build packets of up to 64 KB. `path` carries
+//! them as datagrams that fit the network.
 
-mod cipher;
 mod congestion;
 mod connection;
+pub mod fragments;
+mod packet_size;
+mod path;
+mod path_mtu;
+mod room;
 mod settings;
 mod socket;
 
-use std::{io, net::IpAddr, time::Instant};
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    time::Instant,
+};
 
+use bytes::BytesMut;
 use paceline_core::PodIndex;
 use paceline_identity::{Identity, SERVER_NAME};
 use paceline_protocol::{insight::LinkState, peer::Frame, roster::Roster};
 use quinn_proto::{ConnectionHandle, DatagramEvent, EcnCodepoint, Endpoint, Event, Incoming};
+use quinn_udp::RecvMeta;
 use rustc_hash::FxHashMap;
 use rustix::event::PollFd;
 
 pub use self::socket::route;
 use self::{
     connection::Connection,
-    settings::{MIN_PAYLOAD_BYTES, Settings},
+    fragments::{Datagram, MIN_DATAGRAM_BYTES, Reassembly, Token},
+    path::Note,
+    room::Room,
+    settings::Settings,
     socket::Socket,
 };
 use super::{
@@ -48,6 +64,10 @@ pub struct QuicLane {
     endpoint: Endpoint,
     peers: Peers<ConnectionHandle>,
     connections: FxHashMap<ConnectionHandle, Connection>,
+    /// Finds the connection of a datagram that is not a whole packet.
+    tokens: FxHashMap<(SocketAddr, Token), ConnectionHandle>,
+    reassembly: Reassembly<ConnectionHandle>,
+    room: Room,
     /// Connections to look at, kept here so that a turn allocates nothing.
     due: Vec<ConnectionHandle>,
 }
@@ -83,41 +103,18 @@ impl Lane for QuicLane {
             && self.peers.events.is_empty()
             && let Some((meta, mut batch)) = self.socket.receive()
         {
-            datagrams += 1.max(batch.len() / MIN_PAYLOAD_BYTES as usize);
+            datagrams += 1.max(batch.len() / MIN_DATAGRAM_BYTES as usize);
             // A reply to port 0 fails with an error that quinn takes for the end of GSO.
-            if meta.addr.port() == 0 {
-                continue;
-            }
-            let ecn = meta.ecn.and_then(|ecn| EcnCodepoint::from_bits(ecn as u8));
-            let mut reply = Vec::new();
-            while !batch.is_empty() {
-                let mut datagram = batch.split_to(meta.stride.clamp(1, batch.len()));
-                // quinn keeps parts of an unauthenticated handshake. Without this copy, each part
-                // would keep a whole batch's buffer alive.
-                if datagram[0] & LONG_HEADER != 0 {
-                    datagram = datagram[..].into();
-                }
-                reply.clear();
-                match self.endpoint.handle(now, meta.addr, meta.dst_ip, ecn, datagram, &mut reply) {
-                    Some(DatagramEvent::ConnectionEvent(handle, event)) => {
-                        if let Some(connection) = self.connections.get_mut(&handle) {
-                            connection.quic.handle_event(event);
-                            if !std::mem::replace(&mut connection.unread, true) {
-                                self.due.push(handle);
-                            }
-                        }
-                    }
-                    Some(DatagramEvent::NewConnection(incoming)) => self.accept(now, incoming),
-                    Some(DatagramEvent::Response(transmit)) => {
-                        drop(self.socket.try_send(&transmit, &reply))
-                    }
-                    None => {}
+            while !batch.is_empty() && meta.addr.port() != 0 {
+                if let Some((packet, ecn)) = self.take_packet(&meta, &mut batch) {
+                    self.handle_packet(now, &meta, packet, ecn);
                 }
             }
             while let Some(handle) = self.due.pop() {
                 self.attend(now, handle);
             }
         }
+        self.room.share(self.connections.values_mut(), now);
         datagrams > 0
     }
 
@@ -171,23 +168,14 @@ impl Lane for QuicLane {
         self.transmit(now);
     }
 
-    fn states(&mut self, now: Instant) -> Vec<LinkState> {
+    fn states(&mut self) -> Vec<LinkState> {
         self.peers.states(|handle, address| {
-            Some(
-                self.connections
-                    .get(&handle)
-                    .filter(|connection| connection.open)?
-                    .state(now, address),
-            )
+            Some(self.connections.get(&handle).filter(|connection| connection.open)?.state(address))
         })
     }
 
     fn udp(&self) -> Option<(bool, usize, usize)> {
-        Some((
-            self.socket.batch(MIN_PAYLOAD_BYTES) > 1,
-            self.socket.buffer_bytes.0,
-            self.socket.buffer_bytes.1,
-        ))
+        Some((self.socket.has_offload(), self.socket.buffer_bytes.0, self.socket.buffer_bytes.1))
     }
 
     #[cfg(test)]
@@ -208,13 +196,80 @@ impl QuicLane {
         let settings = Settings::new(identity, peers.trust());
         let endpoint = settings.endpoint();
         Ok(Self {
+            room: Room::new(socket.buffer_bytes.0),
             socket,
             settings,
             endpoint,
             peers,
             connections: FxHashMap::default(),
+            tokens: FxHashMap::default(),
+            reassembly: Reassembly::default(),
             due: Vec::new(),
         })
+    }
+
+    /// Takes one datagram or a whole run from a batch. Returns the packet that this completes.
+    fn take_packet(
+        &mut self,
+        meta: &RecvMeta,
+        batch: &mut BytesMut,
+    ) -> Option<(BytesMut, Option<EcnCodepoint>)> {
+        let ecn = meta.ecn.and_then(|ecn| EcnCodepoint::from_bits(ecn as u8));
+        let len = meta.stride.clamp(1, batch.len());
+        let kind = Datagram::classify(&batch[..len]);
+        if let Datagram::Fragment(header) = &kind
+            && let Some(packet) = header.run.take_whole(batch)
+        {
+            return Some((packet, ecn));
+        }
+        let datagram = batch.split_to(len);
+        match kind {
+            Datagram::Packet => Some((datagram, ecn)),
+            Datagram::Fragment(header) => {
+                let sender = *self.tokens.get(&(meta.addr, header.run.token))?;
+                let congested = Some(EcnCodepoint::Ce);
+                let (packet, is_marked) =
+                    self.reassembly.add(sender, header, &datagram, ecn == congested)?;
+                Some((packet, if is_marked { congested } else { ecn }))
+            }
+            Datagram::Probe(token) => {
+                let connection = self.connections.get_mut(self.tokens.get(&(meta.addr, token))?)?;
+                Note::Probed(len.try_into().ok()?).send(&mut connection.quic);
+                connection.dirty = true;
+                None
+            }
+            Datagram::Invalid => None,
+        }
+    }
+
+    fn handle_packet(
+        &mut self,
+        now: Instant,
+        meta: &RecvMeta,
+        mut packet: BytesMut,
+        ecn: Option<EcnCodepoint>,
+    ) {
+        // quinn keeps parts of an unauthenticated handshake. Without this copy, each part would
+        // keep a whole batch's buffer alive.
+        if packet[0] & LONG_HEADER != 0 {
+            packet = packet[..].into();
+        }
+        let mut reply = Vec::new();
+        match self.endpoint.handle(now, meta.addr, meta.dst_ip, ecn, packet, &mut reply) {
+            Some(DatagramEvent::ConnectionEvent(handle, event)) => {
+                if let Some(connection) = self.connections.get_mut(&handle) {
+                    connection.quic.handle_event(event);
+                    if !std::mem::replace(&mut connection.unread, true) {
+                        self.due.push(handle);
+                    }
+                }
+            }
+            Some(DatagramEvent::NewConnection(incoming)) => self.accept(now, incoming),
+            Some(DatagramEvent::Response(transmit)) => {
+                drop(self.socket.try_send(&transmit, &reply))
+            }
+            None => {}
+        }
     }
 
     fn accept(&mut self, now: Instant, incoming: Incoming) {
@@ -225,9 +280,11 @@ impl QuicLane {
             return self.endpoint.ignore(incoming);
         }
         let mut reply = Vec::new();
-        match self.endpoint.accept(incoming, now, &mut reply, Some(self.settings.server(from))) {
+        let congestion = settings::congestion(from);
+        let config = self.settings.server(&congestion);
+        match self.endpoint.accept(incoming, now, &mut reply, Some(config)) {
             Ok((handle, quic)) => {
-                drop(self.connections.insert(handle, Connection::new(quic, None, now)))
+                drop(self.connections.insert(handle, Connection::new(quic, congestion, None, now)))
             }
             Err(error) => {
                 tracing::debug!(%from, cause = %error.cause, "refused a connection");
@@ -242,11 +299,12 @@ impl QuicLane {
         let Some(peer) = self.peers.get(pod).filter(|peer| peer.connection.is_none()) else {
             return;
         };
-        let config = self.settings.client(peer.address, peer.key);
+        let congestion = settings::congestion(peer.address);
+        let config = self.settings.client(&congestion, peer.key);
         match self.endpoint.connect(now, config, peer.address, SERVER_NAME) {
             Ok((handle, quic)) => {
                 peer.connection = Some(handle);
-                self.connections.insert(handle, Connection::new(quic, Some(pod), now));
+                self.connections.insert(handle, Connection::new(quic, congestion, Some(pod), now));
             }
             Err(error) => {
                 let cause = format!("cannot dial {}: {error}", peer.address);
@@ -271,15 +329,21 @@ impl QuicLane {
         }
         let Some(connection) = self.connections.get_mut(&handle) else { return };
         connection.dirty = true;
+        connection.path.observe(&mut connection.quic, now);
         // Frames that came before a close still count.
         if std::mem::take(&mut connection.unread)
             && let Some(pod) = connection.pod
-            && let Err(malformed) =
-                connection.read(|frame| self.peers.events.push_back(LinkEvent::Frame(pod, frame)))
         {
-            // Even if the preamble was at fault, trying again would not help.
-            connection.open = true;
-            lost = Some(format!("its sidecar sent {malformed}"));
+            match connection.read(|frame| self.peers.events.push_back(LinkEvent::Frame(pod, frame)))
+            {
+                Ok(true) => self.room.note_chunk(connection, now),
+                Ok(false) => {}
+                Err(malformed) => {
+                    // Even if the preamble was at fault, trying again would not help.
+                    connection.open = true;
+                    lost = Some(format!("its sidecar sent {malformed}"));
+                }
+            }
         }
         if let Some(cause) = lost {
             self.hang_up(now, handle, &cause);
@@ -292,6 +356,9 @@ impl QuicLane {
         let Some((pod, peer)) = self.peers.with_key(connection.peer_key()) else {
             return self.hang_up(now, handle, "unknown key");
         };
+        let quic = &connection.quic;
+        let token = path::token(quic, !quic.side());
+        self.tokens.extend(token.map(|token| ((quic.remote_address(), token), handle)));
         if connection.quic.side().is_client() {
             // The other side will send its preamble, or hang up and dial back.
             return;
@@ -340,6 +407,7 @@ impl QuicLane {
         }
         if connection.quic.is_drained() {
             self.connections.remove(&handle);
+            self.tokens.retain(|_, other| *other != handle);
             return false;
         }
         if let Some(peer) =
@@ -350,16 +418,19 @@ impl QuicLane {
         let mut batches = 0;
         connection.dirty = true;
         while connection.dirty && batches < BURST && self.socket.is_ready() {
-            let datagrams = self.socket.batch(connection.quic.current_mtu());
             connection.dirty =
-                self.socket.send(|buffer| connection.quic.poll_transmit(now, datagrams, buffer));
+                connection.path.transmit(&mut connection.quic, &mut self.socket, now);
             batches += usize::from(connection.dirty);
         }
         if batches > 0 {
             connection.last_sent = now;
         }
-        connection.timer =
-            connection.next_timeout().into_iter().chain(handshake_deadline(connection)).min();
+        let timers = [
+            connection.next_timeout(),
+            connection.path.next_timer(),
+            handshake_deadline(connection),
+        ];
+        connection.timer = timers.into_iter().flatten().min();
         batches > 0
     }
 }

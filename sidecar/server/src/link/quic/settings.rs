@@ -10,12 +10,16 @@ use quinn_proto::{
     crypto::rustls::{QuicClientConfig, QuicServerConfig},
 };
 
-use super::{cipher, congestion, socket};
+use super::{
+    congestion::Congestion,
+    fragments::{MAX_PACKET_BYTES, MIN_DATAGRAM_BYTES},
+    packet_size::SEARCH_STEP_BYTES,
+    socket,
+};
 
 const ALPN: &[u8] = b"paceline";
 /// Four of these fill a batch. Only loopback offers more, and gains nothing from it.
-const MAX_PAYLOAD_BYTES: u16 = 16_376;
-pub const MIN_PAYLOAD_BYTES: u16 = 1200;
+const MAX_DATAGRAM_BYTES: u16 = 16_376;
 /// quinn closes a connection whose stream has over 1,024 gaps, which a window of this size cannot
 /// have even if every second packet is lost.
 const STREAM_WINDOW_BYTES: u32 = 2 << 20;
@@ -23,8 +27,10 @@ const STREAM_WINDOW_BYTES: u32 = 2 << 20;
 const ACK_DELAY: Duration = Duration::from_millis(1);
 /// The acknowledgement of a small call rides on the next one, which saves a packet each way.
 const UNACKNOWLEDGED_PACKETS: u8 = 9;
-/// After a path has shrunk, packets have the least size for this long. The default is a minute.
-const SEARCH_AGAIN: Duration = Duration::from_secs(2);
+/// quinn searches for a packet size only when we have it start over.
+const NEVER: Duration = Duration::from_secs(u32::MAX as u64);
+/// For notes that have not been sent or read yet. Each takes a few bytes.
+const NOTES_BYTES: usize = 4096;
 
 pub struct Settings {
     identity: Identity,
@@ -36,34 +42,33 @@ impl Settings {
         identity: &Identity,
         trusts: impl Fn(&PublicKey) -> bool + Send + Sync + 'static,
     ) -> Self {
-        let identity = identity.preferring(cipher::suite());
         let mut tls = identity.server(trusts);
         tls.alpn_protocols = vec![ALPN.into()];
         let tls = QuicServerConfig::try_from(tls).expect("the identity has QUIC's initial suite");
         let mut server = ServerConfig::with_crypto(Arc::new(tls));
         server.migration(false);
-        Self { identity, server }
+        Self { identity: identity.clone(), server }
     }
 
     pub fn endpoint(&self) -> Endpoint {
         let mut config = EndpointConfig::default();
         config.grease_quic_bit(false);
-        config.max_udp_payload_size(MAX_PAYLOAD_BYTES).expect("the size is within QUIC's range");
+        config.max_udp_payload_size(MAX_PACKET_BYTES).expect("the size is within QUIC's range");
         Endpoint::new(Arc::new(config), Some(Arc::new(self.server.clone())), true, None)
     }
 
-    pub fn client(&self, to: SocketAddr, key: PublicKey) -> ClientConfig {
+    pub fn client(&self, congestion: &Arc<Congestion>, key: PublicKey) -> ClientConfig {
         let mut tls = self.identity.client(key);
         tls.alpn_protocols = vec![ALPN.into()];
         let tls = QuicClientConfig::try_from(tls).expect("the identity has QUIC's initial suite");
         let mut config = ClientConfig::new(Arc::new(tls));
-        config.transport_config(transport(to));
+        config.transport_config(transport(congestion));
         config
     }
 
-    pub fn server(&self, from: SocketAddr) -> Arc<ServerConfig> {
+    pub fn server(&self, congestion: &Arc<Congestion>) -> Arc<ServerConfig> {
         let mut config = self.server.clone();
-        config.transport_config(transport(from));
+        config.transport_config(transport(congestion));
         Arc::new(config)
     }
 }
@@ -71,23 +76,28 @@ impl Settings {
 /// What the interface towards a peer takes.
 pub fn largest_payload(peer: SocketAddr) -> u16 {
     let interface_bytes = socket::route(peer).map_or(1452, |route| route.payload_bytes);
-    interface_bytes.clamp(MIN_PAYLOAD_BYTES.into(), MAX_PAYLOAD_BYTES.into()) as u16
+    interface_bytes.clamp(MIN_DATAGRAM_BYTES.into(), MAX_DATAGRAM_BYTES.into()) as u16
 }
 
-fn transport(peer: SocketAddr) -> Arc<TransportConfig> {
-    // An overlay network can take less than the interface shows, so the interface only bounds
-    // the search, which starts from the size that always works.
+pub fn congestion(peer: SocketAddr) -> Arc<Congestion> {
+    Congestion::new(STREAM_WINDOW_BYTES.into(), largest_payload(peer))
+}
+
+fn transport(congestion: &Arc<Congestion>) -> Arc<TransportConfig> {
     let mut discovery = MtuDiscoveryConfig::default();
-    discovery.upper_bound(largest_payload(peer)).black_hole_cooldown(SEARCH_AGAIN);
+    discovery
+        .upper_bound(MAX_PACKET_BYTES)
+        .minimum_change(SEARCH_STEP_BYTES)
+        .interval(NEVER)
+        .black_hole_cooldown(NEVER);
     let mut acks = AckFrequencyConfig::default();
     acks.max_ack_delay(Some(ACK_DELAY)).ack_eliciting_threshold(UNACKNOWLEDGED_PACKETS.into());
 
     let mut config = TransportConfig::default();
     config
         .mtu_discovery_config(Some(discovery))
-        .congestion_controller_factory(Arc::new(congestion::Factory {
-            ample_bytes: STREAM_WINDOW_BYTES.into(),
-        }))
+        .initial_mtu(congestion.datagram_bytes)
+        .congestion_controller_factory(congestion.clone())
         .ack_frequency_config(Some(acks))
         .initial_rtt(Duration::from_millis(10))
         // The engine detects silent peers. Unlike this timer, it ignores time that it spent paused.
@@ -98,6 +108,7 @@ fn transport(peer: SocketAddr) -> Arc<TransportConfig> {
         // Above what the two streams can use, so that chunks never hold up the control channel.
         .send_window(4 * u64::from(STREAM_WINDOW_BYTES))
         .send_fairness(false)
-        .datagram_receive_buffer_size(None);
+        .datagram_receive_buffer_size(Some(NOTES_BYTES))
+        .datagram_send_buffer_size(NOTES_BYTES);
     Arc::new(config)
 }

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::{
+    collections::VecDeque,
     io::{self, IoSliceMut},
     net::{IpAddr, SocketAddr, UdpSocket},
     os::fd::AsRawFd,
@@ -18,6 +19,8 @@ use rustix::{
 /// The most that the kernel takes in one send. It drops a larger batch.
 const SEND_BYTES: usize = 65_507;
 const RECEIVE_BYTES: usize = 1 << 16;
+/// The most receive buffers that are kept for reuse. They take 8 MiB.
+const SPARE_BUFFERS: usize = 64;
 
 pub struct Route {
     pub source: IpAddr,
@@ -56,8 +59,10 @@ pub struct Socket {
     /// Granted, and asked for.
     pub buffer_bytes: (usize, usize),
     incoming: BytesMut,
+    /// Buffers that chunks may still point into, the newest last.
+    spare: VecDeque<BytesMut>,
     outgoing: Vec<u8>,
-    /// A batch in `outgoing` that the kernel had no room for.
+    /// The end of `outgoing`, which the kernel had no room for.
     blocked: Option<Transmit>,
 }
 
@@ -77,6 +82,7 @@ impl Socket {
             port,
             buffer_bytes: (granted_bytes, buffer_bytes),
             incoming: BytesMut::new(),
+            spare: VecDeque::new(),
             outgoing: Vec::new(),
             blocked: None,
         })
@@ -92,7 +98,7 @@ impl Socket {
         // Take the same, cached memory again whenever QUIC has let go of the last batches.
         if !self.incoming.try_reclaim(2 * RECEIVE_BYTES) && self.incoming.capacity() < RECEIVE_BYTES
         {
-            self.incoming = BytesMut::zeroed(2 * RECEIVE_BYTES);
+            self.change_buffer();
         }
         // SAFETY: the capacity was checked above, and all of the allocation began as zeros.
         unsafe { self.incoming.set_len(RECEIVE_BYTES) };
@@ -106,6 +112,16 @@ impl Socket {
         result.ok().map(|_| (meta[0], self.incoming.split()))
     }
 
+    fn change_buffer(&mut self) {
+        let free = self.spare.iter_mut().rposition(|spare| spare.try_reclaim(2 * RECEIVE_BYTES));
+        let next = free.and_then(|at| self.spare.remove(at));
+        if self.spare.len() == SPARE_BUFFERS {
+            self.spare.pop_front();
+        }
+        let next = next.unwrap_or_else(|| BytesMut::zeroed(2 * RECEIVE_BYTES));
+        self.spare.push_back(std::mem::replace(&mut self.incoming, next));
+    }
+
     /// Returns false while the kernel has no room for the last batch.
     pub fn is_ready(&mut self) -> bool {
         if let Some(transmit) = self.blocked.take() {
@@ -116,7 +132,11 @@ impl Socket {
 
     /// How many datagrams of this size fit in a batch.
     pub fn batch(&self, datagram_bytes: u16) -> usize {
-        (SEND_BYTES / usize::from(datagram_bytes)).min(self.state.max_gso_segments())
+        SEND_BYTES / usize::from(datagram_bytes)
+    }
+
+    pub fn has_offload(&self) -> bool {
+        self.state.max_gso_segments() > 1
     }
 
     /// Sends the batch that `fill` makes, if it makes one. The socket must be ready.
@@ -125,14 +145,23 @@ impl Socket {
         fill(&mut self.outgoing).map(|transmit| self.send_outgoing(transmit)).is_some()
     }
 
-    fn send_outgoing(&mut self, transmit: Transmit) {
-        match self.try_send(&transmit, &self.outgoing) {
-            Ok(()) => {}
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                self.blocked = Some(transmit)
+    /// Sends the last `rest.size` bytes of `outgoing`. Without offload that takes a call for each
+    /// datagram.
+    fn send_outgoing(&mut self, mut rest: Transmit) {
+        while rest.size > 0 {
+            let segments = self.state.max_gso_segments();
+            let size = rest.size.min(rest.segment_size.map_or(rest.size, |n| n * segments));
+            let segment_size = rest.segment_size.filter(|bytes| *bytes < size);
+            let part = Transmit { size, segment_size, ..rest };
+            match self.try_send(&part, &self.outgoing[self.outgoing.len() - rest.size..]) {
+                Ok(()) => rest.size -= size,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    self.blocked = Some(rest);
+                    return;
+                }
+                // To QUIC this is one more lost batch, and it sends the contents again.
+                Err(error) => return tracing::debug!(%error, to = %rest.destination, "cannot send"),
             }
-            // To QUIC this is one more lost batch, and it sends the contents again.
-            Err(error) => tracing::debug!(%error, to = %transmit.destination, "cannot send"),
         }
     }
 
@@ -157,7 +186,7 @@ mod tests {
     #[test]
     fn a_batch_keeps_its_ecn_mark() {
         let mut socket = Socket::bind(Ipv4Addr::LOCALHOST.into(), 1 << 20).unwrap();
-        let segments = socket.batch(1200).min(4);
+        let segments = if socket.has_offload() { 4 } else { 1 };
         let transmit = Transmit {
             destination: (Ipv4Addr::LOCALHOST, socket.port).into(),
             ecn: Some(quinn_proto::EcnCodepoint::Ect0),

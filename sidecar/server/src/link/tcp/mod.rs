@@ -154,7 +154,7 @@ impl Lane for TcpLane {
         self.connections.clear();
     }
 
-    fn states(&mut self, _: Instant) -> Vec<LinkState> {
+    fn states(&mut self) -> Vec<LinkState> {
         self.peers.states(|id, _| info::read(&self.connections.get(&id).filter(|c| c.open)?.stream))
     }
 

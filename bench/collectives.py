@@ -8,6 +8,8 @@ import paceline
 from numpy.typing import NDArray
 
 NAMES = ["allreduce", "allgather", "reduce_scatter", "broadcast", "alltoall"]
+# Many senders to one receiver. It is not in the plots.
+GATHER = "gather"
 Call = Callable[[], Any]
 
 
@@ -18,7 +20,7 @@ class Collective:
         self.name, self.rank, self.ranks = name, rank, ranks
         self.block = max(1, size // 4 // ranks)
         whole = self.block * ranks
-        self.x = np.zeros(self.block if name == "allgather" else whole, np.float32)
+        self.x = np.zeros(self.block if name in ("allgather", GATHER) else whole, np.float32)
         self.out = np.zeros(self.block if name == "reduce_scatter" else whole, np.float32)
         if name in ("allreduce", "broadcast"):
             self.out = self.x
@@ -38,6 +40,7 @@ class Collective:
             "reduce_scatter": lambda: sum(x[own] for x in inputs),
             "broadcast": lambda: next(inputs),
             "alltoall": lambda: np.concatenate([x[own] for x in inputs]),
+            GATHER: lambda: np.concatenate(list(inputs)) * (self.rank == 0),
         }
         if not np.array_equal(self.out, results[self.name]()):
             raise AssertionError(f"{self.name} gave wrong values")
@@ -59,6 +62,7 @@ class Collective:
             "reduce_scatter": lambda: dist.reduce_scatter_tensor(out, x),
             "broadcast": lambda: dist.broadcast(x, 0),
             "alltoall": lambda: dist.all_to_all_single(out, x),
+            GATHER: lambda: dist.gather(x, None if self.rank else list(out.chunk(self.ranks))),
         }
         return self.check(calls[self.name])
 
@@ -72,5 +76,6 @@ class Collective:
             "reduce_scatter": lambda: world.Reduce_scatter_block(x, out),
             "broadcast": lambda: world.Bcast(x),
             "alltoall": lambda: world.Alltoall(x, out),
+            GATHER: lambda: world.Gather(x, out),
         }
         return self.check(calls[self.name])

@@ -63,12 +63,20 @@ def rank_main(args: argparse.Namespace, stack: contextlib.ExitStack) -> None:
             if twin:
                 contestants[MPI] = [twin.timed(name, size)]
             seconds = turns.race(comm, contestants, args.rounds)
-            rows.append({"collective": name, "bytes": size, "seconds": seconds})
+            # For each GB of the array, in one pod. Open MPI polls all the time, so it is left out.
+            cpu = {
+                who: min(turns.cpu_seconds(comm, way, seconds[who]) for way in ways)
+                / (args.pods * size / 1e9)
+                for who, ways in contestants.items()
+                if args.cpu and size >= 1 << 20 and who != MPI
+            }
+            rows.append({"collective": name, "bytes": size, "seconds": seconds, "cpu": cpu})
             if comm.rank == 0:
                 cells = [f"{OURS} {seconds[OURS] * 1e6:9.1f} us"] + [
                     f"{other} {time * 1e6:9.1f} us ({time / seconds[OURS]:.2f}x)"
                     for other, time in list(seconds.items())[1:]
                 ]
+                cells += [f"{who} {time:.2f} CPU s/GB" for who, time in cpu.items()]
                 print(f"{name:>14} {name_size(size):>8}", *cells, sep="   ", flush=True)
     if args.json and comm.rank == 0:
         args.json.write_text(json.dumps(rows))
@@ -77,11 +85,13 @@ def rank_main(args: argparse.Namespace, stack: contextlib.ExitStack) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     network.add_job_arguments(parser)
-    names, sizes = collectives.NAMES, [parse_size(s) for s in ("8", "4K", "256K", "4M", "64M")]
+    names = [*collectives.NAMES, collectives.GATHER]
+    sizes = [parse_size(size) for size in ("8", "4K", "256K", "4M", "64M")]
     parser.add_argument("--collectives", nargs="+", choices=names, default=names[:1])
     parser.add_argument("--sizes", nargs="+", type=parse_size, default=sizes, metavar="8|4K|64M")
     parser.add_argument("--peers", nargs="*", choices=["gloo", "mpi"], default=["gloo", "mpi"])
     parser.add_argument("--compress", action="store_true", help="also with bfloat16 on the wire")
+    parser.add_argument("--cpu", action="store_true", help="also CPU time, from 1 MiB")
     parser.add_argument("--gbit", type=float, help="limit each pod's link, in Gbit/s")
     parser.add_argument("--delay-ms", type=float, help="delay each packet, one way")
     parser.add_argument("--loss", type=float, default=0, help="drop this share of the packets")

@@ -4,6 +4,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import paceline
@@ -12,6 +13,8 @@ Turn = Callable[[int], float]
 """Makes so many calls, and gives the seconds that one took on this rank."""
 
 TURN_SECONDS = 0.2
+# The kernel counts CPU time in steps of 10 ms.
+CPU_SECONDS = 1
 
 
 def timed(call: Callable[[], Any], policy: int = os.SCHED_OTHER) -> Turn:
@@ -25,6 +28,21 @@ def timed(call: Callable[[], Any], policy: int = os.SCHED_OTHER) -> Turn:
         return (time.perf_counter() - start) / calls
 
     return turn
+
+
+def busy_seconds() -> float:
+    """The CPU time of the whole machine, which includes the sidecars and the kernel's network."""
+    user, nice, system, _, _, irq, softirq = Path("/proc/stat").read_text().split()[1:8]
+    return sum(map(int, (user, nice, system, irq, softirq))) / os.sysconf("SC_CLK_TCK")
+
+
+def cpu_seconds(comm: paceline.Communicator, way: Turn, seconds: float) -> float:
+    """The CPU time that all ranks together spend on a call that takes about `seconds`."""
+    calls = max(2, int(CPU_SECONDS / seconds))
+    comm.barrier()
+    before = busy_seconds()
+    way(calls)
+    return (busy_seconds() - before) / (calls + 1)
 
 
 def gloo_turns(call: Callable[[], Any]) -> list[Turn]:

@@ -270,3 +270,13 @@ def loses_a_rank(rank, victim):
 @pytest.mark.parametrize("victim", [0, 3])
 def test_the_backward_pass_names_a_rank_that_died(victim):
     run(loses_a_rank, victim, killed=[victim])
+
+
+@on_ranks
+def test_a_large_allgather_may_take_its_input_from_any_block_of_its_output(rank):
+    expected = torch.arange(SIZE * 300_001, dtype=torch.float64).view(SIZE, -1)
+    for block in rank, (rank + 1) % SIZE:
+        whole = torch.zeros_like(expected)
+        whole[block] = expected[rank]
+        dist.all_gather_into_tensor(whole.view(-1), whole[block])
+        assert torch.equal(whole, expected)

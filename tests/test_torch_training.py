@@ -1,5 +1,7 @@
 """torch's ways to train on four ranks, each against one process with the whole batch."""
 
+import threading
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,6 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torch_ranks import SIZE, folder, on_ranks, run
 
 STEPS = 4
@@ -58,18 +61,55 @@ def test_ddp_with_one_bucket_or_many_and_their_views(rank):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.16", reason="DDP asks a backend for memory from 2.16")
-def test_ddp_can_keep_its_buckets_in_shared_memory():
+def test_ddp_keeps_its_buckets_in_shared_memory():
     run(shares_buckets)
 
 
 def shares_buckets(rank):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("DDP_DISABLE_COMM_MEM", "0")
-        check(model := train(DDP(network(), gradient_as_bucket_view=True), rank))
+    check(model := train(DDP(network(), gradient_as_bucket_view=True), rank))
     address = model.module[0].weight.grad.data_ptr()
     with open("/proc/self/maps") as maps:
         spans = [line.split()[0].split("-") for line in maps if "memfd:" in line]
     assert any(int(start, 16) <= address < int(end, 16) for start, end in spans)
+
+
+class Checkpointed(nn.Module):
+    """Each half has a backward pass of its own, inside the outer one."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = network()
+
+    def forward(self, inputs):
+        for half in self.layers[:4], self.layers[4:]:
+            inputs = checkpoint(half, inputs.requires_grad_(), use_reentrant=True)
+        return inputs
+
+
+@on_ranks
+def test_ddp_needs_no_thread_unless_it_waits_early_or_nests_its_passes(rank):
+    def has_threads():
+        return any(thread.name == "paceline futures" for thread in threading.enumerate())
+
+    check(train(DDP(network(), bucket_cap_mb=0.001), rank))
+    assert not has_threads()
+    check(train(DDP(Checkpointed(), bucket_cap_mb=0.001), rank), train(Checkpointed()))
+    assert has_threads()
+    check(train(DDP(network(), static_graph=True), rank))
+
+
+@on_ranks
+def test_ddp_buckets_of_any_type_are_reduced_whole_or_in_part(rank):
+    for dtype in torch.float64, torch.bfloat16, torch.float16:
+        model = DDP(nn.Linear(300, 300, bias=False, dtype=dtype), gradient_as_bucket_view=True)
+        model(torch.full((1, 300), 4.0 * rank, dtype=dtype)).sum().backward()
+        gradient = model.module.weight.grad
+        assert (gradient == 6).all()
+        gradient.fill_(rank)
+        dist.all_reduce(gradient.view(-1)[:300])
+        assert (gradient[0] == 6).all() and (gradient[1:] == rank).all()
+        dist.all_reduce(gradient.view(-1), dist.ReduceOp.MAX)
+        assert (gradient[0] == 6).all() and (gradient[1:] == 3).all()
 
 
 class Branches(nn.Module):

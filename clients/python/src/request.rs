@@ -150,6 +150,14 @@ impl Request {
         movement(Some(x), out, |_| Ok(Movement::Allgather))
     }
 
+    /// The caller promises that all ranks give arrays of one size.
+    #[staticmethod]
+    fn allgather_equal(x: Given<'_>, out: Option<Given<'_>>) -> PyResult<Self> {
+        let mut request = Self::allgather(x, out)?;
+        request.raw.has_equal_parts = true;
+        Ok(request)
+    }
+
     #[staticmethod]
     fn allgather_many(xs: Vec<Given<'_>>, outs: Option<Vec<Given<'_>>>) -> PyResult<Self> {
         let mut arrays = Arrays::default();

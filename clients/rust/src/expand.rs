@@ -12,7 +12,7 @@ use crate::{
 
 impl Work {
     /// Checks everything, so that either all pieces can start or none does.
-    pub(crate) fn expand(self, group: &GroupInfo) -> Result<Expanded> {
+    pub(crate) fn expand(self, group: &GroupInfo, has_equal_parts: bool) -> Result<Expanded> {
         let plain = |pieces| Expanded { pieces, ..Expanded::default() };
         let mut expanded = match self {
             Self::One { operation, input, output } => {
@@ -47,7 +47,8 @@ impl Work {
             let spoiled = |input: &View| {
                 pieces.iter().enumerate().any(|(other, piece)| {
                     matches!(&piece.output, Destination::View(output)
-                        if input.is_spoiled_by(output, other == at && piece.operation.works_in_place()))
+                        if !(has_equal_parts && input.is_block_of(output, group.rank.index()))
+                            && input.is_spoiled_by(output, other == at && piece.operation.works_in_place()))
                 })
             };
             if pieces[at]

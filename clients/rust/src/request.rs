@@ -70,11 +70,20 @@ pub struct Request {
     pub timeout: Option<Duration>,
     /// Whether the call must make progress while nobody waits for it.
     pub background: bool,
+    /// For an allgather, a promise that all ranks give as many bytes. An input that is this rank's
+    /// block of the output then needs no copy.
+    pub has_equal_parts: bool,
 }
 
 impl Request {
     pub fn new(work: impl Into<Work>) -> Self {
-        Self { work: work.into(), label: None, timeout: None, background: false }
+        Self {
+            work: work.into(),
+            label: None,
+            timeout: None,
+            background: false,
+            has_equal_parts: false,
+        }
     }
 }
 

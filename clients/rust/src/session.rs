@@ -84,7 +84,9 @@ impl Session {
         };
         // A few calls that need no copies fit into the rings, so they finish without the
         // background thread.
-        let streams = [&request.input, &request.output].contains(&&Place::Private);
+        let is_in_reply = entry.output.view().is_some_and(View::is_inline);
+        let streams =
+            request.input == Place::Private || (request.output == Place::Private && !is_in_reply);
         entry.background &= streams || state.calls.len() >= UNATTENDED_CALLS;
         if entry.background {
             self.progress_loop.add_background_call(&mut state)?;

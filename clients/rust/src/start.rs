@@ -101,8 +101,8 @@ fn submit(
     communicator: Option<Communicator>,
     offer: Offer,
 ) -> Result<Pending> {
-    let Request { work, label, timeout, background } = request;
-    let Expanded { pieces, fused, unpack } = work.expand(group)?;
+    let Request { work, label, timeout, background, has_equal_parts } = request;
+    let Expanded { pieces, fused, unpack } = work.expand(group, has_equal_parts)?;
     let remarks = Remarks { label, fused };
     remarks.check()?;
     let deadline = Instant::now() + timeout.unwrap_or(backend.timeout()).min(limits::TIMEOUT);

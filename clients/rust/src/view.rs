@@ -147,6 +147,12 @@ impl View {
         })
     }
 
+    /// Whether it is block `index` of `whole`, in blocks of its own size and on the host.
+    pub(crate) fn is_block_of(&self, whole: &Self, index: usize) -> bool {
+        let spans = self.contiguous().zip(whole.contiguous()).filter(|_| self.device.is_none());
+        spans.is_some_and(|(block, whole)| block.start == whole.start + index * block.len())
+    }
+
     /// The segments that hold `range`, each with the range of its own array.
     fn segments(&self, range: Range<usize>) -> impl Iterator<Item = (&Segment, Range<usize>)> {
         assert!(range.end <= self.bytes(), "the range lies outside the view");

@@ -98,6 +98,11 @@ impl Engine {
         moved
     }
 
+    /// Whether any of the pod's ranks has an unfinished call.
+    pub fn has_calls(&self) -> bool {
+        self.clients.ranks().iter().any(|rank| rank.open_calls > 0)
+    }
+
     /// Sets the time for everything that follows, and runs the timers that are due.
     pub fn tick(&mut self, now: Instant) {
         self.clients.tick(now);

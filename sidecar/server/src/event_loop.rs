@@ -32,6 +32,9 @@ use crate::{
 
 /// How long a busy event loop goes without looking at its sockets for a hang-up.
 const SOCKET_CHECK: Duration = Duration::from_millis(2);
+/// During a call, the event loop polls so many times as long. The other pods are rarely further
+/// behind, and its ranks are likely to be waiting, so the core is free.
+const CALL_SPINS: u32 = 10;
 /// How long a stopping sidecar keeps sending.
 const LINGER: Duration = Duration::from_secs(5);
 
@@ -105,7 +108,8 @@ impl EventLoop {
                     last_check = now;
                     self.poll(now);
                 }
-            } else if now < last_busy + spin {
+            } else if now < last_busy + spin * if self.engine.has_calls() { CALL_SPINS } else { 1 }
+            {
                 thread::yield_now();
             } else {
                 self.sleep();

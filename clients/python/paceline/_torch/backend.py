@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from datetime import timedelta
 from typing import Any
 
@@ -16,6 +17,9 @@ from paceline._torch.calls import Calls
 
 def create(request: Any) -> Any:
     futures.install()
+    if not torch.accelerator.is_available():
+        # DDP then asks us for its buckets. It would ask NCCL too, which is not ours to decide.
+        os.environ.setdefault("DDP_DISABLE_COMM_MEM", "0")
     if request.global_ranks_in_group:
         group = world.subgroup(request.global_ranks_in_group, request.timeout)
     else:
@@ -80,9 +84,7 @@ class _Backend(_Common, c10d.Backend):
         return device in (-1, None) or getattr(device, "type", None) == "cpu"
 
     def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: Any) -> torch.Tensor:
-        """DDP's buckets, in memory that the sidecar reads and writes in place."""
-        memory = self.group.comm.empty(size * dtype.itemsize, "uint8")
-        return torch.from_numpy(memory).view(dtype)
+        return self.buckets.allocate(self.group.comm, size, dtype)
 
 
 class _ProcessGroup(_Common, dist.ProcessGroup):  # type: ignore[misc]

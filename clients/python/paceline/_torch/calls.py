@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,10 +14,17 @@ from torch import Tensor
 
 from paceline._errors import Error, MismatchError, UsageError
 from paceline._failures import Failure
+from paceline._native import Request
+from paceline._requests import producing
 from paceline._torch import callbacks
+from paceline._torch.buckets import Buckets
 from paceline._torch.tensors import IntegerMean, Parts, Target, fill, flat, only
 from paceline._torch.work import Backlog, Finish, Work
 from paceline._torch.world import Group
+
+if TYPE_CHECKING:
+    from paceline._arrays import Operand
+    from paceline._requests import Prepared
 
 Tensors = Sequence[Tensor]
 
@@ -50,6 +57,7 @@ class Calls:
 
     def adopt(self, group: Group) -> None:
         self.group, self.made, self.backlog = group, 0, Backlog()
+        self.buckets = Buckets()
 
     def _how(self, opts: Any) -> dict[str, Any]:
         """The options of a collective, once it is that collective's turn."""
@@ -86,7 +94,10 @@ class Calls:
         return self.backlog.add(work)
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
-        if (tensor := only(tensors)).is_sparse:
+        tensor = only(tensors)
+        if (bucket := self.buckets.find(tensor)) and (opts or _SUM).reduceOp == _SUM.reduceOp:
+            return self._allreduce_bucket(tensor, bucket, opts)
+        if tensor.is_sparse:
             return self._allreduce_sparse(tensor, opts)
         out = self._target(tensor, opts)
         x, op = _reduction(opts, out.flat)
@@ -94,6 +105,14 @@ class Calls:
         return self._work([x], lambda _: [out.filled()], call)
 
     allreduce_sparse = allreduce
+
+    def _allreduce_bucket(self, tensor: Tensor, bucket: Operand, opts: Any) -> Work:
+        """DDP makes this call in every step, with cold caches, so it skips what it can."""
+
+        def prepare() -> Prepared:
+            return Request.allreduce(bucket, bucket, ("sum", False, None)), lambda _: [tensor]
+
+        return self._work((), list, self.group.comm._call(prepare, None, **self._how(opts)))
 
     def _allreduce_sparse(self, tensor: Tensor, opts: Any) -> Work:
         if _is_integer_mean(opts, tensor):
@@ -155,7 +174,10 @@ class Calls:
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         out, x = Target(output), flat(tensor)
-        call = self.group.comm.allgather(x[None], out=self._rows(out, x), **self._how(opts))
+        rows = self._rows(out, x)
+        call = self.group.comm._call(
+            lambda: producing(x[None], rows, Request.allgather_equal), None, **self._how(opts)
+        )
         return self._work([x], lambda _: [out.filled()], call)
 
     def all_gather_single_coalesced(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 import time
 import weakref
@@ -21,6 +22,10 @@ from paceline._torch.completer import Completer
 
 Finish = Callable[..., list[torch.Tensor]]
 """Takes the result of each of a work's calls, and gives its tensors."""
+
+# Taken before `futures` wraps them.
+_then: Any = torch._C.Future.then
+_value: Any = torch._C.Future.value
 
 
 class Backlog:
@@ -139,6 +144,9 @@ class Work(dist.Work):
 
     def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
         futures.note_asked(self)
+        is_new_on_host = self._future is None and self._stream is None
+        if is_new_on_host and futures.is_asked_by_reducer(sys._getframe().f_back):
+            self._future = self._future_for_reducer()
         if self._future is None:
             # With its device, a future orders the streams of its callbacks and its waiters.
             devices: Any = None if self._stream is None else [self._stream.device]
@@ -170,6 +178,17 @@ class Work(dist.Work):
                 own.close()
         return self._future
 
+    def _future_for_reducer(self) -> torch.futures.Future[list[torch.Tensor]]:
+        """Autograd completes it on the caller's thread, just before the reducer waits for it."""
+        ended: Any = torch._C.Future([])
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: self._end(ended))
+        future: torch.futures.Future[list[torch.Tensor]] = _then(ended, _unwrap_value)
+        return future
+
+    def _end(self, ended: Any) -> None:
+        self.collect()
+        ended.set_result((self._tensors, self._failure, None))
+
 
 def _unwrap(
     tensors: list[torch.Tensor], failure: Failure | None, finished: Any
@@ -179,6 +198,10 @@ def _unwrap(
     if finished is not None:
         torch.cuda.current_stream(finished.device).wait_event(finished)
     return tensors
+
+
+def _unwrap_value(ended: Any) -> list[torch.Tensor]:
+    return _unwrap(*_value(ended))
 
 
 def _unwrap_unseen(

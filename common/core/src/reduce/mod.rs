@@ -35,6 +35,18 @@ macro_rules! with_type {
     };
 }
 
+/// Turns sums into means. Rounding must not carry the mean of finite values past the largest finite
+/// value.
+macro_rules! divide {
+    ($reduction:expr, $float:ty, $values:expr, $largest:expr) => {
+        if let (Some(divisor), largest) = ($reduction.divisor.map(|by| by as $float), $largest) {
+            map($values, |sum: $float| {
+                if sum.is_finite() { (sum / divisor).clamp(-largest, largest) } else { sum }
+            })
+        }
+    };
+}
+
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Lift {
     Nothing,
@@ -177,9 +189,24 @@ impl Reduction {
         self.lift != Lift::Nothing || self.partial != self.input
     }
 
-    /// Whether an input, a partial result, the output and their forms on the wire are all alike.
-    pub fn is_plain(&self) -> bool {
-        !self.lifts() && !self.packed && self.divisor.is_none()
+    /// Whether one buffer can hold an input, then its partial result and then the output, each in
+    /// its form on the wire.
+    pub fn works_in_place(&self) -> bool {
+        !self.packed && !(is_half(self.input) && (self.lifts() || self.divisor.is_some()))
+    }
+
+    /// Makes a partial result of one input, if the reduction works in place.
+    pub fn lift_in_place(&self, input: &mut [u8]) {
+        self.lift.apply(self.input, input);
+    }
+
+    /// As [`finish`](Self::finish), if the reduction works in place.
+    pub fn finish_in_place(&self, partial: &mut [u8]) {
+        if self.is_double() {
+            divide!(self, f64, partial, f64::MAX)
+        } else {
+            divide!(self, f32, partial, f32::MAX)
+        }
     }
 
     /// The size of one element of an input or an output.
@@ -246,32 +273,15 @@ impl Reduction {
 
     /// Turns the partial result of all ranks into the output.
     pub fn finish(&self, mut partial: Vec<u8>) -> Vec<u8> {
-        if self.divisor.is_none() && self.partial == self.input {
+        if !is_half(self.input) || (self.divisor.is_none() && self.partial == self.input) {
+            self.finish_in_place(&mut partial);
             return partial;
         }
-        // Rounding must not carry the mean of finite values past the largest finite value.
-        macro_rules! divide {
-            ($float:ty, $values:expr, $largest:expr) => {
-                if let (Some(divisor), largest) = (self.divisor.map(|by| by as $float), $largest) {
-                    map($values, |sum: $float| {
-                        if sum.is_finite() { (sum / divisor).clamp(-largest, largest) } else { sum }
-                    })
-                }
-            };
-        }
-        match self.input {
-            DType::Float64 | DType::Complex128 => divide!(f64, &mut partial, f64::MAX),
-            DType::Float32 | DType::Complex64 => divide!(f32, &mut partial, f32::MAX),
-            _ => {
-                let mut output =
-                    vec![0; partial.len() / self.partial_bytes() * self.element_bytes()];
-                through_f32((self.input, &mut output), (self.partial, &partial), |block| {
-                    divide!(f32, block, bf16::MAX.to_f32());
-                });
-                return output;
-            }
-        }
-        partial
+        let mut output = vec![0; partial.len() / self.partial_bytes() * self.element_bytes()];
+        through_f32((self.input, &mut output), (self.partial, &partial), |block| {
+            divide!(self, f32, block, bf16::MAX.to_f32());
+        });
+        output
     }
 }
 

@@ -281,14 +281,18 @@ impl Transfer {
             (Some(first), received) => {
                 let mut slot = loans.remove(0).slot;
                 let partial = slot.as_mut();
+                self.reduction.lift_in_place(partial);
                 if let Some(received) = received {
                     received.for_each_run(|at, run| {
                         self.reduction.merge(&mut partial[at..][..run.len()], run)
                     });
                 }
                 self.for_each_input(&calls[first + 1..], &step, &loans, |input| {
-                    self.reduction.merge(partial, input);
+                    self.reduction.fold(partial, input);
                 });
+                if step.finish {
+                    self.reduction.finish_in_place(partial);
+                }
                 slot_id = Some(slot.id().clone());
                 Bytes::from_owner(slot).into()
             }
@@ -330,7 +334,7 @@ impl Transfer {
         let part = started.step.read?;
         let Loan { client, slot } = started.loans.first()?;
         let first = calls.iter().position(|open| part.includes(open.rank))?;
-        let fits = self.reduction.is_plain()
+        let fits = self.reduction.works_in_place()
             && !started.step.carry
             && matches!(calls[first].call.input, Input::Streamed);
         (fits && clients.staging_mut(*client)?.keep(slot.id())).then_some(first)

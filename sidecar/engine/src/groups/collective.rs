@@ -4,7 +4,7 @@ use std::mem;
 
 use paceline_core::{ArraySpec, PodIndex};
 use paceline_protocol::{
-    Fault, Operation, Reply, Seq, limits,
+    Fault, Movement, Operation, Reply, Seq, limits,
     peer::{Flow, Payload, Summary},
 };
 
@@ -52,6 +52,13 @@ impl Collective {
             operation => {
                 operation.array().is_some_and(|array| array.bytes() > limits::INLINE_BYTES)
             }
+        })
+    }
+
+    /// Whether every other pod may send it chunks, which can take much memory.
+    pub fn may_fan_in(&self) -> bool {
+        self.calls.iter().any(|open| {
+            matches!(&open.call.operation, Operation::Move { how, .. } if *how != Movement::Allgather)
         })
     }
 

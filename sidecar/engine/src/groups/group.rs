@@ -23,8 +23,13 @@ use crate::{
 
 /// How many collectives of one group run at a time. Later ones wait, and need no buffers.
 const RUNNING: usize = 64;
-/// Two large collectives run at a time, so that one fills the links while the other starts or ends.
-const RUNNING_LARGE: usize = 2;
+/// How many of those may be large. Other pods may send the first chunks of each that has begun.
+///
+/// Collectives begin in order, even if they are small. Otherwise a rank that has skipped a call
+/// could get the result of the wrong one before the mismatch is found.
+const RUNNING_LARGE: usize = 16;
+/// Two large collectives move at a time, so that one fills the links while the other starts or ends.
+const MOVING_LARGE: usize = 2;
 
 /// A member of the group that runs in this pod.
 #[derive(Default)]
@@ -235,12 +240,16 @@ impl Group {
         self.collectives.range(..self.waiting)
     }
 
+    fn has_room_for(&self, next: &Collective, kind: fn(&Collective) -> bool, most: usize) -> bool {
+        !kind(next) || self.running().filter(|(_, other)| kind(other)).count() < most
+    }
+
     fn begin_next(&mut self, clients: &mut Clients, peers: &mut Peers) -> Result<(), GroupError> {
         while let Some(next) = self.collectives.get(&self.waiting)
             && next.calls.len() == self.local_members.len()
             && self.running().count() < RUNNING
-            && (!next.is_large()
-                || self.running().filter(|(_, other)| other.is_large()).count() < RUNNING_LARGE)
+            && self.has_room_for(next, Collective::is_large, RUNNING_LARGE)
+            && self.has_room_for(next, Collective::may_fan_in, MOVING_LARGE)
         {
             let seq = self.waiting;
             self.waiting = seq.next();
@@ -272,7 +281,11 @@ impl Group {
     /// Gives each transfer a turn. Returns true if any of them moved.
     pub fn work(&mut self, clients: &mut Clients, peers: &mut Peers) -> Result<bool, GroupError> {
         let mut moved = self.mailbox.advance(clients, peers, &self.members)?;
-        let moving = self.running().filter(|(_, collective)| collective.is_moving());
+        let mut large = 0;
+        let moving = self.running().filter(|(_, collective)| {
+            large += usize::from(collective.is_large());
+            collective.is_moving() && (large <= MOVING_LARGE || !collective.is_large())
+        });
         for seq in moving.map(|(seq, _)| *seq).collect::<smallvec::SmallVec<[_; 4]>>() {
             moved |= self.advance(clients, peers, seq)?;
         }

@@ -91,6 +91,19 @@ fn a_long_allreduce_sends_one_copy_a_pod_however_many_ranks_it_has() {
 }
 
 #[test]
+fn a_small_call_does_not_wait_for_the_large_ones_before_it() {
+    let mut cluster = Cluster::new(0, 3, 1);
+    let world = Group::world(&cluster);
+    let len = 2_000_000;
+    let large: Vec<_> =
+        (0..6).flat_map(|_| world.allreduce(&mut cluster, &world.members, len, None)).collect();
+    let small = world.allreduce(&mut cluster, &world.members, 3, None);
+    succeed(&mut cluster, small);
+    assert!(cluster.chunk_bytes_sent < 2 * (3 - 1) * 4 * len, "a large call's worth went first");
+    succeed(&mut cluster, large);
+}
+
+#[test]
 fn a_rank_that_is_minutes_late_is_no_failure_and_makes_nobody_buffer() {
     for_seeds(2, |cluster, world| {
         let late = any_rank(cluster);

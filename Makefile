@@ -156,7 +156,9 @@ cluster-down:
 	@e2e/cluster.sh down
 
 bench: $(INSTALLED) $(VENV)/group-bench $(DEBIAN)
+	cargo build --locked --release -p paceline-limit
 	$(VENV)/bin/python bench/speed.py $(ARGS)
+	$(VENV)/bin/python bench/scaling.py
 	$(VENV)/bin/python bench/training.py
 	$(VENV)/bin/python bench/costs.py
 	$(VENV)/bin/python bench/overhead.py

@@ -10,12 +10,13 @@ from pathlib import Path
 
 import collectives
 import faults
+import limit
 import mpi_twins
 import network
 import paceline
 import turns
 
-OURS, COMPRESSED, GLOO, MPI = "Paceline", "with compress", "Gloo", "Open MPI"
+OURS, COMPRESSED, GLOO, MPI, LIMIT = "Paceline", "with compress", "Gloo", "Open MPI", "the limit"
 _UNITS = {"M": 20, "K": 10, "": 0}
 
 
@@ -49,6 +50,7 @@ def rank_main(args: argparse.Namespace, stack: contextlib.ExitStack) -> None:
         torch.distributed.init_process_group("gloo")
         stack.callback(torch.distributed.destroy_process_group)
     twin = stack.enter_context(mpi_twins.twin(comm, args.pods)) if "mpi" in args.peers else None
+    bare = stack.enter_context(limit.twin(comm, args.mtu)) if "limit" in args.peers else None
 
     rows = []
     for name in args.collectives:
@@ -62,13 +64,15 @@ def rank_main(args: argparse.Namespace, stack: contextlib.ExitStack) -> None:
                 contestants[GLOO] = turns.gloo_turns(collective.with_gloo())
             if twin:
                 contestants[MPI] = [twin.timed(name, size)]
+            if bare and name == "allreduce" and size >= 1 << 18:
+                contestants[LIMIT] = [bare(size)]
             seconds = turns.race(comm, contestants, args.rounds)
-            # For each GB of the array, in one pod. Open MPI polls all the time, so it is left out.
+            # For each GB of the array, in one pod.
             cpu = {
                 who: min(turns.cpu_seconds(comm, way, seconds[who]) for way in ways)
                 / (args.pods * size / 1e9)
                 for who, ways in contestants.items()
-                if args.cpu and size >= 1 << 20 and who != MPI
+                if args.cpu and size >= 1 << 20 and who in (OURS, GLOO)
             }
             rows.append({"collective": name, "bytes": size, "seconds": seconds, "cpu": cpu})
             if comm.rank == 0:
@@ -89,7 +93,8 @@ def main() -> None:
     sizes = [parse_size(size) for size in ("8", "4K", "256K", "4M", "64M")]
     parser.add_argument("--collectives", nargs="+", choices=names, default=names[:1])
     parser.add_argument("--sizes", nargs="+", type=parse_size, default=sizes, metavar="8|4K|64M")
-    parser.add_argument("--peers", nargs="*", choices=["gloo", "mpi"], default=["gloo", "mpi"])
+    peers = ["gloo", "mpi", "limit"]
+    parser.add_argument("--peers", nargs="*", choices=peers, default=peers[:2])
     parser.add_argument("--compress", action="store_true", help="also with bfloat16 on the wire")
     parser.add_argument("--cpu", action="store_true", help="also CPU time, from 1 MiB")
     parser.add_argument("--gbit", type=float, help="limit each pod's link, in Gbit/s")
@@ -98,6 +103,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7, help="turns that each side gets")
     parser.add_argument("--json", type=Path, help="write the results to this file")
     args = parser.parse_args()
+    if "limit" in args.peers and (args.pods, args.ranks_per_pod) != (2, 1):
+        parser.error("the limit is for two pods of one rank")
     is_rank = "PACELINE_SOCKET" in os.environ
     if "mpi" in args.peers and not shutil.which("mpirun"):
         args.peers.remove("mpi")

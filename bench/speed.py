@@ -14,23 +14,21 @@ import plots
 BENCH = Path(__file__).parent
 RESULTS = BENCH / "results"
 SWEEP = f"--collectives {' '.join(collectives.NAMES)} --sizes 8 4K 256K 4M 256M --rounds 2"
-ONE_WAY = "--collectives broadcast --sizes 64M --peers gloo"
+SEVEN_TO_ONE = "--pods 8 --collectives gather --sizes 64M --peers gloo"
 JOBS = {
-    "mtu-1500": "compare.py --rounds 11",
-    "mtu-9000": "compare.py --mtu 9000 --sizes 256K 4M 64M --rounds 11",
+    "mtu-1500": "compare.py --peers gloo mpi limit --cpu --rounds 11",
+    "mtu-9000": "compare.py --mtu 9000 --sizes 256K 4M 64M --cpu --rounds 11",
     "2-pods-of-4": "compare.py --ranks-per-pod 4 --sizes 4K 64M --rounds 5",
     "1-pod-of-4": "compare.py --pods 1 --ranks-per-pod 4 --sizes 4K 64M --peers mpi",
     "tcp": "compare.py '--run-flags=--transport tcp' --sizes 4K 256K 64M --peers gloo",
     "tcp-plain": "compare.py '--run-flags=--transport tcp-plain' --sizes 4K 256K 64M --peers gloo",
     "small-buffer": "compare.py '--run-flags=--socket-buffer 208K' --sizes 64M --peers gloo",
+    "7-to-1": f"compare.py {SEVEN_TO_ONE}",
+    "7-to-1-small-buffer": f"compare.py '--run-flags=--socket-buffer 208K' {SEVEN_TO_ONE}",
     "1-gbit": "compare.py --gbit 1 --compress --sizes 16M --rounds 3",
     "loss": "compare.py --loss 0.01 --sizes 256K 4M --peers gloo",
     "delay": "compare.py --delay-ms 10 --sizes 4K 4M --peers gloo --rounds 3",
     "delay-and-loss": "compare.py --delay-ms 10 --loss 0.01 --sizes 1M --peers gloo --rounds 3",
-    "1-lane": f"compare.py '--run-flags=--lanes 1' {ONE_WAY}",
-    "2-lanes": f"compare.py '--run-flags=--lanes 2' {ONE_WAY}",
-    "limits-1500": "limits.py",
-    "limits-9000": "limits.py --mtu 9000",
     "sweep-1500": f"compare.py {SWEEP}",
     "sweep-9000": f"compare.py --mtu 9000 {SWEEP}",
 }

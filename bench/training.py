@@ -58,7 +58,10 @@ def trainer(name: str, group: Any) -> tuple[nn.Module, Callable[[], None]]:
     make, distribute = MODELS[name]
     model, inputs = make()
     model, inputs = distribute(model, group), inputs + dist.get_rank()
-    optimizer, labels = torch.optim.SGD(model.parameters(), lr=0.001), torch.arange(len(inputs)) % 10
+    optimizer, labels = (
+        torch.optim.SGD(model.parameters(), lr=0.001),
+        torch.arange(len(inputs)) % 10,
+    )
 
     def step() -> None:
         optimizer.zero_grad()

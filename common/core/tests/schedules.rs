@@ -134,7 +134,9 @@ impl Run {
 fn placements() -> impl Iterator<Item = Arc<Placement>> {
     let ways: [fn(u32) -> u32; 4] = [|r| r, |r| r / 2 * 3, |r| r / 5, |r| 2 - r % 3];
     (1..=33).flat_map(move |ranks| {
-        ways.map(|pod_of| Arc::new(Placement::new((0..ranks).map(pod_of).map(PodIndex).collect())))
+        let lanes = [1, 3, 16][ranks as usize % 3];
+        let place = |pod_of| Placement::new((0..ranks).map(pod_of).map(PodIndex).collect());
+        ways.map(|pod_of| Arc::new(place(pod_of).with_lanes(lanes)))
     })
 }
 

@@ -9,7 +9,7 @@ use paceline_protocol::{
     roster::Report, session::ChunkCopy,
 };
 
-use crate::memory::Region;
+use crate::{calls::task::Task, memory::Region};
 
 pub enum Input {
     Nothing,
@@ -62,6 +62,9 @@ pub struct Call {
 #[derive(Debug)]
 pub enum Event {
     Send(PodIndex, Frame),
+    /// Work for the lane that carries the chunk of this number. Once it has run, `Engine::work`
+    /// finds its result.
+    Compute(u64, Box<Task>),
     /// Gives the type and shape of a streamed output. It comes before the first copy into it.
     Output(CallId, ArraySpec),
     /// Asks the client for a copy. It makes them in order, and `Engine::copied` reports them.

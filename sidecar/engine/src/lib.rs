@@ -33,7 +33,7 @@ mod observation;
 mod peers;
 mod world;
 
-pub use calls::recorder::Totals;
+pub use calls::{recorder::Totals, task::Task};
 pub use engine::{Config, Engine};
 pub use interface::{Call, CallId, ClientId, Event, Input, Output};
 pub use memory::{Memory, Region, RegionGuard};

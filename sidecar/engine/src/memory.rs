@@ -13,7 +13,7 @@ pub trait Memory: Send + Sync + 'static {
 ///
 /// Regions may overlap: a call that works in place has the same bytes as its input and its output.
 /// All regions of one buffer therefore share a lock, which keeps a read and a write from being
-/// borrowed at the same time. Only the engine's thread takes it, so it is never contended.
+/// borrowed at the same time. Tasks on different lanes take turns at one buffer.
 #[derive(Clone)]
 pub struct Region {
     buffer: Arc<Mutex<dyn Memory>>,

@@ -142,12 +142,16 @@ impl EventLoop {
         while let Some(event) = self.links.next_event() {
             match event {
                 LinkEvent::Frame(from, frame) => self.engine.receive(from, frame),
+                LinkEvent::Computed => {}
                 LinkEvent::Broken { pod, cause, .. } => self.engine.lose_pod(pod, &cause),
             }
             busy = true;
         }
-        busy |= self.engine.work();
-        busy |= self.dispatch();
+        // The second round sends the results of the tasks that the first has run on this thread.
+        for _ in 0..2 {
+            busy |= self.engine.work();
+            busy |= self.dispatch();
+        }
         busy | self.links.transmit(if busy { Instant::now() } else { now })
     }
 
@@ -257,6 +261,7 @@ impl EventLoop {
             any = true;
             match event {
                 Event::Send(to, frame) => self.links.send(to, frame),
+                Event::Compute(number, task) => self.links.compute(number, task),
                 Event::Output(id, array) => {
                     self.notify(id, &Notice::Output { call: id.number, array })
                 }

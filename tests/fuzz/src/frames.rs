@@ -159,6 +159,10 @@ impl Job {
             while let Some(event) = engine.poll() {
                 match event {
                     Event::Send(to, frame) => self.parcels.extend(parcel(from, to, &frame)),
+                    Event::Compute(_, task) => {
+                        task.run();
+                        engine.work();
+                    }
                     Event::Finished(_, result) => self.results += u64::from(result.is_ok()),
                     _ => {}
                 }

@@ -114,6 +114,10 @@ fn turn(engine: &mut Engine, clients: &mut [Client; 2]) -> usize {
                 client.copies += 1;
                 client.channel.send(&Request::Copied((client.copies <= COPIES).into()));
             }
+            Event::Compute(_, task) => {
+                task.run();
+                engine.work();
+            }
             Event::Finished(_, result) => results += usize::from(result.is_ok()),
             _ => {}
         }

@@ -15,6 +15,11 @@ pub const CREDIT_CHUNKS: u64 = LINK_CHUNKS / 4;
 /// More would cover a longer round trip, but would push the chunks out of the cache.
 pub const CHAINS: u64 = LINK_CHUNKS / 4;
 
+/// As [`CHAINS`], for pods with so many lanes. Each lane has chunks to work on while others travel.
+pub fn chains(lanes: usize) -> u64 {
+    (3 * lanes as u64).clamp(CHAINS, LINK_CHUNKS - CREDIT_CHUNKS)
+}
+
 /// The next few items of each source in turn.
 pub fn lap<I: Iterator>(sources: &mut [I], each: usize) -> Vec<I::Item> {
     sources.iter_mut().flat_map(|source| source.take(each)).collect()

@@ -18,7 +18,9 @@ mod step;
 pub use self::{
     chain::{broadcast, local, message},
     choice::reduce,
-    cutting::{CHUNK_BYTES, CREDIT_CHUNKS, LINK_CHUNKS, PIPELINE_CHUNK_BYTES, block, end_to_end},
+    cutting::{
+        CHUNK_BYTES, CREDIT_CHUNKS, LINK_CHUNKS, PIPELINE_CHUNK_BYTES, block, chains, end_to_end,
+    },
     doubling::doubling,
     exchange::{Piece, Routes, Shards, exchange, exchange_chunk_bytes},
     ordered::ordered,

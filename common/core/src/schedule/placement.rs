@@ -10,6 +10,7 @@ pub struct Placement {
     /// In ring order, which is index order: schedulers put consecutive indexes close together.
     pods: Vec<PodIndex>,
     ranks_at_position: Vec<Vec<Rank>>,
+    lanes: usize,
 }
 
 impl Placement {
@@ -20,7 +21,17 @@ impl Placement {
             ranks.entry(*pod).or_default().push(rank);
         }
         let (pods, ranks_at_position) = ranks.into_iter().unzip();
-        Self { pod_of_rank, pods, ranks_at_position }
+        Self { pod_of_rank, pods, ranks_at_position, lanes: 1 }
+    }
+
+    #[must_use]
+    pub fn with_lanes(self, lanes: usize) -> Self {
+        Self { lanes, ..self }
+    }
+
+    /// How many lanes all of the pods have.
+    pub fn lanes(&self) -> usize {
+        self.lanes
     }
 
     pub fn size(&self) -> u32 {

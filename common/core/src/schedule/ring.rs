@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{
-    cutting::{CHAINS, block, chunks, lap},
+    cutting::{block, chains, chunks, lap},
     placement::Placement,
     step::{Part, Step, Steps},
 };
@@ -26,7 +26,7 @@ pub fn ring(placement: &Placement, pod: PodIndex, elements: u64, chunk: u64) -> 
     }
     let (previous, next) = placement.neighbours(pod);
     let least_laps = elements.div_ceil(chunk * pods).max(1);
-    let chains = least_laps.min(CHAINS);
+    let chains = least_laps.min(chains(placement.lanes()));
     let laps = least_laps.div_ceil(chains);
     let hops = 2 * (pods - 1);
 
@@ -112,8 +112,7 @@ fn around(
         })
     };
     let mut hops: Vec<_> = (0..pods).map(chunks_at).collect();
-    let laps = std::iter::from_fn(move || {
-        Some(lap(&mut hops, CHAINS as usize)).filter(|lap| !lap.is_empty())
-    });
+    let each = chains(placement.lanes()) as usize;
+    let laps = std::iter::from_fn(move || Some(lap(&mut hops, each)).filter(|lap| !lap.is_empty()));
     Box::new(laps.flatten())
 }

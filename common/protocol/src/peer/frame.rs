@@ -27,11 +27,18 @@ pub struct Frame {
     pub payload: Payload,
 }
 
+/// Picks the lane of a flow's chunk. The first lane's thread also runs the engine, which keeps it
+/// busy enough once there are several others.
+pub fn chunk_lane(index: u64, lanes: usize) -> usize {
+    let first = usize::from(lanes >= 4);
+    first + (index % (lanes - first) as u64) as usize
+}
+
 impl Frame {
     /// Picks a chunk's lane. Other frames get `None`, and go on the control channel in order.
     pub fn lane(&self, lanes: usize) -> Option<usize> {
         match self.body {
-            Body::Group(_, GroupBody::Chunk { index, .. }) => Some(index as usize % lanes),
+            Body::Group(_, GroupBody::Chunk { index, .. }) => Some(chunk_lane(index, lanes)),
             _ => None,
         }
     }

@@ -15,7 +15,7 @@ use paceline_protocol::{
 };
 use rustc_hash::FxHashMap;
 
-use super::{open::Open, recorder::Recorder, staging::StagingBuffer};
+use super::{open::Open, recorder::Recorder, staging::StagingBuffer, task::Task};
 use crate::interface::{Call, CallId, ClientId, Event, Output};
 
 /// What is known of one rank from its calls.
@@ -138,6 +138,10 @@ impl Clients {
             staging.count_request(copy.slot, self.now);
             self.events.push_back(Event::Copy(call, copy));
         }
+    }
+
+    pub fn request_task(&mut self, number: u64, task: Box<Task>) {
+        self.events.push_back(Event::Compute(number, task));
     }
 
     /// Whether the caller has been asked for copies and has stopped making them.

@@ -5,6 +5,7 @@ mod open;
 pub mod recorder;
 pub mod saved;
 pub mod staging;
+pub mod task;
 pub mod transfer;
 pub mod validation;
 

@@ -121,7 +121,7 @@ impl Saved {
         let steps = schedule::message(&here, pod, ends, array.bytes(), CHUNK_BYTES as u64);
         let flow = Flow::Collective(Seq(0));
         let transfer =
-            Transfer::new(GroupId::WORLD, flow, Reduction::BYTES, steps, Inbox::default());
+            Transfer::new(GroupId::WORLD, flow, Reduction::BYTES, steps, 1, Inbox::default());
         let queue = self.queues.entry(open.call.local_rank).or_default();
         queue.moving = Some(Moving { open, array, transfer, growth_bytes });
     }

@@ -1,7 +1,7 @@
 //! The slots of one client's staging buffer.
 //!
 //! All of a client's calls share its staging buffer, and they cannot deadlock over it. A slot is
-//! normally taken only when its release depends on nothing but the client's own copying. The
+//! normally taken only when its release depends on nothing but the clients' copying and a task. The
 //! exception is a *kept* slot, which holds a result until the network has taken it. Some slots are
 //! never kept, so the other calls can always go on.
 
@@ -126,20 +126,14 @@ impl StagingBuffer {
         }
     }
 
-    pub fn can_copy(&self, call: u64) -> bool {
-        !self.awaiting_device.contains(&call) && self.free_slot().is_some()
-    }
-
-    /// Takes `len` bytes of a free slot.
-    ///
-    /// # Panics
-    /// If no slot is free. The caller asks [`can_copy`](Self::can_copy) first.
-    pub fn take(&mut self, len: usize) -> Slot {
-        let entry = &mut self.slots[self.free_slot().expect("the staging buffer has room")];
+    /// Takes `len` bytes of a free slot, unless there is none or the call's device is not ready.
+    pub fn take(&mut self, call: u64, len: usize) -> Option<Slot> {
+        let free = self.free_slot().filter(|_| !self.awaiting_device.contains(&call))?;
+        let entry = &mut self.slots[free];
         // A lane's thread may have dropped the slot last, and the count was read without ordering.
         fence(Acquire);
         entry.kept = false;
-        Slot { memory: entry.id.replace_memory(None), id: entry.id.clone(), len }
+        Some(Slot { memory: entry.id.replace_memory(None), id: entry.id.clone(), len })
     }
 
     /// Tries to keep the slot for a result. Returns false if too many are kept already.
@@ -147,10 +141,6 @@ impl StagingBuffer {
         let kept = self.slots.iter().filter(|entry| entry.kept && entry.is_in_use()).count();
         self.slots[slot.index].kept = kept < KEPT_SLOTS;
         kept < KEPT_SLOTS
-    }
-
-    pub fn owns(&self, slot: &SlotId) -> bool {
-        Arc::ptr_eq(&self.slots[slot.index].id.home, &slot.home)
     }
 
     /// Notes that the client is being asked for a copy to or from this slot.

@@ -1,45 +1,38 @@
 //! The executor that runs every schedule.
 //!
-//! Steps pass through three stages, in order and several at a time:
+//! Steps pass through four stages, in order and several at a time:
 //!
-//! 1. A step *starts* once its chunk has arrived. The clients are asked for the inputs it reads.
-//! 2. It is *computed* once they have copied those into their staging buffers.
-//! 3. It is *delivered* once the next pod has given credit and the staging buffers have room.
+//! 1. A step *starts* once its chunk has arrived and it has a slot of each client that it streams
+//!    from or to. Those clients are asked for the inputs that it reads.
+//! 2. It is *launched* as a [`Task`] once they have copied those into their staging buffers.
+//! 3. It is *collected* once the task has run. The clients are asked to copy out the result.
+//! 4. It is *delivered* once the next pod has given credit.
 
 use std::{
-    borrow::Cow,
     collections::{BTreeMap, VecDeque},
     iter::Peekable,
 };
 
-use bytes::Bytes;
 use paceline_core::{
-    PodIndex, Reduction, Stripes, copy,
-    schedule::{CREDIT_CHUNKS, LINK_CHUNKS, Part, Step, Steps},
+    PodIndex, Reduction, copy,
+    schedule::{self, CREDIT_CHUNKS, LINK_CHUNKS, Step, Steps},
 };
 use paceline_protocol::{
     GroupId,
     peer::{Body, Flow, GroupBody, Payload},
-    session::{ChunkCopy, Direction},
+    session::Direction,
 };
 use smallvec::SmallVec;
 
 use super::{
     clients::Clients,
     open::Open,
-    staging::{Slot, SlotId},
+    task::{Computed, Extent, Lease, Outcome, Share, Sink, Source, Task},
 };
 use crate::{
-    interface::{CallId, ClientId, Input, Output},
+    interface::{Input, Output},
     peers::{Peers, Violation},
 };
-
-/// How many steps may be between start and delivery. The number is small so that their chunks stay
-/// in the cache, and so that one call cannot take a whole staging buffer.
-const DEPTH: usize = 4;
-/// Only this many steps are computed in a turn, so that a long reduction delays no heartbeat and no
-/// other call.
-const STEPS_A_TURN: usize = 4;
 
 /// The chunks of one call from each pod. They may come before the call's plan is known, and lanes
 /// may bring them out of order.
@@ -62,6 +55,10 @@ impl Inbox {
         Ok(())
     }
 
+    fn has_next(&self, from: PodIndex) -> bool {
+        self.0.get(&from).is_some_and(|arrivals| arrivals.chunks.contains_key(&arrivals.read))
+    }
+
     /// Returns the next chunk, and how many have been read including this one.
     fn take(&mut self, from: PodIndex) -> Option<(Payload, u64)> {
         let arrivals = self.0.get_mut(&from)?;
@@ -73,66 +70,10 @@ impl Inbox {
 
 #[derive(Default)]
 struct Credit {
+    /// The chunks of steps that have started.
+    planned: u64,
     sent: u64,
     read: u64,
-}
-
-/// A slot that a client has been asked to fill.
-struct Loan {
-    client: ClientId,
-    slot: Slot,
-}
-
-struct Started {
-    step: Step,
-    received: Option<Payload>,
-    loans: SmallVec<[Loan; 2]>,
-}
-
-struct Computed {
-    step: Step,
-    /// The result in the form in which it goes to the next pod.
-    wire: Payload,
-    /// The result in the form in which it goes to this pod's outputs.
-    output: Payload,
-    /// The slot that holds both, if the result was computed in a staging buffer.
-    slot: Option<SlotId>,
-}
-
-/// A step's part of an array, in bytes.
-#[derive(Clone, Copy)]
-struct Extent {
-    stripes: Stripes,
-    offset: u64,
-    len: usize,
-}
-
-impl Extent {
-    /// Copies only if the bytes lie in several runs.
-    fn read<'a>(self, read: impl Fn(usize, usize) -> &'a [u8]) -> Cow<'a, [u8]> {
-        let mut runs =
-            self.stripes.runs(self.offset, self.len as u64).map(|run| read(run.start, run.len()));
-        let mut bytes = Cow::from(runs.next().unwrap_or_default());
-        runs.for_each(|run| bytes.to_mut().extend_from_slice(run));
-        bytes
-    }
-
-    /// Calls `write` with each run of the chunk and its place in the array.
-    fn scatter(self, chunk: &Payload, mut write: impl FnMut(usize, &[u8])) {
-        for (at, piece) in chunk.pieces() {
-            self.stripes.scatter(self.offset + at as u64, piece, &mut write);
-        }
-    }
-
-    fn copy(self, direction: Direction, slot: &SlotId) -> ChunkCopy {
-        ChunkCopy {
-            direction,
-            stripes: self.stripes,
-            offset_bytes: self.offset,
-            len_bytes: self.len,
-            slot: slot.index(),
-        }
-    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -147,10 +88,19 @@ pub struct Transfer {
     flow: Flow,
     reduction: Reduction,
     steps: Peekable<Steps>,
-    started: VecDeque<Started>,
-    computed: VecDeque<Computed>,
+    /// How many steps may be between start and delivery. The number is small so that their chunks
+    /// stay in the cache, and so that one call cannot take a whole staging buffer.
+    depth: usize,
+    /// Each with the number that picks its lane.
+    started: VecDeque<(u64, Box<Task>)>,
+    launched: VecDeque<(Step, Outcome)>,
+    /// Chunks that wait for credit.
+    collected: VecDeque<(PodIndex, Payload)>,
+    /// How many steps have started that neither receive nor send.
+    local_steps: u64,
     /// The last result, in its form on the wire.
     last: Payload,
+    lease: Lease,
     pub inbox: Inbox,
     credit: BTreeMap<PodIndex, Credit>,
 }
@@ -161,6 +111,7 @@ impl Transfer {
         flow: Flow,
         reduction: Reduction,
         steps: Steps,
+        lanes: usize,
         inbox: Inbox,
     ) -> Self {
         Self {
@@ -168,8 +119,12 @@ impl Transfer {
             flow,
             reduction,
             steps: steps.peekable(),
+            depth: schedule::chains(lanes) as usize,
             started: VecDeque::new(),
-            computed: VecDeque::new(),
+            launched: VecDeque::new(),
+            collected: VecDeque::new(),
+            local_steps: 0,
+            lease: Lease::default(),
             last: Payload::default(),
             inbox,
             credit: BTreeMap::new(),
@@ -184,7 +139,7 @@ impl Transfer {
 
     /// Returns the pod whose credit or chunk the transfer needs next.
     pub fn waits_for(&mut self) -> Option<PodIndex> {
-        let delivery = self.computed.front().and_then(|computed| computed.step.send);
+        let delivery = self.collected.front().map(|(to, _)| *to);
         delivery.or_else(|| self.steps.peek()?.receive)
     }
 
@@ -199,31 +154,22 @@ impl Transfer {
             open.moving_since.get_or_insert(clients.now());
         }
         let mut moved = false;
-        for _ in 0..STEPS_A_TURN {
-            while self.deliver(clients, peers, calls) || self.start(clients, peers, calls)? {
-                moved = true;
-            }
-            moved |= self.compute(clients, calls);
-        }
-        while self.deliver(clients, peers, calls) {
+        while self.collect(clients, calls)
+            || self.deliver(peers)
+            || self.start(clients, peers, calls)?
+            || self.launch(clients)
+        {
             moved = true;
         }
-        let done =
-            self.started.is_empty() && self.computed.is_empty() && self.steps.peek().is_none();
-        Ok(match (done, moved) {
+        Ok(match (self.under_way() == 0 && self.steps.peek().is_none(), moved) {
             (true, _) => Advance::Done,
             (false, true) => Advance::Moved,
             (false, false) => Advance::Blocked,
         })
     }
 
-    fn extent(&self, step: &Step, part: Part) -> Extent {
-        let element_bytes = self.reduction.element_bytes() as u64;
-        Extent {
-            stripes: part.stripes,
-            offset: part.offset_elements * element_bytes,
-            len: (step.elements * element_bytes) as usize,
-        }
+    fn under_way(&self) -> usize {
+        self.started.len() + self.launched.len() + self.collected.len()
     }
 
     fn start(
@@ -233,228 +179,132 @@ impl Transfer {
         calls: &[Open],
     ) -> Result<bool, Violation> {
         let Some(&step) = self.steps.peek() else { return Ok(false) };
-        let streamed = || {
-            let reads = |open: &&Open| step.read.is_some_and(|part| part.includes(open.rank));
-            calls.iter().filter(reads).filter(|open| matches!(open.call.input, Input::Streamed))
-        };
-        if self.started.len() + self.computed.len() >= DEPTH || !have_room(clients, streamed()) {
+        let is_awaited = step.receive.is_some_and(|from| !self.inbox.has_next(from));
+        if is_awaited || self.under_way() >= self.depth {
             return Ok(false);
         }
+        let Some(shares) = self.shares(clients, calls, &step) else { return Ok(false) };
         let mut received = None;
-        if let Some(from) = step.receive {
-            let Some((chunk, read)) = self.inbox.take(from) else { return Ok(false) };
+        // A chunk is computed on the lane that sends it, or else on the one that it came by.
+        let mut number = self.local_steps;
+        if let Some(from) = step.receive
+            && let Some((chunk, read)) = self.inbox.take(from)
+        {
             if chunk.len() != step.elements as usize * self.reduction.wire_bytes(!step.combines()) {
                 return Err(Violation(from, "a chunk of the wrong length"));
             }
             if read.is_multiple_of(CREDIT_CHUNKS) {
                 peers.send_in(self.group, from, GroupBody::Credit { flow: self.flow, read });
             }
-            received = Some(chunk);
+            (received, number) = (Some(chunk), read - 1);
         }
-        let extent = step.read.map(|part| self.extent(&step, part));
-        let loans = streamed()
-            .filter_map(|open| {
-                let extent = extent?;
-                let client = open.call.id.client;
-                let slot = clients.staging_mut(client)?.take(extent.len);
-                clients.request_copy(open.call.id, extent.copy(Direction::FromInput, slot.id()));
-                Some(Loan { client, slot })
-            })
-            .collect();
-        self.started.push_back(Started { step, received, loans });
+        if let Some(to) = step.send {
+            let credit = self.credit.entry(to).or_default();
+            number = credit.planned;
+            credit.planned += 1;
+        }
+        self.local_steps += u64::from(step.receive.or(step.send).is_none());
+        for Share { call, source, slot, .. } in &shares {
+            if let (Source::Slot, Some(slot), Some(part)) = (source, slot, step.read) {
+                let extent = Extent::new(&self.reduction, &step, part);
+                clients.request_copy(*call, extent.copy(Direction::FromInput, slot.id()));
+            }
+        }
+        let task = Task::new(self.reduction, step, received, shares, &self.lease);
+        self.started.push_back((number, Box::new(task)));
         self.steps.next();
         Ok(true)
     }
 
-    fn compute(&mut self, clients: &mut Clients, calls: &[Open]) -> bool {
-        let filled = |loan: &Loan| {
-            clients.staging(loan.client).is_some_and(|staging| staging.is_copied(loan.slot.id()))
-        };
-        let ready = |started: &mut Started| started.loans.iter().all(filled);
-        let Some(started) = self.started.pop_front_if(ready) else { return false };
-        let in_place = self.keep_first_slot(clients, calls, &started);
-        let Started { step, received, mut loans } = started;
-        let mut slot_id = None;
-        // The result without the rounding for the wire, if no other pod gets it.
-        let mut unrounded = None;
-        self.last = match (in_place, received) {
-            (Some(first), received) => {
-                let mut slot = loans.remove(0).slot;
-                let partial = slot.as_mut();
-                self.reduction.lift_in_place(partial);
-                if let Some(received) = received {
-                    received.for_each_run(|at, run| {
-                        self.reduction.merge(&mut partial[at..][..run.len()], run)
-                    });
-                }
-                self.for_each_input(&calls[first + 1..], &step, &loans, |input| {
-                    self.reduction.fold(partial, input);
-                });
-                if step.finish {
-                    self.reduction.finish_in_place(partial);
-                }
-                slot_id = Some(slot.id().clone());
-                Bytes::from_owner(slot).into()
-            }
-            (None, Some(chunk)) if !step.combines() => chunk,
-            (None, received) => {
-                let result = self.combine(calls, &step, received, &loans);
-                // A result that other pods get too must be rounded here as it is for them.
-                if step.send.is_some() || step.carry {
-                    self.reduction.pack(result).into()
-                } else {
-                    Payload::clone(unrounded.insert(result.into()))
-                }
-            }
-        };
-        let unpacked = || self.unpack(self.last.clone());
-        let output = step.write.map(|_| unrounded.unwrap_or_else(unpacked)).unwrap_or_default();
-        self.computed.push_back(Computed { step, wire: self.last.clone(), output, slot: slot_id });
-        true
-    }
-
-    /// Turns a result from its form on the wire into its plain one.
-    fn unpack(&self, wire: Payload) -> Payload {
-        if self.reduction.is_packed() {
-            self.reduction.unpack(&wire.into_bytes()).into()
-        } else {
-            wire
-        }
-    }
-
-    /// Keeps the slot of the step's first input, if the result can be computed there. The result is
-    /// then sent from that slot, and returned to that rank, without a copy. Returns the position of
-    /// the rank's call.
-    fn keep_first_slot(
+    /// Returns `None`, and takes no slot, unless every client has one to spare.
+    fn shares(
         &self,
         clients: &mut Clients,
         calls: &[Open],
-        started: &Started,
-    ) -> Option<usize> {
-        let part = started.step.read?;
-        let Loan { client, slot } = started.loans.first()?;
-        let first = calls.iter().position(|open| part.includes(open.rank))?;
-        let fits = self.reduction.works_in_place()
-            && !started.step.carry
-            && matches!(calls[first].call.input, Input::Streamed);
-        (fits && clients.staging_mut(*client)?.keep(slot.id())).then_some(first)
-    }
-
-    /// Visits the inputs that the step reads, in rank order.
-    fn for_each_input(
-        &self,
-        calls: &[Open],
         step: &Step,
-        loans: &[Loan],
-        mut visit: impl FnMut(&[u8]),
-    ) {
-        let Some(part) = step.read else { return };
-        let extent = self.extent(step, part);
-        let mut slots = loans.iter().map(|loan| loan.slot.as_ref());
-        for open in calls.iter().filter(|open| part.includes(open.rank)) {
-            match &open.call.input {
-                Input::Owned(data) => visit(&extent.read(|at, len| &data[at..][..len])),
-                Input::Shared(region) => {
-                    let memory = region.lock();
-                    visit(&extent.read(|at, len| memory.read(at, len)));
-                }
-                Input::Streamed => visit(slots.next().expect("one loan for each streamed input")),
-                Input::Nothing => {}
-            }
-        }
-    }
-
-    fn combine(
-        &self,
-        calls: &[Open],
-        step: &Step,
-        received: Option<Payload>,
-        loans: &[Loan],
-    ) -> Vec<u8> {
-        let mut result: Option<Vec<u8>> =
-            received.map(|chunk| self.unpack(chunk).into_bytes().into());
-        if step.carry {
-            let last = self.unpack(self.last.clone()).into_bytes();
-            match &mut result {
-                Some(partial) => self.reduction.merge(partial, &last),
-                None => result = Some(last.into()),
-            }
-        }
-        self.for_each_input(calls, step, loans, |input| match &mut result {
-            Some(partial) => self.reduction.fold(partial, input),
-            None => result = Some(self.reduction.lift(input)),
-        });
-        let result = result.expect("every step has a source");
-        if step.finish { self.reduction.finish(result) } else { result }
-    }
-
-    fn deliver(&mut self, clients: &mut Clients, peers: &mut Peers, calls: &mut [Open]) -> bool {
-        let Some(Computed { step, wire, .. }) = self.computed.front_mut() else { return false };
-        let mut moved = false;
-        if let Some(to) = step.send {
-            let credit = self.credit.entry(to).or_default();
-            if credit.sent == credit.read + LINK_CHUNKS {
-                return false;
-            }
-            let body =
-                Body::Group(self.group, GroupBody::Chunk { flow: self.flow, index: credit.sent });
-            peers.send_with(to, body, wire.clone());
-            credit.sent += 1;
-            step.send = None;
-            moved = true;
-        }
-        let computed = &self.computed[0];
-        if let Some(part) = computed.step.write {
-            let streamed = |open: &&Open| {
-                open.gathered.is_none() && matches!(open.call.output, Output::Streamed)
+    ) -> Option<SmallVec<[Share; 2]>> {
+        let len = step.elements as usize * self.reduction.element_bytes();
+        let share = |open: &Open| {
+            let [reads, writes] =
+                [step.read, step.write].map(|part| part.is_some_and(|p| p.includes(open.rank)));
+            let source = match &open.call.input {
+                Input::Owned(data) if reads => Source::Owned(data.clone()),
+                Input::Shared(region) if reads => Source::Shared(region.clone()),
+                Input::Streamed if reads => Source::Slot,
+                _ => Source::Nothing,
             };
-            let writers = calls.iter().filter(|open| part.includes(open.rank));
-            if !have_room(clients, writers.filter(streamed)) {
-                return moved;
+            let sink = match &open.call.output {
+                Output::Shared(region) if writes => Sink::Shared(region.clone()),
+                Output::Streamed if writes && open.gathered.is_none() => Sink::Slot,
+                _ => Sink::Nothing,
+            };
+            let call = open.call.id;
+            let slot = if matches!(source, Source::Slot) || matches!(sink, Sink::Slot) {
+                Some(clients.staging_mut(call.client)?.take(call.number, len)?)
+            } else {
+                None
+            };
+            Some(Share { call, source, sink, slot })
+        };
+        calls.iter().map(share).collect()
+    }
+
+    fn launch(&mut self, clients: &mut Clients) -> bool {
+        let is_filled = |share: &Share| {
+            let staging = clients.staging(share.call.client);
+            share.slot.as_ref().is_none_or(|slot| staging.is_some_and(|s| s.is_copied(slot.id())))
+        };
+        let is_ready = |(_, task): &mut (u64, Box<Task>)| {
+            task.shares.iter().all(is_filled) && (!task.step.carry || self.launched.is_empty())
+        };
+        let Some((number, mut task)) = self.started.pop_front_if(is_ready) else { return false };
+        if task.step.carry {
+            task.carried = Some(std::mem::take(&mut self.last));
+        } else if self.reduction.works_in_place() {
+            task.in_place = keep_first_slot(clients, &task.shares);
+        }
+        self.launched.push_back((task.step, task.outcome.clone()));
+        clients.request_task(number, task);
+        true
+    }
+
+    fn collect(&mut self, clients: &mut Clients, calls: &mut [Open]) -> bool {
+        let Some((step, outcome)) = self.launched.front() else { return false };
+        let Some(Computed { wire, output, filled }) = outcome.replace(None) else { return false };
+        if let Some(part) = step.write {
+            let extent = Extent::new(&self.reduction, step, part);
+            for (call, slot) in filled {
+                clients.request_copy(call, extent.copy(Direction::ToOutput, &slot));
             }
-            let extent = self.extent(&computed.step, part);
-            for open in calls.iter_mut().filter(|open| part.includes(open.rank)) {
-                write(clients, open, extent, computed);
+            let writers = calls.iter_mut().filter(|open| part.includes(open.rank));
+            for gathered in writers.filter_map(|open| open.gathered.as_mut()) {
+                extent.scatter(&output, |at, run| copy(&mut gathered[at..][..run.len()], run));
             }
         }
-        self.computed.pop_front();
+        self.collected.extend(step.send.map(|to| (to, wire.clone())));
+        self.last = wire;
+        self.launched.pop_front();
+        true
+    }
+
+    fn deliver(&mut self, peers: &mut Peers) -> bool {
+        let Some(&(to, _)) = self.collected.front() else { return false };
+        let credit = self.credit.entry(to).or_default();
+        let has_credit = credit.sent < credit.read + LINK_CHUNKS;
+        let Some((_, wire)) = self.collected.pop_front_if(|_| has_credit) else { return false };
+        let body = GroupBody::Chunk { flow: self.flow, index: credit.sent };
+        peers.send_with(to, Body::Group(self.group, body), wire);
+        credit.sent += 1;
         true
     }
 }
 
-fn have_room<'a>(clients: &Clients, mut calls: impl Iterator<Item = &'a Open>) -> bool {
-    calls.all(|open| {
-        let CallId { client, number } = open.call.id;
-        clients.staging(client).is_some_and(|staging| staging.can_copy(number))
-    })
-}
-
-/// Puts a step's result into one call's output.
-fn write(clients: &mut Clients, open: &mut Open, extent: Extent, computed: &Computed) {
-    let chunk = &computed.output;
-    match (&mut open.gathered, &open.call.output) {
-        (Some(gathered), _) => {
-            extent.scatter(chunk, |at, run| copy(&mut gathered[at..][..run.len()], run));
-        }
-        (None, Output::Shared(region)) => {
-            let mut memory = region.lock();
-            extent.scatter(chunk, |at, run| memory.write(at, run));
-        }
-        (None, Output::Streamed) => {
-            let Some(staging) = clients.staging_mut(open.call.id.client) else { return };
-            let request = match computed.slot.as_ref().filter(|slot| staging.owns(slot)) {
-                // The result was computed in this client's own staging buffer.
-                Some(slot) => extent.copy(Direction::ToOutput, slot),
-                None => {
-                    let mut slot = staging.take(extent.len);
-                    for (at, piece) in chunk.pieces() {
-                        copy(&mut slot.as_mut()[at..][..piece.len()], piece);
-                    }
-                    extent.copy(Direction::ToOutput, slot.id())
-                }
-            };
-            clients.request_copy(open.call.id, request);
-        }
-        (None, Output::Nothing | Output::Returned { .. }) => {}
-    }
+/// Keeps the slot of the step's first input for the result, if it has one and that can be spared.
+/// Returns the position of its share.
+fn keep_first_slot(clients: &mut Clients, shares: &[Share]) -> Option<usize> {
+    let first = shares.iter().position(|share| !matches!(share.source, Source::Nothing))?;
+    let Share { call, source: Source::Slot, slot: Some(slot), .. } = &shares[first] else {
+        return None;
+    };
+    clients.staging_mut(call.client)?.keep(slot.id()).then_some(first)
 }

@@ -171,8 +171,8 @@ impl Collective {
                         clients.expect_output(open, array);
                     }
                 }
-                let transfer =
-                    Transfer::new(members.id, Flow::Collective(seq), reduction, steps, inbox);
+                let (flow, lanes) = (Flow::Collective(seq), members.placement.lanes());
+                let transfer = Transfer::new(members.id, flow, reduction, steps, lanes, inbox);
                 self.phase = Phase::Moving(outputs, Box::new(transfer));
                 return Advance::Moved;
             }

@@ -252,7 +252,9 @@ impl Mailbox {
             array.bytes(),
             PIPELINE_CHUNK_BYTES,
         );
-        let transfer = Transfer::new(members.id, flow, Reduction::BYTES, steps, Inbox::default());
+        let lanes = members.placement.lanes();
+        let transfer =
+            Transfer::new(members.id, flow, Reduction::BYTES, steps, lanes, Inbox::default());
         let Some(twin) = self.moving.insert(flow, Moving { transfer, calls, array, ends }) else {
             return Ok(());
         };

@@ -24,7 +24,8 @@ pub struct Members {
 impl Members {
     pub fn new(id: GroupId, roster: Arc<Roster>, world_ranks: Vec<Rank>, pod: PodIndex) -> Self {
         let pods: Vec<_> = world_ranks.iter().map(|rank| roster.home(*rank).index).collect();
-        let placement = Arc::new(Placement::new(pods.clone()));
+        let lanes = world_ranks.iter().map(|rank| roster.home(*rank).ports.len()).min();
+        let placement = Arc::new(Placement::new(pods.clone()).with_lanes(lanes.unwrap_or(1)));
         let ranks_per_pod = ranks_per_pod(&pods, Some(placement.pods().len()));
         let check_pattern = schedule::doubling(&placement, pod, 0);
         Self { id, roster, pod, world_ranks, placement, check_pattern, ranks_per_pod }

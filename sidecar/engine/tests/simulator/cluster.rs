@@ -142,7 +142,9 @@ impl Cluster {
         let name = host.to_string();
         let node = "simulator".into();
         let address = [127, 0, 0, 1].into();
-        let member = Member { index, name, node, address, ports: vec![], key: PublicKey(key) };
+        // Groups then differ in how many chunks they keep moving.
+        let ports = vec![0; [8, 3, 1][host / 2 % 3]];
+        let member = Member { index, name, node, address, ports, key: PublicKey(key) };
         let timeout = Duration::from_secs(600);
         let peer_timeout = Duration::from_secs(5);
         let config = Config {
@@ -270,6 +272,11 @@ impl Cluster {
                 Event::Output(id, _) | Event::Copy(id, _) | Event::Finished(id, _) => {
                     let rank = id.client.0 as usize;
                     self.later(Channel::ToClient(rank), Happening::Notice(rank, event));
+                }
+                Event::Compute(_, task) => {
+                    // Lanes finish their tasks in any order.
+                    let at = self.now + delay(&mut self.rng);
+                    self.network.push(at, None, Happening::Act(host, Box::new(|_| task.run())));
                 }
                 Event::Report(report) => self.report(host, *report),
                 Event::Direct(direction) => self.directions.push_back((host, direction)),

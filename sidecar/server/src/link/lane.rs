@@ -13,6 +13,8 @@ use rustix::event::PollFd;
 #[derive(Debug)]
 pub enum LinkEvent {
     Frame(PodIndex, Frame),
+    /// A task has been run.
+    Computed,
     /// Frames to or from this pod may have been lost.
     Broken {
         pod: PodIndex,

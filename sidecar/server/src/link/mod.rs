@@ -2,7 +2,8 @@
 //!
 //! A *lane* is a socket with a connection to each peer. One connection cannot use more than a core,
 //! so chunks are spread over the lanes that both pods have. The first lane is driven by the
-//! event loop and also carries all other frames. Each further lane has a thread.
+//! event loop and also carries all other frames. Each further lane has a thread, which also
+//! reduces the chunks that it carries.
 
 mod lane;
 mod outbox;
@@ -21,11 +22,14 @@ use std::{
 };
 
 use paceline_core::PodIndex;
+use paceline_engine::Task;
 use paceline_identity::Identity;
+use paceline_io::spin_time;
 use paceline_protocol::{
     insight::LinkState,
-    peer::{Frame, Transport},
+    peer::{Frame, Transport, chunk_lane},
     roster::Roster,
+    session::Side,
 };
 use rustix::event::{PollFd, PollFlags};
 
@@ -62,6 +66,7 @@ impl LinkConfig {
 enum Order {
     Roster(Arc<Roster>),
     Send(PodIndex, Frame),
+    Compute(Box<Task>),
     Close(Instant),
 }
 
@@ -109,6 +114,15 @@ impl Links {
         match frame.lane(theirs.clamp(1, self.ports.len())) {
             None | Some(0) => self.first.send(to, frame),
             Some(lane) => self.others[lane - 1].0.send(Order::Send(to, frame)),
+        }
+    }
+
+    /// Runs a task on the lane of the chunk with this number. If that is another thread's,
+    /// [`LinkEvent::Computed`] follows.
+    pub fn compute(&mut self, number: u64, task: Box<Task>) {
+        match chunk_lane(number, self.ports.len()) {
+            0 => task.run(),
+            lane => self.others[lane - 1].0.send(Order::Compute(task)),
         }
     }
 
@@ -180,11 +194,19 @@ fn close(mut lane: Box<dyn Lane>, deadline: Instant) {
 }
 
 fn drive(mut lane: Box<dyn Lane>, orders: &Receiver<Order>, arrivals: &Sender<LinkEvent>) {
+    let (spin, mut last_busy) = (spin_time(Side::Sidecar), Instant::now());
     loop {
-        while let Some(order) = orders.take() {
+        // The socket has a turn after each task, so that results go out while the next is computed.
+        let mut has_computed = false;
+        while !has_computed && let Some(order) = orders.take() {
             match order {
                 Order::Roster(roster) => lane.set_roster(&roster),
                 Order::Send(to, frame) => lane.send(to, frame),
+                Order::Compute(task) => {
+                    task.run();
+                    arrivals.send(LinkEvent::Computed);
+                    has_computed = true;
+                }
                 Order::Close(deadline) => return close(lane, deadline),
             }
         }
@@ -196,7 +218,11 @@ fn drive(mut lane: Box<dyn Lane>, orders: &Receiver<Order>, arrivals: &Sender<Li
         }
         if is_ahead {
             thread::sleep(BACKLOG_PAUSE);
-        } else if !received && !sent {
+        } else if has_computed || received || sent {
+            last_busy = Instant::now();
+        } else if last_busy.elapsed() < spin {
+            thread::yield_now();
+        } else {
             queue::wait(
                 &mut [lane.descriptor(), PollFd::new(orders, PollFlags::IN)],
                 lane.next_timer(),

@@ -31,6 +31,7 @@ impl Pod {
         while let Some(event) = self.links.next_event() {
             match event {
                 LinkEvent::Frame(from, frame) => self.frames.push((from, frame)),
+                LinkEvent::Computed => {}
                 LinkEvent::Broken { pod: from, cause, .. } => self.broken.push((from, cause)),
             }
         }

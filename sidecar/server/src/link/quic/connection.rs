@@ -43,6 +43,9 @@ pub struct Connection {
     pub started: Instant,
     pub last_sent: Instant,
     pub last_chunk: Option<Instant>,
+    /// quinn counts packets to decide when to acknowledge, but one packet can be a whole window. So
+    /// we set a time too.
+    pub acknowledge_by: Option<Instant>,
     decoders: [Decoder; 2],
 }
 
@@ -64,6 +67,7 @@ impl Connection {
             started,
             last_sent: started,
             last_chunk: None,
+            acknowledge_by: None,
             decoders: Default::default(),
         }
     }
@@ -159,11 +163,6 @@ impl Connection {
             if self.quic.side().is_client() && !self.quic.is_closed() {
                 self.greet()?;
             }
-        }
-        if has_chunk {
-            // quinn counts packets to decide when to acknowledge, and one packet can be a whole
-            // window. It adds an acknowledgement to whatever it sends, though.
-            self.quic.ping();
         }
         Ok(has_chunk)
     }

@@ -51,7 +51,7 @@ use super::{
 };
 
 /// Batches sent on each connection before the caller gets a turn.
-const BURST: usize = 4;
+const BURST: usize = 8;
 /// Small datagrams, or as many bytes, read before the caller gets a turn. Without GRO, a count of
 /// batches would have us acknowledge every few packets.
 const BURST_DATAGRAMS: usize = 200;
@@ -415,6 +415,11 @@ impl QuicLane {
         {
             connection.write(&mut peer.outbox);
         }
+        if connection.acknowledge_by.is_some_and(|at| at <= now) {
+            // quinn adds an acknowledgement to whatever it sends.
+            connection.quic.ping();
+            connection.acknowledge_by = None;
+        }
         let mut batches = 0;
         connection.dirty = true;
         while connection.dirty && batches < BURST && self.socket.is_ready() {
@@ -424,10 +429,12 @@ impl QuicLane {
         }
         if batches > 0 {
             connection.last_sent = now;
+            connection.acknowledge_by = None;
         }
         let timers = [
             connection.next_timeout(),
             connection.path.next_timer(),
+            connection.acknowledge_by,
             handshake_deadline(connection),
         ];
         connection.timer = timers.into_iter().flatten().min();

@@ -21,7 +21,7 @@ def main() -> None:
             continue
         print(f"{lanes} lanes:", flush=True)
         shape = [f"--ranks-per-pod={args.ranks_per_pod}", f"--run-flags=--lanes={lanes}"]
-        compare = [sys.executable, Path(__file__).with_name("compare.py"), *shape]
+        compare = [sys.executable, str(Path(__file__).with_name("compare.py")), *shape]
         subprocess.run([*compare, "--sizes=256M", "--peers=gloo", "--cpu", *others], check=True)
 
 

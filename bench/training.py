@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 import turns
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
@@ -39,7 +40,7 @@ def replicated(model: nn.Module, group: Any) -> nn.Module:
 
 
 def sharded(model: nn.Module, group: Any) -> nn.Module:
-    mesh = dist.DeviceMesh.from_group(group, "cpu")
+    mesh = DeviceMesh.from_group(group, "cpu")
     for part in *model.children(), model:
         fully_shard(part, mesh=mesh)
     return model

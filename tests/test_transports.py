@@ -5,6 +5,7 @@ import subprocess
 
 import faults
 import jobs
+import numpy as np
 import pytest
 import test_failures as failures
 from jobs import check, needs_namespaces, run
@@ -41,6 +42,26 @@ def test_a_link_that_is_broken_one_way_names_both_ends(over_tcp):
 
 def test_a_small_socket_buffer_gives_the_same_sums():
     check(run(failures.big_sum, 3, flags=["--socket-buffer", "64K"]), range(3))
+
+
+def reduces_at_once(comm):
+    length = 2_500_003
+    inputs = [np.random.default_rng(rank).normal(size=length).astype("f") for rank in range(4)]
+    shared = comm.empty(length, "f")
+    x = shared[:] = inputs[comm.rank]
+    exact = comm.allreduce(x, reproducible=True, async_op=True)
+    mean = comm.allreduce(shared, "mean", out=shared, async_op=True)
+    block = comm.reduce_scatter(x, "max", async_op=True)
+    joined = comm.allgather(x, async_op=True)
+    np.testing.assert_array_equal(exact.wait(), sum(inputs))
+    np.testing.assert_allclose(mean.wait(), np.mean(inputs, 0), atol=1e-6)
+    np.testing.assert_array_equal(block.wait(), np.array_split(np.max(inputs, 0), 4)[comm.rank])
+    np.testing.assert_array_equal(joined.wait(), np.concatenate(inputs))
+
+
+@pytest.mark.parametrize("shape, count", [((4, 1), 2), ((2, 2), 8), ((1, 4), 4)], ids=str)
+def test_lanes_share_the_reductions_and_change_no_reproducible_result(shape, count):
+    check(run(reduces_at_once, *shape, flags=[f"--lanes={count}"]), range(4))
 
 
 def lanes(comm, expected):

@@ -63,6 +63,7 @@ impl LinkConfig {
     }
 }
 
+#[expect(clippy::large_enum_variant, reason = "most orders are frames")]
 enum Order {
     Roster(Arc<Roster>),
     Send(PodIndex, Frame),

@@ -433,7 +433,8 @@ impl QuicLane {
         }
         let timers = [
             connection.next_timeout(),
-            connection.path.next_timer(),
+            // A probe that waits for the socket goes out once that has room.
+            connection.path.next_timer().filter(|_| self.socket.is_ready()),
             connection.acknowledge_by,
             handshake_deadline(connection),
         ];

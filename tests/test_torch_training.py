@@ -5,6 +5,8 @@ import threading
 import pytest
 import torch
 import torch.distributed as dist
+from paceline._torch import reducer
+from paceline._torch.completer import Completer
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -74,15 +76,16 @@ def shares_buckets(rank):
 
 
 class Checkpointed(nn.Module):
-    """Each half has a backward pass of its own, inside the outer one."""
+    """The chosen halves have backward passes of their own, inside the outer one."""
 
-    def __init__(self):
+    def __init__(self, chosen):
         super().__init__()
-        self.layers = network()
+        self.layers, self.chosen = network(), chosen
 
     def forward(self, inputs):
-        for half in self.layers[:4], self.layers[4:]:
-            inputs = checkpoint(half, inputs.requires_grad_(), use_reentrant=True)
+        for half, is_chosen in zip((self.layers[:4], self.layers[4:]), self.chosen, strict=True):
+            x = inputs.requires_grad_()
+            inputs = checkpoint(half, x, use_reentrant=True) if is_chosen else half(x)
         return inputs
 
 
@@ -91,11 +94,33 @@ def test_ddp_needs_no_thread_unless_it_waits_early_or_nests_its_passes(rank):
     def has_threads():
         return any(thread.name == "paceline futures" for thread in threading.enumerate())
 
+    reducer._PATIENCE_SECONDS = 1e6
     check(train(DDP(network(), bucket_cap_mb=0.001), rank))
     assert not has_threads()
-    check(train(DDP(Checkpointed(), bucket_cap_mb=0.001), rank), train(Checkpointed()))
+    for chosen in (True, False), (False, True), (True, True):
+        for options in {}, {"static_graph": True}:
+            check(train(DDP(Checkpointed(chosen), bucket_cap_mb=0.001, **options), rank))
     assert has_threads()
-    check(train(DDP(network(), static_graph=True), rank))
+
+
+def test_a_future_for_ddp_is_completed_even_if_its_pass_cannot_end():
+    completed, x = threading.Event(), torch.ones(1, requires_grad=True)
+
+    def hook(_):
+        reducer.defer(completed.set, Completer())
+        assert completed.wait(60)
+
+    x.register_hook(hook)
+    x.sum().backward()
+
+
+@on_ranks
+def test_ddp_takes_complex_parameters(rank):
+    model = DDP(nn.Linear(4, 4, bias=False, dtype=torch.complex64))
+    for _ in range(2):
+        model.zero_grad()
+        model(torch.full((1, 4), rank * (2 + 4j))).real.sum().backward()
+        assert_close(model.module.weight.grad, torch.full((4, 4), 3 - 6j))
 
 
 @on_ranks

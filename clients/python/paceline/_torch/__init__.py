@@ -2,8 +2,9 @@
 
 `register` runs at the end of every `import torch`, so it loads and changes as little as it can.
 `calls` turns torch's calls into ours, and `work` lets them run in the background. `callbacks` and
-`futures` keep the calls that callbacks make in order. `backend` gives all that the form that each
-version of torch wants, and `world` finds or starts the sidecars.
+`futures` keep the calls that callbacks make in order. `buckets` and `reducer` make DDP's calls
+cheaper. `backend` gives all that the form that each version of torch wants, and `world` finds or
+starts the sidecars.
 """
 
 from __future__ import annotations

@@ -19,6 +19,9 @@ class Buckets:
         self._known: dict[int, tuple[weakref.ref[NDArray[Any]], torch.dtype, str]] = {}
 
     def allocate(self, comm: Communicator, size: int, dtype: torch.dtype) -> torch.Tensor:
+        if dtype.is_complex:
+            # DDP asks for the parameters' type, but uses the bucket as pairs of real numbers.
+            size, dtype = 2 * size, dtype.to_real()
         try:
             memory = comm.empty(size * dtype.itemsize, "uint8")
         except UsageError:

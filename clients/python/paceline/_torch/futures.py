@@ -12,7 +12,6 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import torch
@@ -29,27 +28,11 @@ unseen: deque[Failure] = deque(maxlen=64)
 """Failures that futures hold. They count as seen once any future raises to the program."""
 # `raised` says whether a future has raised to the callback that this thread is running.
 _callback = threading.local()
-_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 
 
 def is_in_backward_pass() -> bool:
     """There DDP waits for the futures in C++, which cannot be observed."""
     return torch._C._current_graph_task_id() != -1
-
-
-def is_asked_by_reducer(caller: FrameType | None) -> bool:
-    """Whether DDP's reducer asks for a future, which it waits for only once the pass has ended.
-
-    `caller` is the nearest Python frame, and there is none between autograd and the reducer. The
-    first step of a static graph waits at once, but is not in a node. A pass within another, as
-    in reentrant checkpointing, ends long before the reducer waits.
-    """
-    if caller is None or caller.f_code is not _BACKWARD or not torch._C._current_autograd_node():
-        return False
-    while caller := caller.f_back:
-        if caller.f_code is _BACKWARD:
-            return False
-    return True
 
 
 def _note_seen() -> None:

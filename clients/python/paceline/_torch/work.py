@@ -17,7 +17,7 @@ import torch.distributed as dist
 from paceline._errors import StallError
 from paceline._failures import Failure
 from paceline._handle import Handle
-from paceline._torch import callbacks, futures
+from paceline._torch import callbacks, futures, reducer
 from paceline._torch.completer import Completer
 
 Finish = Callable[..., list[torch.Tensor]]
@@ -145,8 +145,10 @@ class Work(dist.Work):
     def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
         futures.note_asked(self)
         is_new_on_host = self._future is None and self._stream is None
-        if is_new_on_host and futures.is_asked_by_reducer(sys._getframe().f_back):
-            self._future = self._future_for_reducer()
+        if is_new_on_host and self._backlog and reducer.is_asking(sys._getframe().f_back):
+            self._future = self._future_for_reducer(self._backlog.completer)
+        else:
+            reducer.hand_to_threads()
         if self._future is None:
             # With its device, a future orders the streams of its callbacks and its waiters.
             devices: Any = None if self._stream is None else [self._stream.device]
@@ -178,16 +180,16 @@ class Work(dist.Work):
                 own.close()
         return self._future
 
-    def _future_for_reducer(self) -> torch.futures.Future[list[torch.Tensor]]:
-        """Autograd completes it on the caller's thread, just before the reducer waits for it."""
+    def _future_for_reducer(self, completer: Completer) -> Any:
         ended: Any = torch._C.Future([])
-        torch.autograd.Variable._execution_engine.queue_callback(lambda: self._end(ended))
-        future: torch.futures.Future[list[torch.Tensor]] = _then(ended, _unwrap_value)
-        return future
 
-    def _end(self, ended: Any) -> None:
-        self.collect()
-        ended.set_result((self._tensors, self._failure, None))
+        def complete() -> None:
+            self.collect()
+            ended.set_result((self._tensors, self._failure, None))
+
+        future = _then(ended, _unwrap_value)
+        reducer.defer(complete, completer)
+        return future
 
 
 def _unwrap(

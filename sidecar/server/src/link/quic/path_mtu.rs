@@ -34,6 +34,7 @@ pub struct PathMtu {
     interface_bytes: u16,
     trial: Option<Trial>,
     checked: Instant,
+    next_search: Option<Instant>,
     search_pause: Duration,
     has_searched: bool,
 }
@@ -45,6 +46,7 @@ impl PathMtu {
             interface_bytes,
             trial: None,
             checked: now,
+            next_search: None,
             search_pause: SEARCH_PAUSE.0,
             has_searched: false,
         };
@@ -62,16 +64,20 @@ impl PathMtu {
     }
 
     pub fn next_timer(&self) -> Option<Instant> {
-        self.trial.map(|trial| trial.due)
+        self.trial.map(|trial| trial.due).or(self.next_search)
     }
 
     /// Returns the size of a probe to send now.
     pub fn poll_probe(&mut self, now: Instant, rtt: Duration) -> Option<u16> {
+        let is_probing = self.trial.is_some_and(|trial| trial.tries > 0);
+        if self.next_search.take_if(|at| *at <= now && !is_probing).is_some() {
+            self.try_size(self.interface_bytes, self.interface_bytes, now);
+        }
         let failed = self.trial.take_if(|trial| trial.due <= now && trial.tries == TRIES);
         if let Some(Trial { bytes, .. }) = failed {
             if bytes <= self.bytes {
                 self.bytes = MIN_DATAGRAM_BYTES;
-                self.search_pause = SEARCH_PAUSE.0;
+                (self.next_search, self.search_pause) = (None, SEARCH_PAUSE.0);
                 self.has_searched = false;
             }
             self.search_up_to(bytes - 1, now);
@@ -92,13 +98,9 @@ impl PathMtu {
 
     /// Packets were lost, which may be because the path has shrunk.
     pub fn suspect(&mut self, now: Instant) {
-        let is_probing = self.trial.is_some_and(|trial| trial.tries > 0);
-        if !is_probing && self.bytes > MIN_DATAGRAM_BYTES {
-            let due = now.max(self.checked + CHECK_PAUSE);
-            if self.trial.is_none_or(|trial| due < trial.due) {
-                self.checked = due;
-                self.try_size(self.bytes, self.bytes, due);
-            }
+        if self.trial.is_none() && self.bytes > MIN_DATAGRAM_BYTES {
+            self.checked = now.max(self.checked + CHECK_PAUSE);
+            self.try_size(self.bytes, self.bytes, self.checked);
         }
     }
 
@@ -107,8 +109,8 @@ impl PathMtu {
             return self.try_size(self.bytes.midpoint(most_bytes), most_bytes, now);
         }
         self.has_searched = true;
-        if self.bytes < self.interface_bytes {
-            self.try_size(self.interface_bytes, self.interface_bytes, now + self.search_pause);
+        if self.bytes < self.interface_bytes && self.next_search.is_none() {
+            self.next_search = Some(now + self.search_pause);
             self.search_pause = SEARCH_PAUSE.1.min(2 * self.search_pause);
         }
     }
@@ -163,7 +165,12 @@ mod tests {
             run(&mut path, &mut now, 500, |bytes| bytes <= limit);
             assert!((limit - PRECISION_BYTES..=limit).contains(&path.bytes()), "{path:?}");
         }
-        run(&mut path, &mut now, 5000, |_| true);
+        path.arrived(1372, now);
+        // Losses go on, but must not put off the next search.
+        for _ in 0..500 {
+            path.suspect(now);
+            run(&mut path, &mut now, 10, |_| true);
+        }
         assert_eq!(path.bytes(), 8972);
     }
 

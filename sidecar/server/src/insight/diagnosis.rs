@@ -87,7 +87,7 @@ fn advise<'a>(roster: &'a Roster, pods: &'a [PodState]) -> impl Iterator<Item = 
         (
             FindingKind::NoOffload,
             |setup| setup.udp.is_some_and(|(offloads, ..)| !offloads),
-            "has no UDP segmentation offload (GSO), which makes large calls three times slower; \
+            "has no UDP segmentation offload (GSO), which makes large calls several times slower; \
              use Linux 4.18 or later without a sandbox runtime, or set the transport to tcp",
         ),
         (

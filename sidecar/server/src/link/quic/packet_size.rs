@@ -14,9 +14,8 @@ use super::fragments::MAX_PACKET_BYTES;
 pub const SEARCH_STEP_BYTES: u16 = 11_000;
 /// Packets grow to a size at which one in so many would be lost. They shrink at twice that rate.
 const PACKETS_A_LOSS: u64 = 32;
-/// A link that carries only heartbeats and checks never sends this much, and so sends no probes.
-const FIRST_PERIOD_BYTES: u64 = 128 << 10;
-/// Long enough to measure the rate of loss that the largest packets can bear.
+/// Long enough to measure the rate of loss that the largest packets can bear, and to be worth the
+/// 150 KB of probes that growing takes.
 const PERIOD_BYTES: u64 = 4 << 20;
 /// This many losses are enough to shrink packets before a period has ended.
 const EARLY_LOSSES: u64 = 4;
@@ -26,20 +25,13 @@ pub struct PacketSize {
     /// The size that a connection starts with.
     least_bytes: u16,
     limit_bytes: u16,
-    period_bytes: u64,
     sent_bytes: u64,
     losses: u64,
 }
 
 impl PacketSize {
     pub fn new(least_bytes: u16) -> Self {
-        Self {
-            least_bytes,
-            limit_bytes: least_bytes,
-            period_bytes: FIRST_PERIOD_BYTES,
-            sent_bytes: 0,
-            losses: 0,
-        }
+        Self { least_bytes, limit_bytes: least_bytes, sent_bytes: 0, losses: 0 }
     }
 
     /// No larger probe may be sent.
@@ -63,7 +55,7 @@ impl PacketSize {
         let target = bearable.clamp(self.least_bytes, MAX_PACKET_BYTES);
         let is_lossy = self.losses >= EARLY_LOSSES && bearable < current_bytes / 2;
         let shrinks = current_bytes > self.least_bytes && is_lossy;
-        if !shrinks && self.sent_bytes < self.period_bytes {
+        if !shrinks && self.sent_bytes < PERIOD_BYTES {
             return false;
         }
         let quarter = (MAX_PACKET_BYTES - self.least_bytes).div_ceil(4);
@@ -74,7 +66,7 @@ impl PacketSize {
         if restarts {
             self.limit_bytes = target;
         }
-        (self.period_bytes, self.sent_bytes, self.losses) = (PERIOD_BYTES, 0, 0);
+        (self.sent_bytes, self.losses) = (0, 0);
         restarts
     }
 }
@@ -118,7 +110,7 @@ mod tests {
     #[test]
     fn packets_grow_once_a_link_is_used_shrink_under_loss_and_grow_again() {
         let mut link = Link::new();
-        assert_eq!([link.send(50, u64::MAX), link.send(50, u64::MAX)], [1472, 64_000]);
+        assert_eq!([link.send(1500, u64::MAX), link.send(1500, u64::MAX)], [1472, 64_000]);
         assert_eq!(link.send(1500, 100), 1472);
         assert_eq!(link.send(6000, u64::MAX), 64_000);
     }

@@ -10,6 +10,8 @@ import numpy as np
 
 from paceline._errors import UsageError
 
+_TITLE_LENGTH = 200
+
 
 def integer(name: str, value: Any) -> int:
     try:
@@ -74,3 +76,16 @@ def seconds(timeout: Any) -> float | None:
 def method(op: Any, reproducible: Any, compress: Any) -> tuple[str, bool, str | None]:
     spelled = op if isinstance(op, str) else repr(op)
     return spelled, bool(reproducible), None if compress is None else text("compress", compress)
+
+
+def at_least(least: int, argument: str, value: Any) -> int:
+    if (number := integer(argument, value)) < least:
+        raise UsageError(f"{argument} must be at least {least}, not {number}")
+    return number
+
+
+def title(value: Any) -> str:
+    """The name of a training or of its checkpoints."""
+    if not (isinstance(value, str) and len(value) <= _TITLE_LENGTH):
+        raise UsageError(f"name must be text of at most {_TITLE_LENGTH} characters")
+    return value

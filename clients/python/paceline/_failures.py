@@ -6,10 +6,11 @@ import atexit
 import contextlib
 import os
 import sys
+import weakref
 from collections.abc import Callable, Hashable
 
 from paceline import _native
-from paceline._errors import MismatchError, PeerLostError, StallError
+from paceline._errors import Error, MismatchError, PeerLostError, StallError
 
 # One of these fails all of a group's calls, so a program that has met it once knows of them all.
 _SHARED = MismatchError, PeerLostError, StallError
@@ -74,9 +75,27 @@ def _print(cause: Hashable) -> None:
         print(_unseen[cause], file=sys.stderr)
 
 
+def first_unseen() -> str | None:
+    return next((text.removeprefix("paceline: ") for text in _unseen.values()), None)
+
+
 def before_exit(wait: Callable[[], None]) -> None:
     """`wait` lets calls end before the process does. It is skipped if an exception ends that."""
     _waits.append(wait)
+
+
+def before_exit_if_alive(method: Callable[[], None], what: str) -> None:
+    """The same for a method, without keeping its object alive. `what` says what can fail."""
+    reference, process = weakref.WeakMethod(method), os.getpid()
+
+    def wait() -> None:
+        if (alive := reference()) and process == os.getpid():
+            try:
+                alive()
+            except Error as error:
+                Failure(error, 0, what)
+
+    before_exit(wait)
 
 
 def watch_exit() -> None:

@@ -35,13 +35,22 @@ class Milestone(NamedTuple):
     steps: int
 
 
+def milestone(comm: Communicator) -> Milestone:
+    record = comm.load(_MILESTONE_KEY)
+    return Milestone(0, 0) if record is None else Milestone(*record.tolist())
+
+
+def reach(comm: Communicator, training: int, steps: int) -> None:
+    comm.save(_MILESTONE_KEY, np.array([training, steps], np.int64))
+
+
 class _Life:
     """A rank from one restart to the next. It may run several programs, one after the other."""
 
     def __init__(self, comm: Communicator) -> None:
         # The program may close its own communicator.
         self._comm, self._process = Communicator(comm._open()), os.getpid()
-        self._restarts = int(os.environ.get("PACELINE_RESTART_COUNT") or 0)
+        self._restarts = int(os.environ.get("PACELINE_START_COUNT") or 0)
         self._trainings, self.has_caught_up = 0, False
 
     def refresh(self) -> None:
@@ -51,7 +60,10 @@ class _Life:
             self._trainings = max(self._trainings, int(record[1]))
             self.has_caught_up |= bool(record[2])
 
-    def next_number(self) -> int:
+    def identify(self, name: str | None) -> int:
+        """A number for a new training: its name's or, without one, its position."""
+        if name is not None:
+            return 1 << 32 | zlib.crc32(name.encode())
         self._trainings += 1
         self._store()
         return self._trainings
@@ -60,7 +72,7 @@ class _Life:
         if self._comm.load(_NAME_KEY + name) == self._restarts:
             raise UsageError(
                 f"an earlier training of this job was called {name!r} too, and this one would "
-                "take its save; give each Training a name of its own"
+                "take its save; give each a name of its own"
             )
         self._save(_NAME_KEY + name, self._restarts)
 
@@ -81,7 +93,7 @@ class _Life:
 _life: _Life | None = None
 
 
-def _life_of(comm: Communicator) -> _Life:
+def life_of(comm: Communicator) -> _Life:
     global _life
     if _life is None or _life._process != os.getpid():
         _life = _Life(comm)
@@ -95,12 +107,11 @@ class Recovery:
     def __init__(
         self, comm: Communicator, state: State, name: str | None, save_every: int | None
     ) -> None:
-        self.life, self._state, self._save_every = _life_of(comm), state, save_every
+        self.life, self._state, self._save_every = life_of(comm), state, save_every
+        self.identity = self.life.identify(name)
         if name is None:
-            self.identity = self.life.next_number()
             self.title, self._key = f"training {self.identity}", f"{state.format}/{self.identity}"
         else:
-            self.identity = 1 << 32 | zlib.crc32(name.encode())
             self.title, self._key = f"training {name!r}", f"{state.format}/named/{name}"
         self._is_known_by_position = name is None and save_every is None
         restarts = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
@@ -110,13 +121,9 @@ class Recovery:
         self._saves = save_every is not None or (restarts and comm.local_rank == 0)
         self._has_saved, self._next_milestone = False, 0
 
-    def milestone(self, comm: Communicator) -> Milestone:
-        record = comm.load(_MILESTONE_KEY)
-        return Milestone(0, 0) if record is None else Milestone(*record.tolist())
-
     def load(self, comm: Communicator, has_checkpoint: bool) -> Bytes | None:
         packed: Bytes | None = comm.load(self._key) if self._saves else None
-        training, steps = self.milestone(comm)
+        training, steps = milestone(comm)
         # A program that skips what it has finished gives its first training another's number.
         if packed is not None and self._is_known_by_position and training not in (0, self.identity):
             if has_checkpoint or self.life.has_caught_up:
@@ -148,7 +155,7 @@ class Recovery:
     def pass_step(self, comm: Communicator, step: int) -> None:
         """Milestones lie ever further apart, so a long job sends a few hundred of them."""
         if comm.rank == 0 and step >= self._next_milestone and step > 0:
-            comm.save(_MILESTONE_KEY, np.array([self.identity, step], np.int64))
+            reach(comm, self.identity, step)
             self._next_milestone = step + 1 + step // 64
 
     def check_start(self, milestone: Milestone, step: int | None, has_checkpoint: bool) -> None:

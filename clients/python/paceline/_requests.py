@@ -21,11 +21,16 @@ if TYPE_CHECKING:
     Prepared = tuple[Request, Finish]
 
 
+def new_array(made: _native.NewArray) -> NDArray[Any]:
+    memory, name, shape = made
+    return np.ndarray(shape, _types.named(name), cast("NDArray[Any]", memory))
+
+
 def _new(made: _native.NewArray, x: Any = None, source: Operand | None = None) -> Any:
     """Of the kind of `x`, if the result has its type."""
     memory, name, shape = made
     if not source or name != source[1]:
-        return np.ndarray(shape, _types.named(name), cast("NDArray[Any]", memory))
+        return new_array(made)
     if isinstance(source[0], np.ndarray):
         return like(x, np.ndarray(shape, source[0].dtype, cast("NDArray[Any]", memory)))
     (target, _), filled = new_like(x, source, shape)

@@ -11,7 +11,7 @@ import numpy as np
 from paceline import _state
 from paceline._communicator import Communicator
 from paceline._errors import MismatchError, name_ranks
-from paceline._recovery import Milestone, Recovery
+from paceline._recovery import Milestone, Recovery, milestone
 from paceline._state import State
 
 _NEVER = np.iinfo(np.int64).max
@@ -60,7 +60,7 @@ def synchronise(
     label = f"{recovery.title}, of names, types and shapes with CRC {layout:08x}"
     checksum = _state.checksum(state, step) if source == Source.INTERRUPTED else 0
     caught_up = recovery.life.has_caught_up
-    own = _Claim(step, source, end, checksum, has_checkpoint, caught_up, *recovery.milestone(comm))
+    own = _Claim(step, source, end, checksum, has_checkpoint, caught_up, *milestone(comm))
     claims = [_Claim(*row) for row in comm.allgather(np.array([own]), label=label).tolist()]
     best = claims[root := _choose(claims)]
 

@@ -19,9 +19,10 @@ import itertools
 import logging
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from paceline import _arguments, _failures, _state
+from paceline._batches import Batches
 from paceline._communicator import Communicator, connect
 from paceline._comparison import Budget, Comparison, Finding
 from paceline._errors import Error, PeerLostError, StallError, UsageError
@@ -29,19 +30,24 @@ from paceline._recovery import Recovery
 from paceline._state import Arrays, Bytes, State
 from paceline._synchronise import Source, synchronise
 
-__all__ = ["DataParallel", "Training"]
+if TYPE_CHECKING:
+    from paceline._loop.loop import Loop
+
+__all__ = ["Batches", "DataParallel", "Loop", "Training"]
 
 T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 _LOSSES = PeerLostError, StallError
-_NAME_LENGTH = 200
 
 
-def _at_least(least: int, name: str, value: Any) -> int:
-    if (number := _arguments.integer(name, value)) < least:
-        raise UsageError(f"{name} must be at least {least}, not {number}")
-    return number
+def __getattr__(name: str) -> Any:
+    """`Loop` needs torch, which the rest of this module does not."""
+    if name != "Loop":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from paceline._loop.loop import Loop
+
+    return Loop
 
 
 def _check_functions(compute: Any, accept: Any) -> None:
@@ -86,12 +92,13 @@ class Training:
         attempts: int,
         check: bool,
     ) -> None:
-        step = None if step is None else _at_least(0, "step", step)
-        save_every = None if save_every is None else _at_least(1, "save_every", save_every)
-        self._attempts = _at_least(1, "attempts", attempts)
+        step = None if step is None else _arguments.at_least(0, "step", step)
+        save_every = (
+            None if save_every is None else _arguments.at_least(1, "save_every", save_every)
+        )
+        self._attempts = _arguments.at_least(1, "attempts", attempts)
         self._checks = _arguments.truth("check", check)
-        if name is not None and not (isinstance(name, str) and len(name) <= _NAME_LENGTH):
-            raise UsageError(f"name must be text of at most {_NAME_LENGTH} characters")
+        name = None if name is None else _arguments.title(name)
         if comm is not None and not (isinstance(comm, Communicator) and comm._is_world):
             raise UsageError(f"comm must be what connect() or regroup() gave, not {comm!r}")
         self._state, self._comm = state, comm or connect()
@@ -131,7 +138,7 @@ class Training:
     @step.setter
     def step(self, step: int) -> None:
         """Says that the program has filled the state from its checkpoint of this step."""
-        before, self._step = self._step, _at_least(0, "step", step)
+        before, self._step = self._step, _arguments.at_least(0, "step", step)
         self._has_checkpoint = True
         if self._source == Source.INITIAL:
             self._source = Source.CHECKPOINT

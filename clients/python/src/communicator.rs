@@ -60,6 +60,15 @@ impl Communicator {
         self.0.named_group(name).map(Self).map_err(raise)
     }
 
+    /// The job's timeout, in seconds.
+    fn timeout(&self) -> f64 {
+        self.0.default_timeout().as_secs_f64()
+    }
+
+    fn give_up(&self, what_it_did: String) {
+        self.0.give_up(what_it_did);
+    }
+
     fn refuse(&self) {
         self.0.refuse();
     }

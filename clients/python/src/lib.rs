@@ -4,6 +4,7 @@
 //! This module turns those into requests, and waits for calls without the GIL.
 
 mod arrays;
+mod checkpoint;
 mod communicator;
 mod dlpack;
 mod errors;
@@ -18,6 +19,10 @@ mod _native {
     #[pymodule_export]
     use crate::{
         arrays::{DeviceResult, download, intake_stream, nccl_version, upload, wait_for},
+        checkpoint::{
+            digest, keepers, locate, newest_whole, recv_area, reserve, resume, send_area,
+            send_joined,
+        },
         communicator::{Communicator, Pending, connect},
         dlpack::DLPackTensor,
         exit::fail_at_exit,

@@ -35,12 +35,12 @@ fn method((op, reproducible, compress): How) -> PyResult<Method> {
 }
 
 impl Arrays {
-    fn request(self, work: impl Into<Work>) -> Request {
+    pub fn request(self, work: impl Into<Work>) -> Request {
         Request { raw: raw::Request::new(work), arrays: self }
     }
 
     /// Without an output, the result is a new array.
-    fn one(self, operation: Operation, input: Option<View>, output: Option<View>) -> Request {
+    pub fn one(self, operation: Operation, input: Option<View>, output: Option<View>) -> Request {
         self.request(Work::One {
             operation,
             input,

@@ -90,6 +90,9 @@ impl Alone {
                 }
                 (Some((spec, data)), _) => array(spec.clone(), data.clone()),
             },
+            Operation::Checkpoint(_) => {
+                Some(Err(Error::usage("checkpoints in memory need a job, which has sidecars")))
+            }
             Operation::Send { array, tag, .. } => {
                 let key = (group.id, tag);
                 state.mailboxes.entry(key).or_default().messages.push_back((array, input.into()));

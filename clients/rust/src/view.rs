@@ -115,6 +115,13 @@ impl View {
         }
     }
 
+    /// The bytes of these views, one after another.
+    pub fn joined<'a>(views: impl IntoIterator<Item = &'a Self>) -> Self {
+        let mut joined = Self::default();
+        views.into_iter().for_each(|view| joined.push(view, 0..view.bytes()));
+        joined
+    }
+
     /// Appends `range` of another view's bytes.
     pub(crate) fn push(&mut self, other: &Self, range: Range<usize>) {
         if !range.is_empty() && self.device.is_none() {

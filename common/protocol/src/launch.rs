@@ -14,10 +14,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Fault, LocalRank,
+    checkpoint::Resumption,
     roster::{Assignment, Closing},
 };
 
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// In a launcher's termination message, this shows that its rank's failure followed from another.
 pub const FOLLOW_ON: &str = ", after its last call ended with: ";
@@ -112,7 +113,15 @@ pub enum Direction {
         last_fault: Option<Fault>,
         /// A `Start` of this rank will follow, unless the job ends first.
         again: bool,
+        /// That uses none of the job's restarts.
+        #[serde(default)]
+        is_free: bool,
     },
+    /// The job resumes from checkpoints, so ranks may start again while the pod is being stopped.
+    /// The number is that of the pod's ranks.
+    Resume(Resumption, u32),
+    /// Kill these ranks at once, because their world has ended.
+    Stop { ranks: Vec<LocalRank>, reason: String },
     /// The ranks that the job has given up on, to be ended unless they come back in time.
     Laggards(Vec<LocalRank>),
     /// The launcher may now pass on the signal that stops the pod.

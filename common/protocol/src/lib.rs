@@ -15,6 +15,7 @@
 mod arguments;
 mod bounded;
 mod call;
+pub mod checkpoint;
 mod encoding;
 mod fault;
 pub mod insight;

@@ -12,6 +12,8 @@ pub const LABEL_BYTES: usize = 1024;
 pub const KEY_BYTES: usize = 1024;
 /// What a pod's ranks may save in all, unless the job sets another limit.
 pub const SAVED_BYTES: u64 = 4 << 30;
+/// How often in a row a job that resumes from checkpoints may start again without a new one.
+pub const FRUITLESS_RESTARTS: u32 = 20;
 /// Unfinished calls of one rank.
 pub const OPEN_CALLS: usize = 4096;
 /// Communicators of one rank that are not closed.

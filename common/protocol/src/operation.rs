@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Fault, Movement,
     arguments::{check_counts, rank_argument},
-    limits,
+    checkpoint, limits,
 };
 
 /// Ranks in arguments count within the group.
@@ -70,6 +70,7 @@ pub enum Operation {
         ranks: Vec<Rank>,
         token: u64,
     },
+    Checkpoint(checkpoint::Call),
 }
 
 /// Who gets the result of a reduction.
@@ -128,6 +129,7 @@ impl Operation {
             Self::Save { .. } => "save",
             Self::Load { .. } => "load",
             Self::Form { .. } => "new_group",
+            Self::Checkpoint(_) => "checkpoint",
         }
     }
 
@@ -146,6 +148,7 @@ impl Operation {
             | Self::Barrier
             | Self::Split { .. }
             | Self::Form { .. }
+            | Self::Checkpoint(_)
             | Self::Agree { .. } => None,
         }
     }
@@ -159,13 +162,19 @@ impl Operation {
     /// Whether the call is matched with those of the group's other ranks by its place in an order.
     pub fn is_collective(&self) -> bool {
         let is_own = matches!(self, Self::Join | Self::Form { .. }) || self.is_private();
-        !is_own && !matches!(self, Self::Send { .. } | Self::Recv { .. })
+        !is_own && !matches!(self, Self::Send { .. } | Self::Recv { .. } | Self::Checkpoint(_))
     }
 
     /// Whether it involves only the caller and its sidecar. A refusal of such a call is not counted
     /// in any group.
     pub fn is_private(&self) -> bool {
-        matches!(self, Self::Save { .. } | Self::Load { .. })
+        use checkpoint::Call::{Locate, Reserve, Resume};
+        matches!(
+            self,
+            Self::Save { .. }
+                | Self::Load { .. }
+                | Self::Checkpoint(Reserve { .. } | Resume(_) | Locate)
+        )
     }
 
     /// The array that `rank` puts in.
@@ -225,13 +234,8 @@ impl Operation {
             }
             Self::Send { dst, .. } => in_group("dst", dst),
             Self::Recv { src: Some(src), .. } => in_group("src", src),
-            Self::Save { key, .. } | Self::Load { key, .. } if key.len() > limits::KEY_BYTES => {
-                Err(Fault::limit(format!(
-                    "a key has at most {} bytes, not {}",
-                    limits::KEY_BYTES,
-                    key.len()
-                )))
-            }
+            Self::Save { key, .. } | Self::Load { key, .. } => check_key(key),
+            Self::Checkpoint(call) => call.key().map_or(Ok(()), |key| check_key(key)),
             _ => Ok(()),
         }
     }
@@ -254,9 +258,18 @@ impl Operation {
             | Self::Barrier
             | Self::Split { .. }
             | Self::Form { .. }
+            | Self::Checkpoint(_)
             | Self::Agree { .. } => None,
         }
     }
+}
+
+fn check_key(key: &str) -> Result<(), Fault> {
+    if key.len() > limits::KEY_BYTES {
+        let limit = limits::KEY_BYTES;
+        return Err(Fault::limit(format!("a key has at most {limit} bytes, not {}", key.len())));
+    }
+    Ok(())
 }
 
 impl fmt::Display for Operation {

@@ -8,7 +8,7 @@ use std::{fmt, net::IpAddr, str::FromStr};
 use paceline_core::{PodIndex, Rank, RankSet};
 use serde::{Deserialize, Serialize};
 
-use crate::{Epoch, LocalRank, Malformed, insight::Finding, limits};
+use crate::{Epoch, LocalRank, Malformed, checkpoint::Resumption, insight::Finding, limits};
 
 pub const VERSION: u32 = 3;
 
@@ -199,6 +199,9 @@ pub struct Report {
     /// The last that its ranks have saved in this epoch.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub milestone: Option<Milestone>,
+    /// The job resumes from checkpoints.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resumption: Option<Resumption>,
 }
 
 /// What a sidecar says after it has registered.
@@ -278,6 +281,18 @@ pub struct Assignment {
     pub master_address: IpAddr,
 }
 
+impl Assignment {
+    /// The same, with the place that a pod has on this roster.
+    pub fn on(self, roster: &Roster, pod: PodIndex) -> Option<Self> {
+        Some(Self {
+            first_rank: roster.rank(pod, LocalRank(0))?,
+            world_size: roster.size(),
+            master_address: roster.members[0].address,
+            ..self
+        })
+    }
+}
+
 /// The coordinator's view of the current epoch, and of what the next one waits for.
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -293,6 +308,10 @@ pub struct Progress {
     pub impasse: Option<String>,
     /// How many pods wait to join, which `agree` tells the ranks.
     pub joiners: u32,
+    /// Members that the job no longer wants, because it has been scaled down.
+    pub surplus: Vec<PodIndex>,
+    /// Set once any pod has reported it.
+    pub resumption: Option<Resumption>,
     /// Whether the job can go on after a pod has left.
     pub drains: bool,
     /// A call is overlong, so every pod is to report its [`Wait`].

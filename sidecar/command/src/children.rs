@@ -17,7 +17,7 @@ use std::{
 };
 
 use paceline_protocol::launch::Ending;
-use rustix::process::{self, Pid, Signal, WaitOptions};
+use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions, WaitOptions};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::{mpsc, oneshot},
@@ -39,6 +39,17 @@ impl Group {
     pub fn signal(self, signal: Signal) {
         // This fails only if all of the group has ended.
         let _ = process::kill_process_group(self.0, signal);
+    }
+}
+
+pub struct Child {
+    pub group: Group,
+    ending: oneshot::Receiver<Ending>,
+}
+
+impl Child {
+    pub async fn ending(self) -> Ending {
+        self.ending.await.unwrap_or_else(|_| Ending::Other("was not seen to end".into()))
     }
 }
 
@@ -78,11 +89,12 @@ impl Children {
         &self,
         words: &[OsString],
         variables: &[(&str, OsString)],
+        input: Stdio,
         errors: Option<Tail>,
-    ) -> io::Result<(Group, impl Future<Output = Ending> + use<>)> {
+    ) -> io::Result<Child> {
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]).envs(variables.iter().cloned()).process_group(0);
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command.stdin(input).stdout(Stdio::piped()).stderr(Stdio::piped());
         let parent = process::getpid();
         let die_with_parent = move || {
             process::set_parent_process_death_signal(Some(Signal::KILL))?;
@@ -92,14 +104,31 @@ impl Children {
         // SAFETY: the closure only makes system calls, which is safe between fork and exec.
         unsafe { command.pre_exec(die_with_parent) };
         let mut child = command.spawn()?;
-        let pid = Pid::from_child(&child);
-        let (sender, ending) = oneshot::channel();
-        self.waiting.borrow_mut().insert(pid, sender);
         self.forward(Stream::Out, child.stdout.take(), None)?;
         self.forward(Stream::Err, child.stderr.take(), errors)?;
-        Ok((Group(pid), async {
-            ending.await.unwrap_or_else(|_| Ending::Other("was not seen to end".into()))
-        }))
+        Ok(self.watch(Pid::from_child(&child)))
+    }
+
+    /// Takes charge of an orphan that has made itself the leader of a process group.
+    pub fn adopt(
+        &self,
+        pid: Pid,
+        out: io::PipeReader,
+        err: io::PipeReader,
+        errors: Tail,
+    ) -> io::Result<Child> {
+        // This fails for a process that is not our child.
+        let only_look = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        process::waitid(WaitId::Pid(pid), only_look)?;
+        self.forward(Stream::Out, Some(out), None)?;
+        self.forward(Stream::Err, Some(err), Some(errors))?;
+        Ok(self.watch(pid))
+    }
+
+    fn watch(&self, pid: Pid) -> Child {
+        let (sender, ending) = oneshot::channel();
+        self.waiting.borrow_mut().insert(pid, sender);
+        Child { group: Group(pid), ending }
     }
 
     fn forward(

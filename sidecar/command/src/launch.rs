@@ -10,6 +10,7 @@ use crate::{
     failure::Failure,
     launcher::{Launcher, Order, TorchArgs, greet},
     output::say,
+    standby,
 };
 
 #[derive(clap::Args)]
@@ -64,6 +65,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (mut signals, (sender, mut orders)) = (stop_signals()?, mpsc::unbounded_channel());
     let launcher = Launcher {
         sockets: std::path::absolute(sockets)?,
+        standby: standby::server_command(&command),
         command,
         grace,
         master_port,

@@ -5,14 +5,17 @@ use std::{
     env,
     ffi::{OsStr, OsString},
     path::{Path, PathBuf},
+    process::Stdio,
     time::Duration,
 };
 
 use anyhow::{Context, ensure};
 use futures_util::future::OptionFuture;
+use paceline_core::{Rank, RankSet};
 use paceline_io::Lines;
 use paceline_protocol::{
     LocalRank,
+    checkpoint::Resumption,
     launch::{self, Direction, Ending, Exit, Hello, News},
     limits,
     roster::{Assignment, Closing},
@@ -29,6 +32,7 @@ use crate::{
     children::{Children, Group},
     failure::Failure,
     output::{Tail, say},
+    standby::Standby,
 };
 
 /// Between SIGTERM and SIGKILL, for a rank that outstays its grace.
@@ -47,6 +51,8 @@ pub struct TorchArgs {
 pub struct Launcher {
     pub sockets: PathBuf,
     pub command: Vec<OsString>,
+    /// The command of a [`Standby`] server for that, if it can have one.
+    pub standby: Option<Vec<OsString>>,
     /// How long ranks have to end, once the job has no more use for them.
     pub grace: Duration,
     pub master_port: u16,
@@ -152,14 +158,16 @@ impl Launcher {
         assignment: &Assignment,
         local: LocalRank,
         restarts: u32,
+        starts: u32,
     ) -> Vec<(&'static str, OsString)> {
         let rank = assignment.first_rank.0 + local.0;
         let pod = assignment.first_rank.0 / assignment.ranks_per_pod;
-        let mut texts = vec![
+        let texts = [
             ("PACELINE_LAUNCHED_AS", format!("{rank}/{}", assignment.world_size)),
             // The PyTorch backend sets it, and this job may have been started by a rank of another.
             ("PACELINE_WORLD_OWNER", String::new()),
             ("PACELINE_RESTART_COUNT", restarts.to_string()),
+            ("PACELINE_START_COUNT", starts.to_string()),
             ("RANK", rank.to_string()),
             ("WORLD_SIZE", assignment.world_size.to_string()),
             ("LOCAL_RANK", local.to_string()),
@@ -179,19 +187,23 @@ impl Launcher {
             ("TORCHELASTIC_MAX_RESTARTS", assignment.max_restarts.to_string()),
             ("TORCHELASTIC_USE_AGENT_STORE", "False".into()),
         ];
+        let texts = texts.into_iter().map(|(name, text)| (name, text.into()));
+        texts.chain(self.lasting_variables(local)).collect()
+    }
+
+    /// The variables that do not depend on the job's world.
+    fn lasting_variables(&self, local: LocalRank) -> Vec<(&'static str, OsString)> {
         // Output goes through a pipe, where Python would otherwise hold it back.
         let defaults = self.defaults.iter().chain(&[("PYTHONUNBUFFERED", "1")]);
-        let unset = defaults.filter(|(name, _)| env::var_os(name).is_none());
-        texts.extend(unset.map(|(name, value)| (*name, value.to_string())));
-        texts.extend(self.torch.replace_gloo.then(|| ("PACELINE_REPLACE_GLOO", "1".into())));
+        let unset = defaults.filter(|(name, _)| env::var_os(name).is_none()).copied();
+        let texts = unset.chain(self.torch.replace_gloo.then_some(("PACELINE_REPLACE_GLOO", "1")));
         let socket = ("PACELINE_SOCKET", launch::rank_socket(&self.sockets, local).into());
         let python_path = self.python_path.as_ref().map(|folder| {
             let given = env::var_os("PYTHONPATH").filter(|path| !path.is_empty());
             let folders: Vec<OsString> = given.into_iter().chain([folder.into()]).collect();
             ("PYTHONPATH", folders.join(OsStr::new(":")))
         });
-        let texts = texts.into_iter().map(|(name, text)| (name, text.into()));
-        texts.chain([socket]).chain(python_path).collect()
+        texts.map(|(name, text)| (name, text.into())).chain([socket]).chain(python_path).collect()
     }
 }
 
@@ -213,8 +225,13 @@ struct Ranks<'a> {
     endings: JoinSet<Exit>,
     /// Ranks that have ended, and until when the sidecar's answer is awaited.
     unacknowledged: BTreeMap<LocalRank, (Failure, Instant)>,
-    /// Ranks that are to start again, with their last failure.
-    due: BTreeMap<LocalRank, Failure>,
+    /// Ranks that are to start again, with their last failure if that uses a restart.
+    due: BTreeMap<LocalRank, Option<Failure>>,
+    /// How often each rank has been started.
+    starts: BTreeMap<LocalRank, u32>,
+    /// The job resumes from checkpoints.
+    resumes: bool,
+    standby: Option<Standby>,
     /// No more ranks start.
     ending: bool,
     draining: bool,
@@ -237,6 +254,9 @@ impl<'a> Ranks<'a> {
             endings: JoinSet::new(),
             unacknowledged: BTreeMap::new(),
             due: BTreeMap::new(),
+            starts: BTreeMap::new(),
+            resumes: false,
+            standby: None,
             ending: false,
             draining: false,
             held: None,
@@ -258,7 +278,22 @@ impl<'a> Ranks<'a> {
                     .into_iter()
                     .for_each(|(local, restarts)| self.start(&assignment, local, restarts));
             }
-            Direction::ExitAck { local_rank, rank, last_fault, again } => {
+            Direction::Resume(resumption, ranks) => self.prepare_to_resume(resumption, ranks),
+            Direction::Stop { ranks, reason } => {
+                let processes = || ranks.iter().filter_map(|local| self.running.get(local));
+                processes()
+                    .filter_map(|process| process.group)
+                    .for_each(|g| g.signal(Signal::KILL));
+                let ranks: RankSet = processes().map(|process| Rank(process.rank)).collect();
+                if !ranks.is_empty() {
+                    say(format_args!("stopping {ranks} to resume in a new world: {reason}"));
+                }
+            }
+            Direction::ExitAck { local_rank, is_free: true, .. } => {
+                self.unacknowledged.remove(&local_rank);
+                self.due.insert(local_rank, None);
+            }
+            Direction::ExitAck { local_rank, rank, last_fault, again, .. } => {
                 if let Some((failure, _)) = self.unacknowledged.remove(&local_rank) {
                     let rank = rank.map_or(failure.rank, |rank| rank.0);
                     self.settle(local_rank, Failure { rank, last_fault, ..failure }, again);
@@ -283,6 +318,15 @@ impl<'a> Ranks<'a> {
         }
     }
 
+    fn prepare_to_resume(&mut self, resumption: Resumption, ranks: u32) {
+        self.resumes = true;
+        let command = self.launcher.standby.as_ref().filter(|_| resumption == Resumption::Warm);
+        let variables = self.launcher.lasting_variables(LocalRank(0));
+        let start = |command: &Vec<_>| Standby::start(self.children, command, &variables, ranks);
+        let warn = |error: &_| say(format_args!("ranks will restart slowly: {error}"));
+        self.standby = command.and_then(|command| start(command).inspect_err(warn).ok());
+    }
+
     fn obey(&mut self, order: Order) -> Option<News> {
         match order {
             Order::Forward(signal) => self.signal_all(signal),
@@ -290,7 +334,9 @@ impl<'a> Ranks<'a> {
             Order::Drain(signal, _) if self.draining => self.signal_all(signal),
             Order::Drain(signal, time) => {
                 (self.draining, self.held) = (true, Some((signal, Instant::now() + time)));
-                self.wind_down();
+                if !self.resumes {
+                    self.wind_down();
+                }
                 return Some(News::Drain);
             }
         }
@@ -298,25 +344,33 @@ impl<'a> Ranks<'a> {
     }
 
     fn start(&mut self, assignment: &Assignment, local_rank: LocalRank, restarts: u32) {
-        if let Some(Failure { rank, ending, .. }) = self.due.remove(&local_rank) {
+        if let Some(Failure { rank, ending, .. }) = self.due.remove(&local_rank).flatten() {
             let limit = assignment.max_restarts;
             say(format_args!(
                 "rank {rank} {ending}; starting it again (restart {restarts} of {limit})"
             ));
         }
-        let (command, errors) = (&self.launcher.command, Tail::default());
-        let variables = self.launcher.variables(assignment, local_rank, restarts);
-        let spawned = self.children.spawn(command, &variables, Some(errors.clone()));
-        let (group, rank) = (
-            spawned.as_ref().ok().map(|(group, _)| *group),
-            assignment.first_rank.0 + local_rank.0,
-        );
+        let starts = self.starts.entry(local_rank).or_default();
+        let mut variables = self.launcher.variables(assignment, local_rank, restarts, *starts);
+        variables.push(("PACELINE_RESUMES", if self.resumes { "1" } else { "" }.into()));
+        *starts += 1;
+        let command = &self.launcher.command;
+        let (spawned, errors) = match self.standby.as_ref().and_then(|s| s.start_rank(&variables)) {
+            Some((child, errors)) => (Ok(child), errors),
+            None => {
+                let errors = Tail::default();
+                let tail = Some(errors.clone());
+                (self.children.spawn(command, &variables, Stdio::null(), tail), errors)
+            }
+        };
+        let group = spawned.as_ref().ok().map(|child| child.group);
+        let rank = assignment.first_rank.0 + local_rank.0;
         self.running
             .insert(local_rank, Process { group, rank, errors, deadline: None, terminated: false });
         let spawned = spawned.map_err(|error| format!("could not start {:?}: {error}", command[0]));
         self.endings.spawn_local(async move {
             let ending = match spawned {
-                Ok((_, ending)) => ending.await,
+                Ok(child) => child.ending().await,
                 Err(cause) => Ending::Other(cause),
             };
             Exit { local_rank, ending }
@@ -340,7 +394,7 @@ impl<'a> Ranks<'a> {
 
     fn settle(&mut self, local: LocalRank, failure: Failure, again: bool) {
         if again && !self.ending {
-            self.due.insert(local, failure);
+            self.due.insert(local, Some(failure));
         } else if !failure.ending.is_clean() {
             self.wind_down();
             (self.failed)(failure);
@@ -349,7 +403,7 @@ impl<'a> Ranks<'a> {
 
     fn wind_down(&mut self) {
         self.ending = true;
-        std::mem::take(&mut self.due).into_values().for_each(&mut self.failed);
+        std::mem::take(&mut self.due).into_values().flatten().for_each(&mut self.failed);
         let end = Instant::now() + self.launcher.grace;
         for process in self.running.values_mut().filter(|process| !process.terminated) {
             process.deadline = (!self.draining).then_some(process.deadline.unwrap_or(end));
@@ -358,6 +412,10 @@ impl<'a> Ranks<'a> {
 
     fn lose_sidecar(&mut self) {
         self.conclusion.lacked_sidecar |= !self.due.is_empty();
+        if self.resumes && !self.draining {
+            // They may hang in another backend's collective, and have nothing to save.
+            self.signal_all(Signal::KILL);
+        }
         self.release();
         self.wind_down();
         for (local, (failure, _)) in std::mem::take(&mut self.unacknowledged) {
@@ -371,7 +429,10 @@ impl<'a> Ranks<'a> {
     }
 
     fn release(&mut self) {
-        self.held.take().into_iter().for_each(|(signal, _)| self.signal_all(signal));
+        if let Some((signal, _)) = self.held.take() {
+            self.wind_down();
+            self.signal_all(signal);
+        }
     }
 
     fn signal_all(&self, signal: Signal) {

@@ -12,6 +12,7 @@ mod log;
 mod output;
 mod run;
 mod sidecar;
+mod standby;
 mod tools;
 
 use std::{io::Write, process::ExitCode, time::Duration};

@@ -8,6 +8,7 @@ use std::{
 use paceline_core::{PodIndex, Rank, RankSet};
 use paceline_protocol::{
     Epoch, Fault, FaultKind, GroupId, LocalRank, Operation, Reply,
+    checkpoint::{self, Whereabouts},
     insight::{PodState, TracedCall},
     launch::Ending,
     limits,
@@ -48,6 +49,8 @@ pub struct Engine {
     peers: Peers,
     /// The last epoch that this pod was in.
     world: Option<World>,
+    /// Whether that had been aborted at the last call of `work`.
+    has_failed: bool,
     lifecycle: Lifecycle,
     saved: Saved,
     /// Frames of an epoch whose roster has not come yet.
@@ -63,6 +66,7 @@ impl Engine {
             clients: Clients::new(config.ranks_per_pod, config.records, now),
             peers: Peers::new(config.peer_timeout),
             world: None,
+            has_failed: false,
             lifecycle: Lifecycle::new(config.ranks_per_pod),
             saved: Saved::new(config.max_saved_bytes),
             ahead: Vec::new(),
@@ -94,6 +98,12 @@ impl Engine {
         }
         if let Some(world) = &mut self.world {
             moved |= world.work(&mut self.clients, &mut self.peers);
+        }
+        // An epoch can fail in many places, and ranks that use another backend do not notice.
+        let has_failed = self.world.as_ref().is_some_and(|world| world.fault().is_some());
+        if std::mem::replace(&mut self.has_failed, has_failed) != has_failed {
+            self.update();
+            moved = true;
         }
         moved
     }
@@ -174,7 +184,6 @@ impl Engine {
         if let Some(milestone) = roster.milestone {
             self.saved.set_milestone(milestone);
         }
-        self.clients.set_joiners(0);
         match pod {
             Some(pod) => self.join_epoch(roster, pod),
             None => self.miss_epoch(roster.epoch),
@@ -225,7 +234,6 @@ impl Engine {
         for (pod, reason) in &progress.gone {
             self.lose_pod(*pod, reason);
         }
-        self.clients.set_joiners(progress.joiners);
         self.lifecycle.set_progress(progress);
         self.update();
     }
@@ -239,7 +247,6 @@ impl Engine {
     /// No epoch can begin until the coordinator is back, so no rank is told to wait for one.
     pub fn lose_coordinator(&mut self) {
         self.lifecycle.lose_coordinator();
-        self.clients.set_joiners(0);
         self.update();
     }
 
@@ -321,9 +328,13 @@ impl Engine {
         }
         if open.call.operation.is_private() {
             return match validation::check(&open.call, Rank(0), 1) {
-                Ok(()) => self.saved.submit(open),
+                Ok(()) => self.serve_privately(open),
                 Err(fault) => self.clients.finish(open, Err(fault)),
             };
+        }
+        if let Err(fault) = self.saved.areas().resolve(&mut open.call) {
+            self.clients.finish(open, Err(fault));
+            return self.refuse(local_rank, epoch, group);
         }
         let place = locate(&mut self.world, self.peers.pod(), local_rank);
         let Some((world, rank)) = place.filter(|_| !self.lifecycle.is_new(local_rank)) else {
@@ -348,6 +359,28 @@ impl Engine {
             _ if epoch != current => self.clients.finish(open, Err(ended_epoch(epoch, current))),
             _ => world.submit(&mut self.clients, &mut self.peers, rank, open),
         }
+    }
+
+    fn serve_privately(&mut self, open: Open) {
+        let Operation::Checkpoint(call) = &open.call.operation else {
+            return self.saved.submit(open);
+        };
+        let result = match (call, &self.world) {
+            (checkpoint::Call::Reserve { key, bytes }, _) => {
+                self.saved.reserve(open.call.local_rank, key, *bytes)
+            }
+            (checkpoint::Call::Resume(resumption), Some(_)) => {
+                self.lifecycle.resume(*resumption);
+                self.update();
+                Ok(())
+            }
+            (checkpoint::Call::Locate, Some(world)) => {
+                let data = self.lifecycle.locate(world).to_words().map(u64::to_ne_bytes).concat();
+                return self.clients.finish_whole(open, &Whereabouts::array(), None, &data.into());
+            }
+            _ => Err(Fault::usage("this pod has not been in an epoch")),
+        };
+        self.clients.finish(open, result.map(|()| Reply::Nothing));
     }
 
     /// Whether a client's epoch is the one that this pod is in. `None` stands for that one.
@@ -454,7 +487,12 @@ impl Engine {
     fn lose_rank(&mut self, local: LocalRank, what_it_did: &str) {
         let last_fault = self.clients.rank(local).last_fault.clone();
         let fault = last_fault.unwrap_or_else(|| self.blame(local, what_it_did));
-        if let Some(world) = &mut self.world {
+        if let Some((world, rank)) = locate(&mut self.world, self.peers.pod(), local) {
+            let is_victim = matches!(fault.kind, FaultKind::PeerLost | FaultKind::Stall)
+                && !(fault.ranks.is_empty() || fault.ranks.contains(rank));
+            if world.fault().is_none() && !is_victim {
+                self.lifecycle.blame(local);
+            }
             world.abort(&mut self.clients, &mut self.peers, fault);
         }
     }
@@ -490,8 +528,9 @@ impl Engine {
             .filter(|fault| last_fault.is_some() || fault.ranks != blame.ranks);
         let cause = (!ending.is_clean()).then(|| cause.unwrap_or(&blame).detail.clone());
         let rank = blame.ranks.iter().next().filter(|_| !was_new);
-        let again = self.lifecycle.end_rank(&mut self.clients, local, blame, cause);
-        self.lifecycle.acknowledge_exit(local, rank, last_fault, again);
+        let world = self.world.as_ref();
+        let sequel = self.lifecycle.end_rank(&mut self.clients, world, local, blame, cause);
+        self.lifecycle.acknowledge_exit(local, rank, last_fault, sequel);
         self.update();
     }
 
@@ -500,7 +539,11 @@ impl Engine {
     fn announce_end(&mut self, local: LocalRank, ending: &Ending) {
         let in_call =
             self.world.iter().flat_map(World::calls).any(|open| open.call.local_rank == local);
-        if !ending.is_clean() {
+        if self.lifecycle.is_stopping(local) {
+            if in_call {
+                self.lose_rank(local, "was stopped for a restart");
+            }
+        } else if !ending.is_clean() {
             self.lose_rank(local, &format!("{ending}; look at its log"));
         } else if in_call {
             self.lose_rank(local, &format!("{ending} before its calls had finished"));

@@ -9,6 +9,20 @@ pub trait Memory: Send + Sync + 'static {
     fn modify(&mut self, offset: usize, len: usize) -> &mut [u8];
 }
 
+impl Memory for Vec<u8> {
+    fn bytes(&self) -> usize {
+        self.len()
+    }
+
+    fn read(&self, offset: usize, len: usize) -> &[u8] {
+        &self[offset..][..len]
+    }
+
+    fn modify(&mut self, offset: usize, len: usize) -> &mut [u8] {
+        &mut self[offset..][..len]
+    }
+}
+
 /// The part of a client's shared buffer from some offset to its end.
 ///
 /// Regions may overlap: a call that works in place has the same bytes as its input and its output.
@@ -36,6 +50,11 @@ impl Region {
 
     pub fn bytes(&self) -> usize {
         self.len
+    }
+
+    /// Whether no other region of its buffer exists.
+    pub fn is_only_user(&self) -> bool {
+        Arc::strong_count(&self.buffer) == 1
     }
 
     /// The guard must be dropped before another region of the same buffer is locked.

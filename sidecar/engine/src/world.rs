@@ -75,6 +75,11 @@ impl World {
         self.fault.as_ref()
     }
 
+    /// Whether any rank of the job has exited cleanly.
+    pub fn has_exits(&self) -> bool {
+        self.overlay.has_exits()
+    }
+
     /// The error that aborted the epoch or, if there is none, the errors of the failed groups.
     pub fn faults(&self) -> impl Iterator<Item = &Fault> {
         let groups = self.fault.is_none().then(|| self.groups().filter_map(Group::fault));

@@ -123,7 +123,8 @@ def _take_world_from_sidecar(dist: Any, names: tuple[str, ...]) -> None:
 
     def supply(arguments: dict[str, Any]) -> None:
         from_variables = arguments.get("init_method") in (None, "env://")
-        is_ours = _cpu_backend(arguments.get("backend")) in names
+        # After a restart, rank 0 of the last world may still hold MASTER_PORT.
+        is_ours = _cpu_backend(arguments.get("backend")) in names or os.getenv("PACELINE_RESUMES")
         if is_ours and from_variables and not (arguments.get("store") or dist.is_initialized()):
             from paceline._torch import world
 

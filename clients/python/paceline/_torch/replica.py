@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,11 @@ import torch
 from paceline._communicator import Communicator
 from paceline._errors import UsageError
 from paceline._state import Arrays, Bytes, as_bytes
+from paceline._torch.holders import check_stateful, held_by, tensors_in, undo_casts
 
 # A schedule that calls NumPy leaves its numbers in the optimizer.
 _NUMPY_SCALARS: list[Any] = [np.float64().__reduce__()[0], np.dtype]
 _NUMPY_SCALARS += [type(np.dtype(code)) for code in "?ilfd"]
-# Enough for a program's own container, with a list of schedulers that are chained.
-_WRAPPING_DEPTH = 4
 
 
 class Replica:
@@ -32,8 +31,7 @@ class Replica:
         if isinstance(model, torch.nn.parallel.DistributedDataParallel):
             raise UsageError("give the model itself: DistributedDataParallel is bound to one world")
         for other in others:
-            if not (hasattr(other, "state_dict") and hasattr(other, "load_state_dict")):
-                raise UsageError(f"{type(other).__name__} has no state_dict and load_state_dict")
+            check_stateful(other, type(other).__name__)
         self._parts = [model, *others]
         self._modules = torch.nn.ModuleList(
             p for p in self._parts if isinstance(p, torch.nn.Module)
@@ -63,7 +61,7 @@ class Replica:
         for part, state in zip(self._parts, states, strict=True):
             part.load_state_dict(state)
             if isinstance(part, torch.optim.Optimizer) and {"state", "param_groups"} <= set(state):
-                _undo_casts(part, state)
+                undo_casts(part, state)
 
     def _buffer_arrays(self) -> Arrays:
         buffers = {name: self._modules.get_buffer(name) for name in self._buffers}
@@ -109,7 +107,7 @@ class Replica:
     def check_complete(self) -> None:
         """What was left out begins again on all ranks alike, so no comparison would show it."""
         gc.collect()
-        given = {id(x) for part in self._parts for x in _held_by(part, _WRAPPING_DEPTH)}
+        given = {id(x) for part in self._parts for x in held_by(part)}
         parameters = set(self._modules.parameters())
 
         def trains_model(optimizer: Any) -> bool:
@@ -130,40 +128,6 @@ class Replica:
                 )
 
 
-def _held_by(part: Any, depth: int) -> Iterator[Any]:
-    """A part and what it may wrap. A scheduler holds its optimizer, but does not save it."""
-    yield part
-    if depth == 0 or isinstance(part, torch.nn.Module | torch.Tensor):
-        return
-    inner: Any = part if isinstance(part, Mapping | list | tuple) else getattr(part, "__dict__", ())
-    is_scheduler = isinstance(part, torch.optim.lr_scheduler.LRScheduler)
-    for x in inner.values() if isinstance(inner, Mapping) else inner:
-        if not (is_scheduler and isinstance(x, torch.optim.Optimizer)):
-            yield from _held_by(x, depth - 1)
-
-
 def _has_state(optimizer: Any) -> bool:
     is_sgd = type(optimizer) is torch.optim.SGD
     return not is_sgd or any(group["momentum"] for group in optimizer.param_groups)
-
-
-def _undo_casts(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> None:
-    """torch casts what it loads to each parameter's type, which would round master weights."""
-    for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-        for parameter, number in zip(group["params"], saved_group["params"], strict=True):
-            for key, value in saved["state"].get(number, {}).items():
-                loaded = tensors_in(optimizer.state.get(parameter, {}).get(key))
-                for cast, original in zip(loaded, tensors_in(value), strict=False):
-                    if cast.dtype != original.dtype:
-                        cast.data = original.to(cast.device)
-
-
-def tensors_in(tree: Any) -> Iterator[torch.Tensor]:
-    if isinstance(tree, torch.Tensor):
-        yield tree
-    elif isinstance(tree, Mapping):
-        for key in sorted(tree, key=repr):
-            yield from tensors_in(tree[key])
-    elif isinstance(tree, list | tuple):
-        for branch in tree:
-            yield from tensors_in(branch)

@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from paceline._communicator import Communicator
 from paceline._errors import UsageError
-from paceline._torch.replica import tensors_in
+from paceline._torch.holders import tensors_in
 
 _ASK = "call training.weigh(n) in compute, with the number of items that the loss is the mean of"
 

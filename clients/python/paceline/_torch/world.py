@@ -17,6 +17,7 @@ from torch._C._distributed_c10d import Store, TCPStore
 from paceline._communicator import Communicator, connect, connect_to, form
 from paceline._errors import StallError, UsageError, name_ranks
 from paceline._handle import finish_owed
+from paceline._loop import exits
 from paceline._torch import sidecars
 
 # A member waits this much longer than the first, whose timeout names the rank that is missing.
@@ -101,7 +102,7 @@ def _refuse_lone_torchrun() -> None:
         )
 
 
-def _job(rank: int, size: int, timeout: timedelta | None) -> Communicator | None:
+def job(rank: int, size: int, timeout: timedelta | None) -> Communicator | None:
     """The job's world, unless this process belongs to one that a rank has started inside it."""
     if not os.environ.get("PACELINE_SOCKET"):
         return None
@@ -129,10 +130,12 @@ def _job(rank: int, size: int, timeout: timedelta | None) -> Communicator | None
 
 def rendezvous(rank: int, size: int, timeout: timedelta | None) -> dict[str, Any]:
     """Arguments for `init_process_group` in a job. Other backends and libraries use the store."""
-    if (comm := _job(rank, size, timeout)) is None:
+    if (comm := job(rank, size, timeout)) is None:
         return {}
     patience, where = timeout or dist.constants.default_pg_timeout, None
     with comm:
+        if os.environ.get("PACELINE_RESUMES"):
+            exits.watch_exceptions(comm)
         if comm.rank == 0:
             host = sidecars.address_towards(os.environ.get("MASTER_ADDR", "127.0.0.1"))
             store = TCPStore(host, 0, is_master=True, timeout=patience, wait_for_workers=False)
@@ -145,7 +148,7 @@ def rendezvous(rank: int, size: int, timeout: timedelta | None) -> dict[str, Any
 
 def default(store: Store, rank: int, size: int, timeout: timedelta) -> Group:
     global _current
-    if comm := _job(rank, size, timeout):
+    if comm := job(rank, size, timeout):
         _current = _World(comm, None)
         os.environ[_OWNER] = str(os.getpid())
     else:

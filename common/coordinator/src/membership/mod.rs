@@ -78,6 +78,7 @@ impl Membership {
             pod.silent_since = None;
         }
         self.restarts = self.restarts.max(report.restarts);
+        self.resumption = self.resumption.or(report.resumption);
         if report.epoch == current && report.milestone != pod.report.milestone {
             self.milestone = report.milestone.or(self.milestone);
         }

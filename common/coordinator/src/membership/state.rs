@@ -9,6 +9,7 @@ use std::{
 use paceline_core::PodIndex;
 use paceline_protocol::{
     Epoch,
+    checkpoint::Resumption,
     insight::Finding,
     roster::{Member, Milestone, PublicKey, Roster},
 };
@@ -47,6 +48,7 @@ pub struct Membership {
     pub(super) milestone: Option<Milestone>,
     /// The milestone of the roster that was stored last.
     pub(super) stored_milestone: Option<Milestone>,
+    pub(super) resumption: Option<Resumption>,
 }
 
 impl Membership {
@@ -68,6 +70,7 @@ impl Membership {
             last_calls: Arc::default(),
             milestone: None,
             stored_milestone: None,
+            resumption: None,
         }
     }
 

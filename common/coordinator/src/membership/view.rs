@@ -80,6 +80,10 @@ impl Membership {
             waiting_for: self.waiting_for(),
             impasse: self.no_quorum(),
             joiners: self.joiners(now),
+            surplus: (self.members().map(|pod| pod.member.index))
+                .filter(|index| index.0 >= self.shape.pods)
+                .collect(),
+            resumption: self.resumption,
             drains: staying && self.shape.spares == Spares::WhileAnySurvives,
             asks_waits: self.stalled_since.is_some(),
             ..Progress::default()

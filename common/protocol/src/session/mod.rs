@@ -19,7 +19,9 @@ use serde::{Deserialize, Serialize};
 pub use self::layout::{SESSION_BYTES, STAGING_BYTES, STAGING_OFFSET, STAGING_SLOTS, Side};
 use crate::{Epoch, Fault, GroupId, Operation, Remarks, Reply};
 
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
+/// Later versions have only added operations, so a sidecar serves all from this one on.
+pub const OLDEST_VERSION: u32 = 2;
 pub const PATH: &str = "/v1/session";
 /// In the request: the client's [`Process`].
 pub const PROCESS_HEADER: &str = "paceline-process";

@@ -26,7 +26,7 @@ use crate::{
     children::{Children, stop_signals},
     coordinator,
     launcher::{Launcher, TorchArgs},
-    sidecar,
+    sidecar, standby,
 };
 
 #[derive(clap::Args)]
@@ -147,6 +147,9 @@ async fn prepare(
         let launcher = Launcher {
             sockets,
             command: args.wrapped(index, args.command.clone())?,
+            standby: (standby::server_command(&args.command))
+                .map(|command| args.wrapped(index, command))
+                .transpose()?,
             grace: args.grace,
             master_port,
             defaults: defaults.clone(),

@@ -1,6 +1,8 @@
 //! One pod of a local job: a sidecar process, and a launcher for its ranks.
 
-use std::{cell::Cell, collections::BTreeSet, ffi::OsString, pin::pin, rc::Rc, sync::Arc};
+use std::{
+    cell::Cell, collections::BTreeSet, ffi::OsString, pin::pin, process::Stdio, rc::Rc, sync::Arc,
+};
 
 use paceline_coordinator::Job;
 use paceline_core::PodIndex;
@@ -64,12 +66,12 @@ impl Pod {
     ) -> Option<Group> {
         let mut given_up = BTreeSet::new();
         loop {
-            let spawned = site.children.spawn(&self.sidecar, &[], None);
+            let spawned = site.children.spawn(&self.sidecar, &[], Stdio::null(), None);
             let unstarted = |error: &_| {
                 _ = self.lose(site, format!("cannot start {:?}: {error}", self.sidecar[0]))
             };
-            let (sidecar, ending) = spawned.inspect_err(unstarted).ok()?;
-            let (mut ending, mut is_running) = (pin!(ending), true);
+            let child = spawned.inspect_err(unstarted).ok()?;
+            let (sidecar, mut ending, mut is_running) = (child.group, pin!(child.ending()), true);
             let reason = {
                 let failed = |failure| self.report(site, Report::RankFailed(failure));
                 let mut ranks = pin!(self.launcher.run(&site.children, &mut orders, failed));

@@ -1,5 +1,6 @@
 //! One call at a time: validating it, moving its chunks, and answering its client.
 
+mod areas;
 mod clients;
 mod open;
 pub mod recorder;

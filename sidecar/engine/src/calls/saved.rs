@@ -3,6 +3,8 @@
 //! A save is copied into new memory, and replaces the old array only once it is whole. Each rank's
 //! saves and loads run one at a time, in order.
 //!
+//! The limit on what a pod may save covers its [`Areas`] too.
+//!
 //! One key is special: it holds the job's [`Milestone`], which all of the pod's ranks share.
 
 use std::collections::{BTreeMap, VecDeque};
@@ -17,6 +19,7 @@ use paceline_protocol::{
 };
 
 use super::{
+    areas::Areas,
     clients::Clients,
     open::Open,
     transfer::{Advance, Inbox, Transfer},
@@ -47,6 +50,7 @@ pub struct Saved {
     limit_bytes: u64,
     held_bytes: u64,
     arrays: BTreeMap<(LocalRank, String), (ArraySpec, Bytes)>,
+    areas: Areas,
     queues: BTreeMap<LocalRank, Queue>,
     milestone: Option<(ArraySpec, Bytes)>,
     /// One that a rank has saved, until the engine takes it.
@@ -67,6 +71,7 @@ impl Saved {
             limit_bytes,
             held_bytes: 0,
             arrays: BTreeMap::new(),
+            areas: Areas::default(),
             queues: BTreeMap::new(),
             milestone: None,
             new_milestone: None,
@@ -80,6 +85,27 @@ impl Saved {
 
     pub fn take_new_milestone(&mut self) -> Option<Milestone> {
         self.new_milestone.take()
+    }
+
+    pub fn areas(&self) -> &Areas {
+        &self.areas
+    }
+
+    /// What the saves take, with those that are being made.
+    fn saves_bytes(&self) -> u64 {
+        let moving = self.queues.values().filter_map(|queue| queue.moving.as_ref());
+        self.held_bytes + moving.map(|moving| moving.growth_bytes).sum::<u64>()
+    }
+
+    pub fn reserve(&mut self, rank: LocalRank, key: &str, bytes: u64) -> Result<(), Fault> {
+        let (limit, saves) = (self.limit_bytes, self.saves_bytes());
+        self.areas.reserve(rank, key, bytes, limit.saturating_sub(saves)).map_err(|needed| {
+            Fault::limit(format!(
+                "the pod's ranks may save {limit} bytes, and need at least {}; raise \
+                 --max-saved-bytes or maxSavedBytes",
+                needed.saturating_add(saves)
+            ))
+        })
     }
 
     pub fn submit(&mut self, open: Open) {
@@ -147,8 +173,7 @@ impl Saved {
             Operation::Save { key, array } => {
                 let old_bytes = find(&key).map_or(0, |(old, _)| cost(&key, old));
                 let growth_bytes = cost(&key, &array).saturating_sub(old_bytes);
-                let moving = self.queues.values().filter_map(|queue| queue.moving.as_ref());
-                let taken = self.held_bytes + moving.map(|other| other.growth_bytes).sum::<u64>();
+                let taken = self.saves_bytes() + self.areas.held_bytes();
                 if taken + growth_bytes > self.limit_bytes {
                     return Err(Fault::limit(format!(
                         "cannot save {array} as {key:?}: the pod's ranks may save {} bytes, and have \

@@ -67,6 +67,10 @@ impl Overlay {
         self.exited.get(&pod).is_some_and(|ranks| ranks.len() as u32 == self.roster.ranks_per_pod)
     }
 
+    pub fn has_exits(&self) -> bool {
+        !self.exited.is_empty()
+    }
+
     fn choose_neighbours(&mut self, peers: &mut Peers) {
         let members = &self.roster.members;
         let Some(here) = self.roster.position(peers.pod()) else { return };

@@ -219,7 +219,6 @@ impl Mailbox {
 
     pub fn accepted(
         &mut self,
-
         members: &Members,
         from: PodIndex,
         id: MessageId,
@@ -236,7 +235,6 @@ impl Mailbox {
 
     fn start(
         &mut self,
-
         members: &Members,
         id: MessageId,
         calls: Vec<Open>,

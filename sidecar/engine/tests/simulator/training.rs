@@ -278,7 +278,9 @@ impl Training {
                     });
                 }
             }
-            Direction::ExitAck { again: true, .. } => {}
+            Direction::ExitAck { again: true, .. }
+            | Direction::Resume(..)
+            | Direction::Stop { .. } => {}
             Direction::ExitAck { .. } | Direction::Close(_) | Direction::Release => {
                 let time = self.up_to(GRACE.as_millis() as u64);
                 self.after(time, move |training| {

@@ -12,8 +12,8 @@ use axum::{
 use hyper_util::rt::TokioIo;
 use paceline_protocol::{
     session::{
-        CHECK_FINITE_HEADER, GROUPS_HEADER, PROCESS_HEADER, Process, TIMEOUT_HEADER, VERSION,
-        upgrade_token, upgrade_version,
+        CHECK_FINITE_HEADER, GROUPS_HEADER, OLDEST_VERSION, PROCESS_HEADER, Process,
+        TIMEOUT_HEADER, VERSION, upgrade_token, upgrade_version,
     },
     version_mismatch,
 };
@@ -27,11 +27,13 @@ pub async fn to_session(
     Extension(connection): Extension<Connection>,
     request: Request,
 ) -> Response {
-    let ours = upgrade_token(VERSION);
     let offered =
         request.headers().get(UPGRADE).and_then(|value| value.to_str().ok()).unwrap_or_default();
-    if !offered.split(',').any(|token| upgrade_version(token) == Some(VERSION)) {
-        let newest = offered.split(',').filter_map(upgrade_version).max();
+    let offered = || offered.split(',').filter_map(upgrade_version);
+    let chosen = offered().filter(|version| (OLDEST_VERSION..=VERSION).contains(version)).max();
+    let ours = upgrade_token(chosen.unwrap_or(VERSION));
+    if chosen.is_none() {
+        let newest = offered().max();
         let sidecar = concat!("the sidecar (Paceline ", env!("CARGO_PKG_VERSION"), ")");
         let detail = match newest {
             Some(theirs) => {

@@ -3,15 +3,19 @@
 //! [`Lifecycle::update`] derives everything that the coordinator and the launcher are told from the
 //! state here. The engine calls it after every change to that state.
 
+mod renewal;
+
 use std::collections::VecDeque;
 
 use paceline_core::{PodIndex, Rank, RankSet};
 use paceline_protocol::{
     Epoch, Fault, FaultKind, LocalRank, Operation,
     launch::Direction,
+    limits,
     roster::{Assignment, Closing, Milestone, Progress, Report, Roster, Standing, Wait},
 };
 
+use self::renewal::Renewal;
 use crate::{
     calls::{Clients, Open},
     interface::{CallId, Event},
@@ -24,6 +28,8 @@ enum Life {
     /// The process waits to be started.
     Due,
     Running,
+    /// The launcher is ending it, so that another can start in the next epoch.
+    Stopping,
     Ended,
 }
 
@@ -38,10 +44,26 @@ struct Process {
     restarts: u32,
     /// The rank's previous process made no call, so this one may start even if no epoch can follow.
     needs_no_epoch: bool,
+    /// It is why its epoch ended.
+    is_at_fault: bool,
+}
+
+/// What follows the end of a rank's process.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Sequel {
+    None,
+    Restart,
+    Renewal,
 }
 
 impl Process {
-    const FIRST: Self = Self { life: Life::Due, is_new: true, restarts: 0, needs_no_epoch: false };
+    const FIRST: Self = Self {
+        life: Life::Due,
+        is_new: true,
+        restarts: 0,
+        needs_no_epoch: false,
+        is_at_fault: false,
+    };
 
     /// Returns the restart count to start the process with.
     fn start(&mut self, jobs_restarts: u32) -> u32 {
@@ -89,6 +111,7 @@ pub struct Lifecycle {
     overdue: (Epoch, RankSet),
     /// The last milestone that a rank has saved, and the epoch in which it did.
     milestone: Option<(Epoch, Milestone)>,
+    renewal: Renewal,
     told: Told,
     events: VecDeque<Event>,
 }
@@ -135,7 +158,15 @@ impl Lifecycle {
     }
 
     pub fn set_progress(&mut self, progress: Progress) {
+        if let Some(resumption) = progress.resumption {
+            self.resume(resumption);
+        }
         self.progress = progress;
+    }
+
+    /// Whether the pod is being stopped, and the job may let it go.
+    fn is_going(&self) -> bool {
+        self.leaving && !self.must_hand_over()
     }
 
     pub fn reach(&mut self, milestone: Milestone) {
@@ -151,6 +182,7 @@ impl Lifecycle {
         let Some(pod) = pod else { return };
         self.joined = roster.epoch;
         self.pod = pod;
+        self.renewal.begin_epoch(roster.milestone);
         for process in &mut self.processes {
             process.is_new = false;
             process.restarts = process.restarts.max(roster.restarts);
@@ -163,6 +195,7 @@ impl Lifecycle {
 
     pub fn lose_coordinator(&mut self) {
         self.progress.drains = false;
+        self.progress.joiners = 0;
         self.progress.start = None;
     }
 
@@ -205,21 +238,34 @@ impl Lifecycle {
     }
 
     /// Notes the end of a rank's process, and decides whether another takes its place. `blame`
-    /// describes the end, and `cause` is set if the rank failed. Returns true if it starts again.
+    /// describes the end, and `cause` is set if the rank failed.
     pub fn end_rank(
         &mut self,
         clients: &mut Clients,
+        world: Option<&World>,
         local: LocalRank,
         blame: Fault,
-        cause: Option<String>,
-    ) -> bool {
+        mut cause: Option<String>,
+    ) -> Sequel {
         clients.fail_all(self.waiting.extract_if(.., |open| open.call.local_rank == local), &blame);
         let epoch_can_follow = self.obstacle(None).is_none();
         let made_no_call = clients.rank(local).active_at.is_none();
+        let (may_renew, is_going) = (self.may_renew(world), self.is_going());
         let process = &mut self.processes[local.index()];
+        let has_lost_world = cause.is_some() && world.is_some_and(|world| world.fault().is_some());
+        if !process.is_at_fault && (process.life == Life::Stopping || may_renew && has_lost_world) {
+            if self.has_launcher && !self.renewal.is_exhausted() {
+                *process = Process { restarts: process.restarts, ..Process::FIRST };
+                clients.restart_rank(local);
+                return Sequel::Renewal;
+            } else if self.has_launcher {
+                let (limit, last) = (limits::FRUITLESS_RESTARTS, cause.unwrap_or_default());
+                cause = Some(format!("{limit} restarts in a row made no checkpoint; then {last}"));
+            }
+        }
         let again = cause.is_some()
             && self.has_launcher
-            && !(self.leaving || self.failed)
+            && !(is_going || self.failed)
             && self.progress.closing.is_none()
             && (epoch_can_follow || made_no_call)
             && self.assignment.is_some_and(|assignment| process.restarts < assignment.max_restarts);
@@ -239,7 +285,7 @@ impl Lifecycle {
             self.ended.get_or_insert(blame);
         }
         self.cause = self.cause.take().filter(|_| self.failed).or(cause);
-        again
+        if again { Sequel::Restart } else { Sequel::None }
     }
 
     /// Answers the launcher's report that a rank has exited.
@@ -248,9 +294,10 @@ impl Lifecycle {
         local_rank: LocalRank,
         rank: Option<Rank>,
         last_fault: Option<Fault>,
-        again: bool,
+        sequel: Sequel,
     ) {
-        self.direct(Direction::ExitAck { local_rank, rank, last_fault, again });
+        let (again, is_free) = (sequel != Sequel::None, sequel == Sequel::Renewal);
+        self.direct(Direction::ExitAck { local_rank, rank, last_fault, again, is_free });
     }
 
     fn direct(&mut self, direction: Direction) {
@@ -293,6 +340,8 @@ impl Lifecycle {
     /// Fails the calls that wait for an epoch which cannot come, and tells the launcher and the
     /// coordinator what has changed.
     pub fn update(&mut self, clients: &mut Clients, contacts: &Contacts, world: Option<&World>) {
+        self.renew(clients, world);
+        clients.set_joiners(self.progress.joiners.max(self.must_hand_over().into()));
         let obstacle = self.obstacle(world);
         if let Some(fault) = &obstacle {
             clients.fail_all(self.waiting.drain(..), fault);
@@ -334,13 +383,17 @@ impl Lifecycle {
         let may_run_alone = closing.is_none()
             && !self.failed
             && due.iter().all(|rank| self.processes[rank.index()].needs_no_epoch);
-        let assignment = if obstacle.is_none() {
+        let assignment = if self.resumes() {
+            let is_in_epoch = obstacle.is_none() && due.iter().all(|rank| !self.is_new(*rank));
+            let start = self.progress.start.zip(world).filter(|_| is_in_epoch);
+            start.and_then(|(start, world)| start.on(world.roster(), self.pod))
+        } else if obstacle.is_none() {
             self.progress.start
         } else {
             self.assignment.filter(|_| may_run_alone)
         };
         match (assignment, obstacle) {
-            _ if due.is_empty() || self.leaving => {}
+            _ if due.is_empty() || self.is_going() => {}
             (Some(assignment), _) => {
                 self.assignment = Some(assignment);
                 let start = |local: LocalRank| {
@@ -357,9 +410,8 @@ impl Lifecycle {
             _ => {}
         }
         // Ranks that call `agree` can leave between two steps. Other ranks get the signal at once.
-        let can_leave_between_steps = self.progress.drains
-            && self.is_watched()
-            && clients.ranks().iter().all(|rank| rank.agrees);
+        let all_agree = self.progress.drains && clients.ranks().iter().all(|rank| rank.agrees);
+        let can_leave_between_steps = self.is_watched() && (all_agree || self.resumes());
         let release = self.leaving && !can_leave_between_steps && closing != Some(Closing::Drained);
         if release && !self.told.released {
             self.told.released = true;
@@ -387,7 +439,7 @@ impl Lifecycle {
         };
         let lags = |local: &LocalRank| {
             let process = &self.processes[local.index()];
-            (!self.is_on_roster() || timed_out(*local))
+            (!self.is_on_roster() || timed_out(*local) || (process.is_at_fault && self.resumes()))
                 && process.life == Life::Running
                 && !process.is_new
                 && !self.waits(*local)
@@ -400,6 +452,14 @@ impl Lifecycle {
             (Some(reason), _) if self.failed => Standing::Failed { reason: reason.clone() },
             _ if self.local_ranks().all(|rank| self.has_ended(rank)) => Standing::Finished,
             (_, Some(fault)) => Standing::Finishing { reason: fault.detail.clone() },
+            _ if self.resumes() => {
+                let is_ready = |process: &Process| process.life == Life::Due && process.is_new;
+                if self.processes.iter().all(is_ready) {
+                    Standing::Ready
+                } else {
+                    Standing::Working
+                }
+            }
             _ if self.local_ranks().all(|rank| self.waits(rank)) => Standing::Ready,
             _ if self.local_ranks().any(|rank| self.is_new(rank)) => Standing::Starting,
             _ => Standing::Working,
@@ -414,7 +474,8 @@ impl Lifecycle {
             restarts: self.processes.iter().map(|process| process.restarts).max().unwrap_or(0),
             warm: world.is_some(),
             agrees: clients.ranks().iter().any(|rank| rank.agrees),
-            leaving: self.leaving,
+            leaving: self.is_going(),
+            resumption: self.renewal.resumption(),
             ..Report::default()
         };
         let Some(world) = world.filter(|_| self.is_on_roster()) else { return report };

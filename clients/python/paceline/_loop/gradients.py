@@ -1,0 +1,98 @@
+"""Weighs each rank's mean loss, so that averaged gradients are those of the whole batch."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from paceline._errors import UsageError
+from paceline._loop.data import Place, Share
+from paceline._loop.objects import Objects
+from paceline._loop.ranks import Ranks
+
+
+class Gradients:
+    """With weights, the whole batch's is known only after the last backward pass.
+
+    So every pass of a step counts in the *unit* of the first one's total. After each pass, the
+    gradients are rescaled to the total so far, which the next pass undoes.
+    """
+
+    def __init__(self, objects: Objects, ranks: Ranks, place: Place) -> None:
+        self._objects, self._ranks, self._place = objects, ranks, place
+        self.begin_step(None)
+
+    def begin_step(self, share: Share | None) -> None:
+        self._share, self._passes = share, 0
+        self._unit = self._total = 0.0
+        self._optimizer_steps = -1
+
+    def check_step(self) -> None:
+        if self._share and self._passes % len(self._share.samples):
+            raise UsageError(
+                f"the batch has {len(self._share.samples)} micro-batches, but Loop.backward was "
+                f"called {self._passes} times; call it once for each, in order"
+            )
+
+    def backward(self, loss: Any, weight: Any, optimizer_steps: int, **options: Any) -> None:
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            raise UsageError("backward takes a loss that is a tensor of one number, such as a mean")
+        share, self._passes = self._share, self._passes + 1
+        samples = len(share.samples[(self._passes - 1) % len(share.samples)]) if share else 1
+        if weight is None:
+            factor = samples * self._place.size / share.batch_size if share else 1
+            return _backward(loss, factor, options)
+        if optimizer_steps != self._optimizer_steps:
+            self._unit, self._total, self._optimizer_steps = 0.0, 0.0, optimizer_steps
+        weight = _weight(weight) if samples else 0.0
+        if self._total:
+            self._scale(self._total / self._unit)
+        # Ranks that have the same samples have the same weights, so this is the mean of the shares.
+        self._total += self._ranks.total(weight) / self._ranks.size
+        self._unit = self._unit or self._total
+        _backward(loss, weight and weight / self._unit, options)
+        if self._total:
+            self._scale(self._unit / self._total)
+
+    @torch.no_grad()
+    def _scale(self, factor: float) -> None:
+        if factor != 1:
+            gradients = (p.grad for p in self._objects.parameters() if p.grad is not None)
+            for gradient in gradients:
+                (gradient._local_tensor if isinstance(gradient, DTensor) else gradient).mul_(factor)
+
+
+def _weight(given: Any) -> float:
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        if not isinstance(given, str) and 0 <= (weight := float(given)) < math.inf:
+            return weight
+    raise UsageError(f"weight must be a number of at least 0, such as of tokens, not {given!r}")
+
+
+def _backward(loss: Any, factor: float, options: dict[str, Any]) -> None:
+    with _zeroing(loss) if factor == 0 else contextlib.nullcontext():
+        (loss if factor == 1 else loss * factor).backward(**options)
+
+
+@contextlib.contextmanager
+def _zeroing(loss: torch.Tensor) -> Iterator[None]:
+    """The mean of nothing is NaN, which a factor of 0 would not remove."""
+
+    def clean(gradients: tuple[Any, ...], _: Any) -> tuple[Any, ...]:
+        return tuple(x if x is None or x.is_sparse else torch.zeros_like(x) for x in gradients)
+
+    nodes, pending = set(), [loss.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    with contextlib.ExitStack() as hooks:
+        for node in nodes:
+            if node.next_functions:
+                hooks.callback(node.register_hook(clean).remove)
+        yield

@@ -164,6 +164,8 @@ bench: $(INSTALLED) $(VENV)/group-bench $(DEBIAN)
 	$(VENV)/bin/python bench/overhead.py
 	$(VENV)/bin/python bench/footprint.py
 	$(VENV)/bin/python bench/recovery.py
+	$(VENV)/bin/python bench/survival.py
+	$(VENV)/bin/python bench/checkpoints.py
 
 bench-gpu:
 	tests/on_gpu.sh bench/gpu.py

@@ -3,6 +3,7 @@
 import re
 
 import kube
+import loops
 import pytest
 from kube import job, name_of, until
 
@@ -95,7 +96,10 @@ def test_the_job_grows_and_shrinks(ns):
 
 @pytest.mark.alone
 def test_the_others_go_on_when_a_node_stops(ns):
+    ns.apply(loops.manifest())
     first = start(ns, 4)
+    sharded = {pod["spec"]["nodeName"]: name_of(pod) for pod in loops.training(ns)}
+    assert len(sharded) == 2
     node = first[0]["node"]
     lost = [pod for pod in first if pod["node"] == node]
     # No pod of this job is left to say what happened.
@@ -115,6 +119,8 @@ def test_the_others_go_on_when_a_node_stops(ns):
             pod["name"] for pod in members
         }
         finish(ns, members, newcomers=len(lost))
+        logs = loops.finish(ns, loops.training(ns, without=[sharded[node]]))
+        assert any("from memory" in log and "as rank 0 of 1" in log for log in logs), logs
         names_it = re.compile(rf"{node}\b").search
         assert any(map(names_it, ns.events(NAME, "Verdict")))
         assert names_it(

@@ -122,5 +122,39 @@ def slow_digits():
     elastic_digits.main()
 
 
+def sharded(folder=None):
+    """Trains with FSDP2 and `Loop` until any rank is released, and compares with one process."""
+    import torch
+    import torch.distributed as dist
+    from torch.distributed.fsdp import fully_shard
+
+    def start(wrap):
+        torch.manual_seed(0)
+        model = wrap(torch.nn.Linear(4, 6).double())
+        return model, torch.optim.Adam(model.parameters(), 0.01)
+
+    def train(model, optimizer, x, backward):
+        optimizer.zero_grad()
+        backward(model(x).sin().mean())
+        optimizer.step()
+
+    dist.init_process_group("paceline")
+    model, optimizer = start(fully_shard)
+    data = torch.randn(50, 4, dtype=torch.float64)
+    loop = paceline.elastic.Loop(model=model, optimizer=optimizer, folder=folder)
+    for x in loop.batches(data, 7, epochs=None):
+        train(model, optimizer, x, loop.backward)
+        print(f"step {loop.step} as rank {dist.get_rank()} of {dist.get_world_size()}")
+        dist.all_reduce(released := torch.tensor(int(RELEASED.exists())))
+        if released:
+            break
+        time.sleep(0.3)
+    plain = start(lambda model: model)
+    for x in itertools.islice(itertools.cycle(data.split(7)), loop.step):
+        train(*plain, x, torch.Tensor.backward)
+    torch.testing.assert_close(model.weight.full_tensor(), plain[0].weight, rtol=0, atol=1e-9)
+    print("the weights are those of one process")
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])

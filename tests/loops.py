@@ -120,6 +120,9 @@ def train(loop, model, optimizer, scheduler, each_step=lambda: None, **options):
         loop.backward(loss_of(model, x, y))
         optimizer.step()
         scheduler.step()
+        if loop.step % 5 == 0:
+            with torch.no_grad():
+                model(x)
     check_weights(model, undisturbed())
 
 

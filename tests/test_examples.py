@@ -2,10 +2,13 @@
 
 import hashlib
 import json
+import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import fft
 import mesh
@@ -160,3 +163,28 @@ def test_accelerate_fine_tunes_a_pretrained_model():
         pytest.skip("the model hub cannot be reached")
     assert job.returncode == 0 and "groups run on Paceline" in job.stderr, job.stderr
     assert float(re.search(r"held-out accuracy: (.*)%", job.stdout)[1]) >= 80
+
+
+def test_a_language_model_is_fine_tuned_while_a_pod_is_lost(tmp_path):
+    """The example's own model would take minutes, so this one has only its tokenizer."""
+    import transformers
+
+    try:
+        transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2").save_pretrained(
+            tmp_path
+        )
+    except OSError:
+        pytest.skip("the model hub cannot be reached")
+    config = transformers.GPT2Config(n_positions=32, n_embd=16, n_layer=1, n_head=1)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    script = [ROOT / "examples/elastic_language_model.py", "--model", tmp_path, "--samples", "120"]
+    words = [PACELINE, "run", "-n", "2", "--min-pods", "1", "--", sys.executable, *script]
+    variables = {**os.environ, "PACELINE_STANDBY": "0"}
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, env=variables) as job:
+        before = job.stdout.readline()
+        assert "step 2\n" in job.stdout
+        children = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
+        os.kill(int(children[-1]), signal.SIGKILL)
+        after = job.stdout.readlines()[-1]
+    assert job.returncode == 0 and "after 10 steps, on 1 ranks" in after, after
+    assert float(after.split()[-1]) < float(before.split()[-1])

@@ -13,7 +13,7 @@ import time
 from typing import Any, NoReturn
 
 import torch
-from torch.distributed.checkpoint import FileSystemReader
+from torch.distributed.checkpoint.filesystem import FileSystemReader
 
 from paceline import _failures, _recovery
 from paceline._checkpoint import parts

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.distributed.tensor
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict
-from torch.distributed.tensor import DTensor
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from paceline._errors import UsageError
 from paceline._loop.snapshot import Checkpoint, Saved, fits
@@ -41,9 +42,25 @@ class Objects:
         self._parts = {name: _unwrapped(part) for name, part in given.items()}
         self.modules = {n: x for n, x in self._parts.items() if isinstance(x, torch.nn.Module)}
         self.optimizers = {n: x for n, x in given.items() if isinstance(x, torch.optim.Optimizer)}
+        self._sharded = [
+            x
+            for module in self.modules.values()
+            for x in module.modules()
+            if isinstance(x, FSDPModule)
+        ]
+        self._reshard()
+        self._parameters = list({p: None for x in self.modules.values() for p in x.parameters()})
         self._parameters_of_optimizers()
 
+    def _reshard(self) -> None:
+        """After a forward pass, a module can show FSDP's unsharded parameters as its own."""
+        for module in self._sharded:
+            module.reshard()
+
     def parameters(self) -> list[torch.nn.Parameter]:
+        """With FSDP, the sharded ones, whichever the modules show at the moment."""
+        if self._sharded:
+            return self._parameters
         return list({p: None for module in self.modules.values() for p in module.parameters()})
 
     def _parameters_of_optimizers(self) -> dict[str, dict[str, torch.Tensor]]:
@@ -63,6 +80,7 @@ class Objects:
         return named
 
     def state(self) -> dict[str, Any]:
+        self._reshard()
         state = {name: part.state_dict() for name, part in self._parts.items()}
         for name, parameters in self._parameters_of_optimizers().items():
             state[name] = _renamed(state[name], dict(enumerate(parameters)))
@@ -74,6 +92,7 @@ class Objects:
                 f"the checkpoint holds {', '.join(sorted(names))}, "
                 f"but Loop was given {', '.join(sorted(self._parts))}"
             )
+        self._reshard()
         optimized = self._parameters_of_optimizers()
         if not is_same_size:
             self._refuse_own_sharding(checkpoint)
@@ -89,15 +108,17 @@ class Objects:
             own, (owner, _, last) = present.get(saved.key), saved.key.rpartition(".")
             in_module = saved.key.partition(".")[0] in self.modules
             if in_module and _has_shape(own, shape) and own.dtype == dtype:
-                return own  # type: ignore[no-any-return]
+                return own
             for model in own, (owners.get(owner) if last != "step" else None):
                 if _has_shape(model, shape):
                     return torch.empty_like(model, dtype=dtype, requires_grad=False)
             if in_module and isinstance(own, DTensor):
                 raise UsageError(f"{saved.key} has the shape {own.shape}, but was saved as {shape}")
             if mesh := next((mesh for mesh in meshes if fits(mesh, saved)), None):
+                axes = saved.shard_axes or ()
+                placements = [Replicate() if axis is None else Shard(axis) for axis in axes]
                 return torch.distributed.tensor.empty(
-                    shape, dtype=dtype, device_mesh=mesh, placements=saved.placements
+                    shape, dtype=dtype, device_mesh=mesh, placements=placements
                 )
             return torch.empty(shape, dtype=dtype, device=_usable(saved.device))
 
@@ -134,7 +155,7 @@ def _own(checkpoint: Checkpoint) -> set[str]:
     return {name for name in checkpoint.names() if name.startswith("paceline.")}
 
 
-def _has_shape(x: Any, shape: torch.Size) -> Any:
+def _has_shape(x: Any, shape: torch.Size) -> TypeGuard[torch.Tensor]:
     return isinstance(x, torch.Tensor) and x.shape == shape
 
 

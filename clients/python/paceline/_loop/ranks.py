@@ -60,7 +60,7 @@ class Ranks:
 class TorchRanks(Ranks):
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._group = dist.new_group(backend="gloo")
+        self._group: Any = dist.new_group(backend="gloo")
 
     def broadcast(self, value: Any) -> Any:
         dist.broadcast_object_list(values := [value], 0, self._group)

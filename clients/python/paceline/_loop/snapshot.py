@@ -20,10 +20,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.distributed.checkpoint import DefaultLoadPlanner, StorageReader
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.checkpoint.planner import ReadItem
+from torch.distributed.checkpoint.storage import StorageReader
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
@@ -41,7 +42,8 @@ class Saved(NamedTuple):
 
     key: str
     device: str
-    placements: tuple[Any, ...] | None = None
+    shard_axes: tuple[int | None, ...] | None = None
+    """For each axis of a `DTensor`'s mesh, the axis that it divides, if any."""
     mesh_names: tuple[str, ...] | None = None
     first_rank: int = 0
     """The lowest rank of a `DTensor`'s mesh."""
@@ -147,7 +149,8 @@ class Snapshot:
                     parts.tensor_item(stored_key, piece, tensor.shape, place.offsets)
                 )
         names = tensor.device_mesh.mesh_dim_names
-        return Saved(key, tensor.device.type, tensor.placements, names, place.first_rank)
+        axes = tuple(getattr(placement, "dim", None) for placement in tensor.placements)
+        return Saved(key, tensor.device.type, axes, names, place.first_rank)
 
     def fingerprint(self) -> list[int]:
         return [_digest(item) for item in (*self._plain, *self._sharded)]
@@ -234,7 +237,7 @@ class Checkpoint:
         tensors: dict[str, list[torch.Tensor]] = {name: [] for name in names}
         for name in names:
             for saved in map(Saved._make, skeletons[keys[name]][0]):
-                key = self._find(rank if saved.placements is None else saved.first_rank, saved.key)
+                key = self._find(rank if saved.shard_axes is None else saved.first_rank, saved.key)
                 stored = self._stored[key]
                 assert isinstance(stored, TensorStorageMetadata)
                 targets[key] = allocate(saved, stored.size, stored.properties.dtype)
@@ -253,4 +256,4 @@ class _Unpickler(pickle.Unpickler):
 
 
 def fits(mesh: DeviceMesh, saved: Saved) -> bool:
-    return (mesh.ndim, mesh.mesh_dim_names) == (len(saved.placements or ()), saved.mesh_names)
+    return (mesh.ndim, mesh.mesh_dim_names) == (len(saved.shard_axes or ()), saved.mesh_names)

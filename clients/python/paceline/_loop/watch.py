@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch.distributed as dist
@@ -28,6 +29,7 @@ def is_needed() -> bool:
 
 def _collectives_begun() -> int:
     total = 0
+    group: Any
     for group in list(dist.distributed_c10d._world.pg_map):
         # Not every backend counts them.
         with contextlib.suppress(RuntimeError):

@@ -282,21 +282,7 @@ mod tests {
     use smallvec::smallvec;
 
     use super::*;
-    use crate::{ClientId, Memory};
-
-    impl Memory for Vec<u8> {
-        fn bytes(&self) -> usize {
-            self.len()
-        }
-
-        fn read(&self, offset: usize, len: usize) -> &[u8] {
-            &self[offset..][..len]
-        }
-
-        fn modify(&mut self, offset: usize, len: usize) -> &mut [u8] {
-            &mut self[offset..][..len]
-        }
-    }
+    use crate::ClientId;
 
     #[test]
     fn a_task_writes_its_output_only_while_its_call_lasts() {

@@ -42,13 +42,19 @@ impl Membership {
         }
     }
 
+    /// Whether the next epoch leaves this pod out because the job has been scaled down. A member of
+    /// a job that resumes may hold the only copy of a part, so it stays until it is drained.
+    pub(super) fn drops(&self, pod: &Pod) -> bool {
+        pod.member.index.0 >= self.shape.pods && !(pod.is_member && self.resumption.is_some())
+    }
+
     /// For each index, the pod that could take it in the next epoch: its member, or else a joiner.
     pub(super) fn candidates(&self) -> PodsByIndex<'_> {
         let mut candidates = PodsByIndex::new();
         for pod in self.pods.values() {
             let index = pod.member.index;
             let present = pod.is_member || pod.streams > 0;
-            let wanted = index.0 < self.shape.pods && !self.finished.contains(&index);
+            let wanted = !self.drops(pod) && !self.finished.contains(&index);
             let claim = |pod: &Pod| (pod.silent_since.is_none(), pod.is_member, pod.since);
             if pod.is_active() && !pod.report.leaving && present && wanted {
                 let holder = candidates.entry(index).or_insert(pod);
@@ -147,6 +153,7 @@ impl Membership {
                 }
             }
         }
+        self.fruitless_epochs = self.fruitless_epochs_with(&roster);
         self.last_epoch = roster.epoch;
         self.first_loss = None;
         self.roster = Some(roster);

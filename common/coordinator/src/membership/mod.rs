@@ -159,7 +159,9 @@ impl Membership {
         if self.outcome.is_some() {
             return None;
         }
-        self.propose(now)
+        let roster = self.propose(now)?;
+        self.fail_if_fruitless(&roster);
+        self.outcome.is_none().then_some(roster)
     }
 
     /// When [`decide`](Self::decide) or the view may next change without any new report.

@@ -3,7 +3,10 @@
 use std::{collections::BTreeSet, time::Instant};
 
 use paceline_core::PodIndex;
-use paceline_protocol::roster::{Member, PublicKey, Standing};
+use paceline_protocol::{
+    limits::FRUITLESS_RESTARTS,
+    roster::{Member, PublicKey, Roster, Standing},
+};
 
 use super::{
     pod::{Departure, Pod},
@@ -100,6 +103,29 @@ impl Membership {
             let needed = self.shape.min_pods;
             let cause = self.first_loss.clone().or(self.vacant.values().next().cloned());
             self.fail(cause.unwrap_or(format!("only {finished} of {needed} pods finished")));
+        }
+    }
+
+    /// What `fruitless_epochs` is once this roster's epoch has begun.
+    pub(super) fn fruitless_epochs_with(&self, next: &Roster) -> u32 {
+        match &self.roster {
+            Some(last) if self.resumption.is_some() && last.milestone == next.milestone => {
+                self.fruitless_epochs + u32::from(last.restarts == next.restarts)
+            }
+            _ => 0,
+        }
+    }
+
+    /// Ends a job that resumes again and again without making a checkpoint. Its sidecars count too,
+    /// and act one epoch sooner, but if its pods keep being replaced, none of them gets that far.
+    pub(super) fn fail_if_fruitless(&mut self, next: &Roster) {
+        if self.fruitless_epochs_with(next) > FRUITLESS_RESTARTS + 1 {
+            let report = self.failure_report.as_ref().map(|(_, report)| report);
+            let last = self.first_loss.as_ref().or(report);
+            let last = last.map_or("pods joined or left", String::as_str);
+            self.fail(format!(
+                "{FRUITLESS_RESTARTS} restarts in a row made no checkpoint; then {last}"
+            ));
         }
     }
 

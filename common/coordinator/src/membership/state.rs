@@ -49,6 +49,8 @@ pub struct Membership {
     /// The milestone of the roster that was stored last.
     pub(super) stored_milestone: Option<Milestone>,
     pub(super) resumption: Option<Resumption>,
+    /// How many epochs have used no restart since the milestone last changed.
+    pub(super) fruitless_epochs: u32,
 }
 
 impl Membership {
@@ -71,6 +73,7 @@ impl Membership {
             milestone: None,
             stored_milestone: None,
             resumption: None,
+            fruitless_epochs: 0,
         }
     }
 

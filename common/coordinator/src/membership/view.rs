@@ -183,7 +183,7 @@ impl Membership {
         let mut expected = self.candidates();
         expected.retain(|_, pod| pod.is_member || pod.is_ready(current));
         let arriving = self.pick(expected, now).values().filter(|pod| !pod.is_member).count();
-        let leaving = |pod: &&Pod| pod.report.leaving || pod.member.index.0 >= self.shape.pods;
+        let leaving = |pod: &&Pod| pod.report.leaving || self.drops(pod);
         let members = || self.members().filter(|pod| pod.is_active());
         let departing = members().filter(leaving).count();
         let goes_on =

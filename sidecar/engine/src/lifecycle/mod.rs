@@ -251,9 +251,11 @@ impl Lifecycle {
         let epoch_can_follow = self.obstacle(None).is_none();
         let made_no_call = clients.rank(local).active_at.is_none();
         let (may_renew, is_going) = (self.may_renew(world), self.is_going());
+        // The launcher of a pod that is being stopped ends its ranks when its time runs out.
+        let is_excused = !self.processes[local.index()].is_at_fault || self.must_hand_over();
         let process = &mut self.processes[local.index()];
         let has_lost_world = cause.is_some() && world.is_some_and(|world| world.fault().is_some());
-        if !process.is_at_fault && (process.life == Life::Stopping || may_renew && has_lost_world) {
+        if is_excused && (process.life == Life::Stopping || may_renew && has_lost_world) {
             if self.has_launcher && !self.renewal.is_exhausted() {
                 *process = Process { restarts: process.restarts, ..Process::FIRST };
                 clients.restart_rank(local);

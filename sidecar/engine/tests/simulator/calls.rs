@@ -7,7 +7,7 @@ use paceline_core::schedule::CHUNK_BYTES;
 use paceline_engine::{Call, CallId, ClientId, Event, Input, Memory, Output, Region};
 use paceline_io::Shared;
 use paceline_protocol::{
-    GroupId, LocalRank, Operation, Reply, Target,
+    GroupId, LocalRank, Operation, Reply, Target, checkpoint,
     limits::INLINE_BYTES,
     session::{ChunkCopy, Direction, STAGING_BYTES},
 };
@@ -71,7 +71,11 @@ impl Cluster {
         let is_small = match &operation {
             Operation::Join | Operation::Regroup | Operation::Agree { .. } => true,
             Operation::Reduce { array, .. } => array.bytes() <= INLINE_BYTES,
-            _ => false,
+            other => !(self.may_be_large)(other),
+        };
+        let has_no_output = match &operation {
+            Operation::Checkpoint(call) => *call != checkpoint::Call::Locate,
+            other => matches!(other, Operation::Send { .. } | Operation::Save { .. }),
         };
         // Mapping memory takes most of a short run's time.
         let shared = self.rng.random_ratio(1, if is_small { 20 } else { 3 });
@@ -113,7 +117,7 @@ impl Cluster {
             },
             output: match &shared_output {
                 Some(block) => Output::Shared(block.clone()),
-                None if matches!(operation, Operation::Send { .. }) => Output::Nothing,
+                None if has_no_output => Output::Nothing,
                 None => Output::Streamed,
             },
             operation,

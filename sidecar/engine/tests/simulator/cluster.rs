@@ -12,7 +12,7 @@ use paceline_core::PodIndex;
 use paceline_engine::{ClientId, Config, Engine, Event, Region};
 use paceline_io::Shared;
 use paceline_protocol::{
-    Epoch, Fault, LocalRank, Reply,
+    Epoch, Fault, LocalRank, Operation, Reply,
     launch::{Direction, Ending},
     peer::{Frame, PREAMBLE},
     roster::{Member, PublicKey, Report, Roster},
@@ -37,6 +37,8 @@ pub enum Happening {
     Act(Host, Box<dyn FnOnce(&mut Engine)>),
     /// A rank acts on one of the engine's events.
     Notice(usize, Event),
+    /// A lane finishes a task, even if its pod has just been paused.
+    Compute(Host, Box<dyn FnOnce()>),
     Tick(Host),
     Control(Message),
 }
@@ -67,6 +69,8 @@ pub struct Cluster {
     pub rng: StdRng,
     pub ranks_per_pod: usize,
     pub pods: Vec<Pod>,
+    /// Pods are put on this many nodes in turn.
+    nodes: usize,
     pub control: Control,
     pub network: Network<Happening>,
     /// These ranks have stopped acting on notices.
@@ -77,6 +81,8 @@ pub struct Cluster {
     pub directions: VecDeque<(Host, Direction)>,
     /// The epoch that a rank's calls name, if any.
     pub epochs: BTreeMap<usize, Epoch>,
+    /// Calls for which this is false need no staging buffer.
+    pub may_be_large: fn(&Operation) -> bool,
     pub staging_buffers: BTreeMap<usize, Shared>,
     pub calls: BTreeMap<Ticket, Made>,
     pub results: BTreeMap<Ticket, (usize, Result<Reply, Fault>)>,
@@ -116,6 +122,7 @@ impl Cluster {
             rng,
             ranks_per_pod,
             pods: Vec::new(),
+            nodes: 1 + seed as usize % 5,
             control,
             network,
             frozen: BTreeSet::new(),
@@ -123,6 +130,7 @@ impl Cluster {
             chunk_bytes_sent: 0,
             directions: VecDeque::new(),
             epochs: BTreeMap::new(),
+            may_be_large: |_| true,
             staging_buffers: BTreeMap::new(),
             calls: BTreeMap::new(),
             results: BTreeMap::new(),
@@ -140,7 +148,7 @@ impl Cluster {
         let mut key = [0; 32];
         key[..8].copy_from_slice(&(host as u64).to_be_bytes());
         let name = host.to_string();
-        let node = "simulator".into();
+        let node = format!("node-{}", host % self.nodes);
         let address = [127, 0, 0, 1].into();
         // Groups then differ in how many chunks they keep moving.
         let ports = vec![0; [8, 3, 1][host / 2 % 3]];
@@ -151,7 +159,7 @@ impl Cluster {
             ranks_per_pod: self.ranks_per_pod as u32,
             timeout,
             peer_timeout,
-            max_saved_bytes: 0,
+            max_saved_bytes: 1 << 30,
             records: true,
         };
         self.pods.push(Pod {
@@ -190,6 +198,17 @@ impl Cluster {
             Channel::ToSidecar(rank),
             Happening::Act(rank / self.ranks_per_pod, Box::new(end)),
         );
+    }
+
+    pub fn thaw(&mut self, rank: usize) {
+        self.frozen.remove(&rank);
+        self.network.retry(|channel| *channel == Channel::ToClient(rank));
+    }
+
+    /// Tells a sidecar that its pod is being stopped.
+    pub fn drain(&mut self, host: Host) {
+        let drain = Happening::Act(host, Box::new(Engine::drain));
+        self.later(Channel::Link(COORDINATOR, host, Some(0)), drain);
     }
 
     /// Lets whatever waited for a fault to end go on.
@@ -276,7 +295,7 @@ impl Cluster {
                 Event::Compute(_, task) => {
                     // Lanes finish their tasks in any order.
                     let at = self.now + delay(&mut self.rng);
-                    self.network.push(at, None, Happening::Act(host, Box::new(|_| task.run())));
+                    self.network.push(at, None, Happening::Compute(host, Box::new(|| task.run())));
                 }
                 Event::Report(report) => self.report(host, *report),
                 Event::Direct(direction) => self.directions.push_back((host, direction)),

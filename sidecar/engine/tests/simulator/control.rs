@@ -120,6 +120,7 @@ impl Cluster {
             }
             membership.commit(roster, now);
         }
+        control.stored = membership.take_milestone_to_store().or(control.stored.take());
         let view = membership.view(now);
         let deadline = membership.next_deadline(now);
         control.summary = view.summary.clone();

@@ -9,18 +9,19 @@ use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
 use crate::{
     cluster::Cluster,
+    job::{CALL_TIMEOUT, Job, Program},
     network::{COORDINATOR, Host},
     seeds::each_seed,
-    training::{CALL_TIMEOUT, Training},
+    training::Training,
 };
 
-const LONGEST_FAULT_MS: u64 = 30_000;
+pub const LONGEST_FAULT_MS: u64 = 30_000;
 
-fn seconds(seconds: u64) -> Duration {
+pub fn seconds(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }
 
-fn any_shape(rng: &mut StdRng) -> Shape {
+pub fn any_shape(rng: &mut StdRng) -> Shape {
     let unit_pods = if rng.random_ratio(1, 4) { 2 } else { 1 };
     let units = rng.random_range(2..=5);
     // Neither kind ever gives up: one restarts its ranks, and the other gets new pods.
@@ -38,41 +39,41 @@ fn any_shape(rng: &mut StdRng) -> Shape {
     }
 }
 
-fn live_pods(training: &Training) -> Vec<Host> {
-    (0..training.cluster.pods.len()).filter(|host| !training.cluster.pods[*host].is_dead).collect()
+pub fn live_pods(job: &Job<impl Program>) -> Vec<Host> {
+    (0..job.cluster.pods.len()).filter(|host| !job.cluster.pods[*host].is_dead).collect()
 }
 
 /// Causes a fault, and plans its end. Returns its name.
-fn any_fault(training: &mut Training) -> String {
-    let live = live_pods(training);
-    let most_ms = if training.cluster.rng.random() { 4000 } else { LONGEST_FAULT_MS };
-    let time = training.up_to(most_ms);
-    let rng = &mut training.cluster.rng;
+pub fn any_fault(job: &mut Job<impl Program>) -> String {
+    let live = live_pods(job);
+    let most_ms = if job.cluster.rng.random() { 4000 } else { LONGEST_FAULT_MS };
+    let time = job.up_to(most_ms);
+    let rng = &mut job.cluster.rng;
     let Some(&host) = live.choose(rng) else { return "nothing".into() };
     let other = *live.choose(rng).expect("a pod");
     let kind = rng.random_range(0..11);
     let seen = rng.random();
-    let rank = training.ranks_of(host).choose(&mut training.cluster.rng).copied();
+    let rank = job.ranks_of(host).choose(&mut job.cluster.rng).copied();
     let mut cuts = Vec::new();
     let name = match (kind, rank) {
         (0, Some(rank)) => {
-            training.end(rank, Ending::Signal(9));
+            job.end(rank, Ending::Signal(9));
             format!("kill rank {rank}")
         }
         (1, Some(rank)) => {
-            training.cluster.frozen.insert(rank);
-            training.after(time * 2, move |training| _ = training.cluster.frozen.remove(&rank));
+            job.cluster.frozen.insert(rank);
+            job.after(time * 2, move |job| _ = job.cluster.frozen.remove(&rank));
             format!("freeze rank {rank}")
         }
         (0..=2, _) => {
-            training.kill_pod(host, seen);
+            job.kill_pod(host, seen);
             // Kubernetes evicts the pods of a node that has gone.
-            training.after(seconds(60), move |training| training.kill_pod(host, true));
+            job.after(seconds(60), move |job| job.kill_pod(host, true));
             format!("kill pod {host}, seen: {seen}")
         }
         (3, _) => {
-            training.cluster.pods[host].is_paused = true;
-            training.after(time, move |training| training.cluster.pods[host].is_paused = false);
+            job.cluster.pods[host].is_paused = true;
+            job.after(time, move |job| job.cluster.pods[host].is_paused = false);
             format!("freeze pod {host}")
         }
         (4, _) => {
@@ -81,75 +82,62 @@ fn any_fault(training: &mut Training) -> String {
         }
         (5 | 6, _) => {
             let hosts = live.iter().copied().chain([COORDINATOR]);
-            let (near, far): (Vec<_>, Vec<_>) = hosts.partition(|_| training.cluster.rng.random());
+            let (near, far): (Vec<_>, Vec<_>) = hosts.partition(|_| job.cluster.rng.random());
             for (a, b) in near.iter().flat_map(|a| far.iter().map(move |b| (*a, *b))) {
                 cuts.extend([(a, b)].into_iter().chain((kind == 5).then_some((b, a))));
             }
             format!("partition {near:?} from {far:?}, both ways: {}", kind == 5)
         }
         (7, _) => {
-            training.cluster.pods[host].stream.lag = time / 4;
-            training.after(time, move |training| {
-                training.cluster.pods[host].stream.lag = Duration::ZERO
-            });
+            job.cluster.pods[host].stream.lag = time / 4;
+            job.after(time, move |job| job.cluster.pods[host].stream.lag = Duration::ZERO);
             format!("delay the rosters of pod {host}")
         }
         (8, _) => {
             if seen {
-                training.cluster.stop_operator()
+                job.cluster.stop_operator()
             } else {
-                training.cluster.control.dies_storing = true
+                job.cluster.control.dies_storing = true
             }
-            training.after(time, |training| training.cluster.start_operator());
+            job.after(time, |job| job.cluster.start_operator());
             format!("stop the operator, at once: {seen}")
         }
         (9, _) => {
-            training.drain(host);
+            job.drain(host);
             format!("drain pod {host}")
         }
         _ => {
-            let Shape { min_pods, unit_pods, .. } = training.cluster.control.shape;
-            let pods = min_pods + unit_pods * training.cluster.rng.random_range(0..3);
-            let shape = Shape { pods, ..training.cluster.control.shape };
-            training.cluster.control.shape = shape;
-            training.cluster.change(|membership| membership.reshape(shape));
+            let Shape { min_pods, unit_pods, .. } = job.cluster.control.shape;
+            let pods = min_pods + unit_pods * job.cluster.rng.random_range(0..3);
+            job.resize(pods);
             format!("resize to {pods}")
         }
     };
-    training.cluster.network.cuts.extend(&cuts);
-    training.after(time, move |training| {
-        training.cluster.network.cuts.retain(|cut| !cuts.contains(cut))
-    });
-    [time, time * 2]
-        .into_iter()
-        .for_each(|time| training.after(time, |training| training.cluster.resume()));
+    job.cluster.network.cuts.extend(&cuts);
+    job.after(time, move |job| job.cluster.network.cuts.retain(|cut| !cuts.contains(cut)));
+    [time, time * 2].into_iter().for_each(|time| job.after(time, |job| job.cluster.resume()));
     format!("{name}, for {time:?}")
 }
 
-fn is_whole(training: &Training) -> bool {
-    let control = &training.cluster.control;
-    let (epoch, _, size) = training.latest;
+pub fn is_whole(job: &Job<impl Program>) -> bool {
+    let control = &job.cluster.control;
+    let (epoch, _, size) = job.latest;
     let is_current = control.summary.roster.as_ref().is_some_and(|roster| roster.epoch == epoch);
     is_current && size == control.shape.pods * control.shape.ranks_per_pod
 }
 
-fn assert_recovers(training: &mut Training, within: Duration) {
-    let step = training.latest;
-    let moves = training.run_until(within, |training| is_whole(training) && training.latest > step);
-    assert!(moves, "the job does not recover: {:#?}", training.cluster.control.summary);
+pub fn assert_recovers(job: &mut Job<impl Program>, within: Duration) {
+    let step = job.latest;
+    let moves = job.run_until(within, |job| is_whole(job) && job.latest > step);
+    assert!(moves, "the job does not recover: {:#?}", job.cluster.control.summary);
 }
 
-fn assert_undisturbed(training: &mut Training, time: Duration) {
-    let errors = training.errors;
-    let (epoch, step, _) = training.latest;
-    training.run_until(time, |_| false);
-    assert_eq!(
-        (training.errors, training.latest.0),
-        (errors, epoch),
-        "{:#?}",
-        training.cluster.control.summary
-    );
-    assert!(training.latest.1 > step);
+pub fn assert_undisturbed(job: &mut Job<impl Program>, time: Duration) {
+    let errors = job.errors;
+    let (epoch, step, _) = job.latest;
+    job.run_until(time, |_| false);
+    assert_eq!((job.errors, job.latest.0), (errors, epoch), "{:#?}", job.cluster.control.summary);
+    assert!(job.latest.1 > step);
 }
 
 #[test]

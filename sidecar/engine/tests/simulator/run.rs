@@ -46,7 +46,7 @@ impl Cluster {
             Happening::Act(host, _) | Happening::Control(Message::Down(host, ..)) => {
                 !pods[*host].is_paused
             }
-            Happening::Tick(_) | Happening::Control(_) => true,
+            Happening::Compute(..) | Happening::Tick(_) | Happening::Control(_) => true,
         };
         let Some((at, happening)) = self.network.pop(end, takes) else {
             self.now = self.now.max(end);
@@ -68,6 +68,10 @@ impl Cluster {
                 self.act(to, |engine| engine.lose_pod(index, "its connection ended"));
             }
             Happening::Act(host, action) => self.act(host, action),
+            Happening::Compute(host, task) => {
+                task();
+                self.act(host, |_| ());
+            }
             Happening::Notice(_, event) => self.notice(event),
             Happening::Tick(host) if self.pods[host].next_tick == Some(at) => {
                 self.pods[host].next_tick = None;

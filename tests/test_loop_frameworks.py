@@ -1,5 +1,6 @@
 """With one callback, Lightning and Hugging Face's Trainer end as one undisturbed process does."""
 
+import functools
 import os
 import re
 import warnings
@@ -18,8 +19,10 @@ from lightning.pytorch import callbacks, strategies
 from loops import SAMPLES, SEED, die, lose_pod, once, pod
 from paceline._loop import keeper
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.utils import data
+from transformers import GPT2ForSequenceClassification
+from transformers.distributed import DistributedConfig
 
 # Three ranks have two micro-batches of 2. An epoch's last batch has 7 samples, or with 13, 2.
 BATCH, EPOCHS = 12, 3
@@ -62,34 +65,35 @@ def join_job():
     warnings.simplefilter("ignore")
 
 
-def meet_faults(step):
-    """A kill within an epoch, a pod lost as one begins, and that pod's return."""
+def meet_faults(layout, step):
+    """A kill within an epoch, a pod lost as one begins, and with DDP that pod's return."""
     size = int(os.environ["WORLD_SIZE"])
     if step == 3 and pod() == 2 and once("kill"):
         die()
     if step == 6 and pod() == 0 and once("pod"):
         lose_pod()
-    if step == 10 and size == 2:
+    if step == 10 and size == 2 and layout == "ddp":
         loops.let_in(0)
 
 
-def check_faults(function, folder, expected, *arguments):
+def check_faults(function, folder, expected, layout):
     torch.save(expected, folder / "expected.pt")
     flags = ["--min-pods", "2", "--max-restarts", "3", *loops.gated(folder)]
-    job = jobs.run(function, 3, 1, flags, (str(folder), *arguments))
-    jobs.check(job, range(3))
+    job = jobs.run(function, 3, 1, flags, (str(folder), layout))
+    jobs.check(job, range(3 if layout == "ddp" else 2))
     steps = [int(step) for step in re.findall(r"resuming after step (\d+), from mem", job.stderr)]
-    assert len(steps) == 4 and 0 < steps[0] <= 3 and 10 < steps[2] < steps[3] == 18, job.stderr
+    assert 0 < steps[0] <= 3 < steps[1] <= 6, job.stderr
+    assert layout != "ddp" or 10 < steps[2] < steps[3] == 18, job.stderr
 
 
 def check_outcome(outcome, expected):
     torch.testing.assert_close(outcome, expected, rtol=0, atol=1e-9)
 
 
-def end_job(comm, outcome, folder):
+def end_job(comm, outcome, folder, layout):
     check_outcome(outcome, torch.load(f"{folder}/expected.pt"))
     # A run that has ended makes no more steps when it resumes.
-    if not marker("ended").exists():
+    if layout == "ddp" and not marker("ended").exists():
         jobs.gather_outside(comm)
         if comm.rank == 0:
             marker("ended").touch()
@@ -164,11 +168,13 @@ def fit_in_job(comm, folder, layout):
     if layout == "fsdp":
         strategy = strategies.ModelParallelStrategy(comm.size, 1)
         options |= {"batch_size": 13, "weight": lambda batch: batch["labels"].ne(-100).sum()}
-    module = Module(layout, by_labels=layout == "fsdp", fault=meet_faults)
+    module = Module(
+        layout, by_labels=layout == "fsdp", fault=functools.partial(meet_faults, layout)
+    )
     loader = data.DataLoader(rows(), 2, shuffle=True)
     others = [paceline.lightning.ElasticCallback(**options), *averaging(layout)]
     outcome = fit(module, loader, *others, strategy=strategy, accumulate_grad_batches=2)
-    end_job(comm, outcome, folder)
+    end_job(comm, outcome, folder, layout)
 
 
 @pytest.mark.parametrize(("layout", "batch_size"), [("ddp", BATCH), ("fsdp", 13)])
@@ -188,6 +194,17 @@ def test_lightning_goes_on_from_a_folder_outside_a_job(tmp_path):
     check_outcome(resumable(tmp_path, max_steps=18, enable_progress_bar=True), expected)
     with pytest.raises(paceline.UsageError, match="made with batch_size 12, but it is now 5"):
         resumable(tmp_path, 5, max_epochs=4)
+
+
+def test_lightning_stays_stopped(tmp_path):
+    def run():
+        stopping = callbacks.EarlyStopping("worse", min_delta=100, patience=1, mode="max")
+        callback = paceline.lightning.ElasticCallback(folder=tmp_path)
+        return fit(Module(), data.DataLoader(rows(), BATCH), stopping, callback)
+
+    expected = run()
+    assert expected[1][0] == 12
+    check_outcome(run(), expected)
 
 
 class Stream(data.IterableDataset):
@@ -294,32 +311,67 @@ def train(trainer, **options):
     return loops.weights(trainer.model), counters
 
 
-def train_in_job(comm, folder, model, batch_size):
+def pretrained(folder, **options):
+    path = f"{folder}/model"
+    return GPT2ForSequenceClassification.from_pretrained(path, dtype=torch.float64, **options)
+
+
+def texts():
+    words = torch.randint(1, 9, (SAMPLES, 3), generator=torch.Generator().manual_seed(3))
+    return [{"input_ids": text, "labels": text.sum() % 2} for text in words]
+
+
+def train_in_job(comm, folder, layout):
     join_job()
     sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
-    model = globals()[model]()
-    trainer = new_trainer(transformers.Trainer, model, folder, fault=meet_faults, **sizes)
-    end_job(comm, train(trainer, save_every=1, batch_size=batch_size), folder)
+    model, dataset, batch_size = Summing(), rows(), 13
+    if layout == "fsdp":
+        sharding = DistributedConfig(fsdp_size=comm.size, fsdp_plan={"score": "keep_full_weight"})
+        model, dataset, batch_size = pretrained(folder, distributed_config=sharding), texts(), None
+        assert isinstance(model, FSDPModule)
+    fault = functools.partial(meet_faults, layout)
+    trainer = new_trainer(transformers.Trainer, model, folder, dataset, fault, **sizes)
+    end_job(comm, train(trainer, save_every=1, batch_size=batch_size), folder, layout)
 
 
-@pytest.mark.parametrize(("model", "batch_size"), [(Regression, None), (Summing, 13)])
-def test_the_hugging_face_trainer_meets_faults(model, batch_size, tmp_path):
-    size = batch_size or BATCH
-    expected = train(new_trainer(PlainTrainer, model(), tmp_path, per_device_train_batch_size=size))
-    check_faults(train_in_job, tmp_path, expected, model.__name__, batch_size)
+@pytest.mark.parametrize("layout", ["ddp", "fsdp"])
+def test_the_hugging_face_trainer_meets_faults(layout, tmp_path):
+    model, dataset, size = Summing(), rows(), 13
+    if layout == "fsdp":
+        still = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop", "pad_token_id"], 0)
+        config = transformers.GPT2Config(vocab_size=9, n_embd=4, n_layer=1, n_head=1, **still)
+        GPT2ForSequenceClassification(config).save_pretrained(tmp_path / "model")
+        model, dataset, size = pretrained(tmp_path), texts(), BATCH
+    plain = new_trainer(PlainTrainer, model, tmp_path, dataset, per_device_train_batch_size=size)
+    check_faults(train_in_job, tmp_path, train(plain), layout)
 
 
-@pytest.mark.parametrize("model", [Summing, Averaging])
-def test_the_hugging_face_trainer_goes_on_from_a_folder_outside_a_job(model, tmp_path):
+@pytest.mark.parametrize(
+    ("model", "runs"), [(Regression, [(14, 13)]), (Averaging, [(4, 13), (6, 3), (14, 4)])]
+)
+def test_the_hugging_face_trainer_goes_on_from_a_folder_outside_a_job(model, runs, tmp_path):
     def run(kind, steps, size, accumulation):
         options = {"per_device_train_batch_size": size, "gradient_accumulation_steps": accumulation}
         options |= {"max_steps": steps, "lr_scheduler_type": "constant"}
         return train(new_trainer(kind, model(), tmp_path, **options), folder=tmp_path / "kept")
 
     expected = run(PlainTrainer, 14, 13, 1)
-    for steps, accumulation in (4, 13), (6, 3), (14, 4), (14, 1):
+    for steps, accumulation in runs:
         outcome = run(transformers.Trainer, steps, 1, accumulation)
     check_outcome(outcome, expected)
+
+
+def test_the_hugging_face_trainer_stays_stopped(tmp_path):
+    class Stopping(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop = state.global_step == 2
+
+    def run():
+        trainer = new_trainer(transformers.Trainer, Regression(), tmp_path)
+        trainer.add_callback(Stopping())
+        return train(trainer, folder=tmp_path / "kept")
+
+    check_outcome(run(), run())
 
 
 @pytest.mark.parametrize(

@@ -123,12 +123,14 @@ def _check_trainer(trainer: Trainer) -> None:
     is_known = kind == "NO" or kind.startswith("MULTI_") or accelerator.is_fsdp2
     is_stream = isinstance(dataset, torch.utils.data.IterableDataset)
     splits = trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size()
+    layout = getattr(getattr(trainer.model, "config", None), "distributed_config", None)
+    splits *= getattr(layout, "pp_size", 1) * getattr(layout, "ep_size", 1)
     sampling = args.train_sampling_strategy
     refuse(
         {
             "DeepSpeed; use DDP or FSDP2": trainer.is_deepspeed_enabled,
             f"{kind}; use DDP or FSDP2": not is_known,
-            "tensor, context or sequence parallelism": splits > 1,
+            "tensor, pipeline, expert, context or sequence parallelism": splits > 1,
             "several GPUs in one process; start a rank for each": args.n_gpu > 1,
             "an IterableDataset; it needs a length and samples by index": is_stream,
             f"train_sampling_strategy={sampling!r}": sampling not in ("random", "sequential"),

@@ -52,6 +52,10 @@ impl Ledger {
         assert!(old.is_none(), "two checkpoints are called {id:?}");
     }
 
+    pub fn parts_begun(&self) -> usize {
+        self.parts.len()
+    }
+
     pub fn bytes(&self, id: Id, part: u64) -> u64 {
         self.parts[&(id, part)].bytes
     }

@@ -75,8 +75,21 @@ fn staying(job: &Resuming) -> Vec<Host> {
     wanted.filter(|host| !job.deleted.contains(host) && !job.cluster.pods[*host].is_dead).collect()
 }
 
-/// Many faults fall into the restart after the last.
+/// Runs to some moment in the next checkpoint, which takes only milliseconds.
+fn await_checkpoint(job: &mut Resuming) {
+    let begun = |job: &Resuming| job.program.ledger.borrow().parts_begun();
+    let before = begun(job);
+    job.run_until(seconds(10), |job| begun(job) > before);
+    let most_ms = *[3, 30, 200].choose(&mut job.cluster.rng).expect("times");
+    let time = job.up_to(1000 * most_ms) / 1000;
+    job.run_until(time, |_| false);
+}
+
+/// Many faults fall into a checkpoint, or into the restart after the last fault.
 fn pause(job: &mut Resuming) {
+    if job.cluster.rng.random_ratio(1, 3) {
+        return await_checkpoint(job);
+    }
     let most_ms = *[1, 200, 2000, 6000].choose(&mut job.cluster.rng).expect("times");
     let time = job.up_to(most_ms);
     job.run_until(time, |_| false);
@@ -163,6 +176,22 @@ fn a_killed_rank_uses_one_restart_and_loses_no_checkpoint() {
             settle(&mut job);
             assert_eq!((job.program.ledger.borrow().gaps, restarts(&job)), (0, kills));
         }
+    });
+}
+
+#[test]
+fn kills_during_the_first_checkpoint_after_a_restore_lose_nothing_that_was_safe() {
+    each_seed(10, |seed| {
+        let mut job = steady(seed, 10);
+        for _ in 0..5 {
+            let epoch = job.latest.0;
+            let host = *staying(&job).choose(&mut job.cluster.rng).expect("a pod");
+            job.end(job.ranks_of(host)[0], Ending::Signal(9));
+            assert!(job.run_until(seconds(10), |job| job.latest.0 > epoch));
+            await_checkpoint(&mut job);
+        }
+        settle(&mut job);
+        assert_eq!((job.program.ledger.borrow().gaps, restarts(&job)), (0, 5));
     });
 }
 

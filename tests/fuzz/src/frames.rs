@@ -218,5 +218,9 @@ fn seeds() -> Vec<Vec<u8>> {
     };
     let exit = |status| Step::Exit { rank: 5, status };
     let failures = [exit(0), exit(1), Step::Milliseconds(2500)].map(failure);
-    job::operations().into_iter().map(seed).chain(failures).collect()
+    let checkpoints = [8, 40_000].map(|bytes| {
+        let calls = job::checkpoint(Rank(2), 16, bytes).map(by_all);
+        script(&Vec::from_iter(calls.into_iter().chain([nothing(), Step::Rounds(1), nothing()])))
+    });
+    job::operations().into_iter().map(seed).chain(failures).chain(checkpoints).collect()
 }

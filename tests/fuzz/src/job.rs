@@ -10,6 +10,7 @@ use paceline_core::{ArraySpec, DType, Method, Op, PodIndex, Rank};
 use paceline_engine::{Call, CallId, ClientId, Config, Engine, Input, Output};
 use paceline_protocol::{
     Epoch, GroupId, LocalRank, Movement, Operation, Remarks, Target,
+    checkpoint::{self, Resumption},
     roster::{Member, PublicKey, Roster},
 };
 
@@ -51,7 +52,7 @@ pub fn engine(now: Instant) -> Engine {
 pub fn call(number: u64, rank: Rank, group: GroupId, operation: &Operation) -> Call {
     let zeros = operation.input(rank).and_then(|array| ZEROS.get(..array.bytes() as usize));
     let output = match operation {
-        Operation::Send { .. } | Operation::Save { .. } => Output::Nothing,
+        _ if has_no_output(operation) => Output::Nothing,
         _ => Output::Returned { reserve: Box::new(|bytes| bytes <= ARRAY_BYTES as u64) },
     };
     Call {
@@ -67,6 +68,30 @@ pub fn call(number: u64, rank: Rank, group: GroupId, operation: &Operation) -> C
         offers: false,
         not_finite: false,
     }
+}
+
+pub fn has_no_output(operation: &Operation) -> bool {
+    match operation {
+        Operation::Checkpoint(call) => *call != checkpoint::Call::Locate,
+        other => matches!(other, Operation::Send { .. } | Operation::Save { .. }),
+    }
+}
+
+/// The calls of a checkpoint in which rank 0 keeps a copy of these bytes of `src`'s part. The part
+/// is freed while that copy may still be moving.
+pub fn checkpoint(src: Rank, offset: u64, bytes: u64) -> [Operation; 7] {
+    use checkpoint::Call::{Locate, Recv, Reserve, Resume, Send};
+    let reserve = |key: &str, bytes| Reserve { key: key.into(), bytes };
+    [
+        Resume(Resumption::Cold),
+        Locate,
+        reserve("part", 100_000),
+        reserve("copy", bytes),
+        Recv { key: "copy".into(), bytes, src, tag: 1 },
+        Send { key: "part".into(), offset, bytes, dst: Rank(0), tag: 1 },
+        reserve("part", 0),
+    ]
+    .map(Operation::Checkpoint)
 }
 
 /// Every kind of call that all ranks can make alike, with small arrays and with larger ones.

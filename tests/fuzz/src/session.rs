@@ -134,7 +134,7 @@ fn request(call: u64, rank: u32, operation: &Operation, shared: bool) -> (u8, St
         Some(_) => Place::Private,
     };
     let output = match operation {
-        Operation::Send { .. } | Operation::Save { .. } => Place::Nowhere,
+        _ if job::has_no_output(operation) => Place::Nowhere,
         _ if shared && operation.output(Rank(rank), 2).is_some() => buffer,
         _ => Place::Private,
     };
@@ -154,6 +154,11 @@ fn request(call: u64, rank: u32, operation: &Operation, shared: bool) -> (u8, St
     (1 << rank, Step::Send(Request::Call(request.into())))
 }
 
+fn checkpoint(offset: u64, bytes: u64) -> Vec<u8> {
+    let calls = (0..).zip(job::checkpoint(Rank(0), offset, bytes));
+    script(&Vec::from_iter(calls.map(|(call, operation)| request(call, 0, &operation, false))))
+}
+
 fn seeds() -> Vec<Vec<u8>> {
     let seed = |operation: &Operation, shared| {
         let map = [Step::Memfd { bytes: BUFFER_BYTES }, Step::Send(Request::Map { buffer: 1 })];
@@ -167,5 +172,18 @@ fn seeds() -> Vec<Vec<u8>> {
         steps.extend(job::counterpart(operation).map(|second| request(1, 0, &second, false)));
         script(&steps)
     };
-    job::operations().iter().flat_map(|call| [seed(call, false), seed(call, true)]).collect()
+    let calls = job::operations();
+    let calls = calls.iter().flat_map(|call| [seed(call, false), seed(call, true)]);
+    calls.chain([checkpoint(16, 8), checkpoint(16, 40_000)]).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn no_range_of_an_area_causes_a_panic() {
+        let numbers = [0, 1, 1 << 17, (1 << 17) + 1, 1 << 20, 1 << 63, u64::MAX - 1, u64::MAX];
+        for (offset, bytes) in numbers.iter().flat_map(|a| numbers.map(|b| (*a, b))) {
+            assert!(super::run(&super::checkpoint(offset, bytes)), "{offset}, {bytes}");
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! Runs the ranks' processes, and obeys the sidecars as `sidecar/command/src/launcher.rs` does.
+//! Runs the ranks' processes, and obeys the sidecars as the launcher in `sidecar/command` does.
 
 use std::{
     cell::RefCell,

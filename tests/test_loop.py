@@ -212,23 +212,15 @@ def test_it_runs_and_resumes_under_another_launcher(tmp_path):
 
 
 WARM = """
-import os, sys, time
+import os, sys
 was_warm = "torch" in sys.modules
 import paceline, torch, neighbour
-
-def spares():
-    found = open(f"/proc/{os.getppid()}/task/{os.getppid()}/children").read().split()
-    return sum(b"_standby" in open(f"/proc/{pid}/cmdline", "rb").read() for pid in found) - 1
 
 count = int(os.environ["PACELINE_START_COUNT"])
 has_no_input = sys.stdin.read() == ""
 print("start", count, was_warm, __name__, sys.argv[1:], has_no_input, torch.rand(1).item())
 for step in paceline.elastic.Loop(model=torch.nn.Linear(1, 1), save_every=1).steps(6):
     if step == 2 * count + 2:
-        while spares() < 1 + was_warm:
-            time.sleep(0.01)
-        # The launcher has one turn of its loop to learn of the spare.
-        paceline.connect().barrier()
         os.kill(os.getpid(), 9)
 raise SystemExit(7)
 """

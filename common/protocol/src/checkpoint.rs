@@ -57,7 +57,7 @@ pub enum Resumption {
 /// Where a rank runs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Whereabouts {
-    /// The position of its pod in the roster.
+    /// The position in the roster of its pod, or of the first of the pods that leave with it.
     pub pod: u64,
     /// The position of the first pod on the same node.
     pub node: u64,

@@ -95,6 +95,8 @@ pub enum News {
     Exit(Exit),
     /// The pod is being stopped. The launcher holds the signal until [`Direction::Release`].
     Drain,
+    /// The answer to [`Direction::Resume`]: ranks can now start as quickly as they ever will.
+    Prepared,
 }
 
 /// What the sidecar tells the launcher.

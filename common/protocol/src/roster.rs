@@ -310,6 +310,8 @@ pub struct Progress {
     pub joiners: u32,
     /// Members that the job no longer wants, because it has been scaled down.
     pub surplus: Vec<PodIndex>,
+    /// How many consecutive pods the job goes on without if it loses one of them.
+    pub unit_pods: u32,
     /// Set once any pod has reported it.
     pub resumption: Option<Resumption>,
     /// Whether the job can go on after a pod has left.

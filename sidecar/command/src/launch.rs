@@ -8,9 +8,8 @@ use tokio::sync::mpsc;
 use crate::{
     children::{Children, stop_signals},
     failure::Failure,
-    launcher::{Launcher, Order, TorchArgs, greet},
+    launcher::{Launcher, Order, TorchArgs, greet, standby},
     output::say,
-    standby,
 };
 
 #[derive(clap::Args)]

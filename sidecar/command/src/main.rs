@@ -12,7 +12,6 @@ mod log;
 mod output;
 mod run;
 mod sidecar;
-mod standby;
 mod tools;
 
 use std::{io::Write, process::ExitCode, time::Duration};

@@ -264,6 +264,12 @@ impl Engine {
         }
     }
 
+    /// Notes that the launcher has done what `Direction::Resume` asked for.
+    pub fn set_prepared(&mut self) {
+        self.lifecycle.set_prepared();
+        self.update();
+    }
+
     /// Notes that the pod is being stopped.
     pub fn drain(&mut self) {
         self.lifecycle.drain();

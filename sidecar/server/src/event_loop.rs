@@ -214,6 +214,7 @@ impl EventLoop {
             }
             Command::News(News::Exit(exit)) => self.end_rank(exit),
             Command::News(News::Drain) => self.engine.drain(),
+            Command::News(News::Prepared) => self.engine.set_prepared(),
             Command::Detach => {
                 self.engine.detach_launcher(&Ending::Other("ended with its launcher".into()))
             }

@@ -13,6 +13,7 @@ import time
 from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 
 from paceline import _failures, _recovery
@@ -261,6 +262,12 @@ def _confirm_collectives() -> None:
     """A collective that has failed may have left anything in the state."""
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         torch.cuda.synchronize()
+        # NCCL ends the kernels of a failed collective as if they had succeeded.
+        for group, (backend, _) in dist.distributed_c10d._world.pg_map.items():
+            if "nccl" in backend:
+                outcome = group._get_backend(torch.device("cuda")).get_error().name
+                if outcome != "SUCCESS":
+                    raise dist.DistBackendError(f"no checkpoint is made after NCCL's {outcome}")
     if failure := _failures.first_unseen():
         raise Error(f"no checkpoint is made, because {failure}")
 

@@ -83,6 +83,7 @@ impl Membership {
             surplus: (self.members().map(|pod| pod.member.index))
                 .filter(|index| index.0 >= self.shape.pods)
                 .collect(),
+            unit_pods: if self.shape.min_pods < self.shape.pods { self.shape.unit_pods } else { 1 },
             resumption: self.resumption,
             drains: staying && self.shape.spares == Spares::WhileAnySurvives,
             asks_waits: self.stalled_since.is_some(),

@@ -25,8 +25,8 @@ use self::{pod::Pod, supervisor::Supervisor};
 use crate::{
     children::{Children, stop_signals},
     coordinator,
-    launcher::{Launcher, TorchArgs},
-    sidecar, standby,
+    launcher::{Launcher, TorchArgs, standby},
+    sidecar,
 };
 
 #[derive(clap::Args)]

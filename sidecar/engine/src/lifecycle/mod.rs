@@ -175,8 +175,8 @@ impl Lifecycle {
 
     /// Notes a newer roster. `pod` is this pod's index, if it is on that roster.
     pub fn set_roster(&mut self, roster: &Roster, pod: Option<PodIndex>) {
-        let Progress { drains, closing, .. } = std::mem::take(&mut self.progress);
-        self.progress = Progress { drains, closing, ..Progress::default() };
+        let Progress { drains, closing, unit_pods, .. } = std::mem::take(&mut self.progress);
+        self.progress = Progress { drains, closing, unit_pods, ..Progress::default() };
         self.latest = roster.epoch;
         self.wait = None;
         let Some(pod) = pod else { return };
@@ -454,6 +454,9 @@ impl Lifecycle {
             (Some(reason), _) if self.failed => Standing::Failed { reason: reason.clone() },
             _ if self.local_ranks().all(|rank| self.has_ended(rank)) => Standing::Finished,
             (_, Some(fault)) => Standing::Finishing { reason: fault.detail.clone() },
+            _ if self.resumes() && self.joined == Epoch(0) && !self.renewal.is_prepared => {
+                Standing::Starting
+            }
             _ if self.resumes() => {
                 let is_ready = |process: &Process| process.life == Life::Due && process.is_new;
                 if self.processes.iter().all(is_ready) {
@@ -475,7 +478,7 @@ impl Lifecycle {
             awaits_start: !self.due().is_empty(),
             restarts: self.processes.iter().map(|process| process.restarts).max().unwrap_or(0),
             warm: world.is_some(),
-            agrees: clients.ranks().iter().any(|rank| rank.agrees),
+            agrees: self.resumes() || clients.ranks().iter().any(|rank| rank.agrees),
             leaving: self.is_going(),
             resumption: self.renewal.resumption(),
             ..Report::default()

@@ -19,6 +19,8 @@ use crate::{calls::Clients, world::World};
 pub struct Renewal {
     resumption: Option<Resumption>,
     told_launcher: bool,
+    /// The launcher can start ranks quickly, so a running job may stop to let this pod in.
+    pub is_prepared: bool,
     /// The ranks know that the pod leaves, so their next checkpoint puts nothing only here.
     told_ranks: bool,
     /// They have made that checkpoint.
@@ -48,6 +50,10 @@ impl Lifecycle {
         self.renewal.resumption.get_or_insert(resumption);
     }
 
+    pub fn set_prepared(&mut self) {
+        self.renewal.is_prepared = true;
+    }
+
     pub(super) fn resumes(&self) -> bool {
         self.has_launcher && self.renewal.resumption.is_some()
     }
@@ -59,7 +65,10 @@ impl Lifecycle {
 
     pub fn locate(&mut self, world: &World) -> Whereabouts {
         let members = &world.roster().members;
-        let pod = world.roster().position(self.pod).unwrap_or(0);
+        let position = world.roster().position(self.pod).unwrap_or(0);
+        // The pods of a unit leave together, so they count as one if the job has another unit.
+        let unit_pods = Some(self.progress.unit_pods as usize).filter(|pods| *pods < members.len());
+        let pod = position - unit_pods.and_then(|pods| position.checked_rem(pods)).unwrap_or(0);
         let node = members.iter().position(|member| member.node == members[pod].node);
         self.renewal.told_ranks |= self.leaving;
         Whereabouts {

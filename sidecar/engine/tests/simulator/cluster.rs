@@ -207,8 +207,12 @@ impl Cluster {
 
     /// Tells a sidecar that its pod is being stopped.
     pub fn drain(&mut self, host: Host) {
-        let drain = Happening::Act(host, Box::new(Engine::drain));
-        self.later(Channel::Link(COORDINATOR, host, Some(0)), drain);
+        self.tell(host, Engine::drain);
+    }
+
+    /// News that waits for a frozen sidecar.
+    pub fn tell(&mut self, host: Host, news: fn(&mut Engine)) {
+        self.later(Channel::Link(COORDINATOR, host, Some(0)), Happening::Act(host, Box::new(news)));
     }
 
     /// Lets whatever waited for a fault to end go on.

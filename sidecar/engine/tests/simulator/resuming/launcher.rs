@@ -270,7 +270,11 @@ impl Resuming {
                     self.start(first + local.index(), assignment);
                 }
             }
-            Direction::Resume(..) => launcher.resumes = true,
+            Direction::Resume(..) => {
+                launcher.resumes = true;
+                let import = self.up_to(3000);
+                self.after(import, move |job| job.cluster.tell(host, Engine::set_prepared));
+            }
             Direction::Stop { ranks, .. } => {
                 ranks.iter().for_each(|local| self.kill(first + local.index(), Ending::Signal(9)));
             }

@@ -161,6 +161,28 @@ fn one_lost_pod_or_node_loses_no_checkpoint_and_uses_no_restart() {
 }
 
 #[test]
+fn a_pod_that_takes_its_unit_with_it_loses_no_checkpoint() {
+    each_seed(12, |seed| {
+        let shape = Shape {
+            pods: 4 + seed as u32 % 2 * 2,
+            ranks_per_pod: 1,
+            min_pods: 2,
+            unit_pods: 2,
+            max_restarts: 0,
+            spares: Spares::WhileAnySurvives,
+        };
+        let mut job = new_job(seed, shape);
+        settle(&mut job);
+        drain_any(&mut job);
+        assert_nothing_lost(&mut job);
+        let victim = staying(&job)[seed as usize % 4];
+        job.kill_pod(victim, true);
+        settle(&mut job);
+        assert_eq!(job.program.ledger.borrow().gaps, 0);
+    });
+}
+
+#[test]
 fn a_killed_rank_uses_one_restart_and_loses_no_checkpoint() {
     each_seed(15, |seed| {
         let mut job = steady(seed, 5);

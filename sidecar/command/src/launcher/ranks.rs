@@ -1,211 +1,32 @@
-//! Starts and ends one pod's ranks as its sidecar directs, and tells it how each of them ended.
+//! The processes of one pod's ranks: which run, which are to start again, and when each is ended.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    env,
-    ffi::{OsStr, OsString},
-    path::{Path, PathBuf},
     process::Stdio,
     time::Duration,
 };
 
-use anyhow::{Context, ensure};
-use futures_util::future::OptionFuture;
 use paceline_core::{Rank, RankSet};
-use paceline_io::Lines;
 use paceline_protocol::{
     LocalRank,
     checkpoint::Resumption,
-    launch::{self, Direction, Ending, Exit, Hello, News},
-    limits,
-    roster::{Assignment, Closing},
+    launch::{Direction, Ending, Exit, News},
+    roster::Assignment,
 };
 use rustix::process::Signal;
-use tokio::{
-    net::UnixStream,
-    sync::mpsc,
-    task::JoinSet,
-    time::{Instant, sleep, sleep_until},
-};
+use tokio::{task::JoinSet, time::Instant};
 
+use super::{Conclusion, Launcher, Order, standby::Standby};
 use crate::{
     children::{Children, Group},
     failure::Failure,
     output::{Tail, say},
-    standby::Standby,
 };
 
 /// Between SIGTERM and SIGKILL, for a rank that outstays its grace.
 const KILL_DELAY: Duration = Duration::from_secs(2);
 /// How long a sidecar may take to answer a rank's exit, before it counts as frozen.
 const EXIT_ACK_TIME: Duration = Duration::from_secs(5);
-const SIDECAR_START: Duration = Duration::from_secs(120);
-
-#[derive(clap::Args, Clone)]
-pub struct TorchArgs {
-    /// Send the "gloo" groups of PyTorch programs to Paceline
-    #[arg(long)]
-    replace_gloo: bool,
-}
-
-pub struct Launcher {
-    pub sockets: PathBuf,
-    pub command: Vec<OsString>,
-    /// The command of a [`Standby`] server for that, if it can have one.
-    pub standby: Option<Vec<OsString>>,
-    /// How long ranks have to end, once the job has no more use for them.
-    pub grace: Duration,
-    pub master_port: u16,
-    /// Variables to set unless the user has.
-    pub defaults: Vec<(&'static str, &'static str)>,
-    pub torch: TorchArgs,
-    /// A folder to add to the end of `PYTHONPATH`.
-    pub python_path: Option<PathBuf>,
-}
-
-#[derive(Clone, Copy)]
-pub enum Order {
-    Forward(Signal),
-    /// Starts the grace period, and no more ranks.
-    WindDown,
-    /// The pod is being stopped. The signal is held for at most this long, so that ranks can leave
-    /// at a step boundary. Ending them is left to whoever stops the pod.
-    Drain(Signal, Duration),
-}
-
-/// Connects to a sidecar, which answers only if its engine runs.
-pub async fn greet(
-    sockets: &Path,
-    probe: bool,
-    patience: Duration,
-) -> anyhow::Result<Lines<UnixStream>> {
-    let (path, deadline) = (launch::launcher_socket(sockets), Instant::now() + patience);
-    let stream = loop {
-        match UnixStream::connect(&path).await {
-            Err(_) if Instant::now() < deadline => sleep(Duration::from_millis(5)).await,
-            result => {
-                break result
-                    .with_context(|| format!("no sidecar listens on {}", path.display()))?;
-            }
-        }
-    };
-    let (mut sidecar, ours) = (Lines::new(stream, limits::LINE_BYTES), launch::VERSION);
-    sidecar.send(&Hello { version: ours, probe }).await.context(NOT_STARTED)?;
-    let Hello { version, .. } = sidecar.receive().await.context(NOT_STARTED)?;
-    let versions = [("the launcher", ours), ("the sidecar", version)];
-    ensure!(version == ours, paceline_protocol::version_mismatch("launch", versions));
-    Ok(sidecar)
-}
-
-const NOT_STARTED: &str = "its sidecar stopped before the job started";
-
-#[derive(Default)]
-pub struct Conclusion {
-    /// The job's last word to this pod.
-    pub closing: Option<Closing>,
-    /// A rank has failed, and the sidecar was not there to start it again or to say that it may not.
-    pub lacked_sidecar: bool,
-}
-
-impl Launcher {
-    /// Returns when all ranks have ended and none is to start again. `failed` is told of ranks that
-    /// fail and do not start again.
-    pub async fn run(
-        &self,
-        children: &Children,
-        orders: &mut mpsc::UnboundedReceiver<Order>,
-        mut failed: impl FnMut(Failure),
-    ) -> anyhow::Result<Conclusion> {
-        let sidecar = tokio::select! {
-            sidecar = greet(&self.sockets, false, SIDECAR_START) => sidecar?,
-            _ = orders.recv() => return Ok(Conclusion::default()),
-        };
-        let (mut sidecar, mut ranks) = (Some(sidecar), Ranks::new(self, children, &mut failed));
-        while !ranks.are_done() {
-            let deadline = ranks.next_deadline();
-            let news = tokio::select! {
-                biased;
-                Some(ended) = ranks.endings.join_next() => Some(ranks.end(ended?)),
-                Some(order) = orders.recv() => ranks.obey(order),
-                Some(direction) = async { Some(sidecar.as_mut()?.receive().await) } => {
-                    match direction {
-                        Ok(direction) => ranks.follow(direction),
-                        Err(_) => {
-                            sidecar = None;
-                            ranks.lose_sidecar();
-                        }
-                    }
-                    None
-                }
-                Some(()) = OptionFuture::from(deadline.map(sleep_until)) => {
-                    ranks.expire();
-                    None
-                }
-            };
-            match (&mut sidecar, news) {
-                // If this fails, so does the next receive.
-                (Some(sidecar), Some(news)) => drop(sidecar.send(&news).await),
-                (None, Some(_)) => ranks.lose_sidecar(),
-                (_, None) => {}
-            }
-        }
-        ensure!(sidecar.is_some() || ranks.assignment.is_some(), NOT_STARTED);
-        Ok(ranks.conclusion)
-    }
-
-    fn variables(
-        &self,
-        assignment: &Assignment,
-        local: LocalRank,
-        restarts: u32,
-        starts: u32,
-    ) -> Vec<(&'static str, OsString)> {
-        let rank = assignment.first_rank.0 + local.0;
-        let pod = assignment.first_rank.0 / assignment.ranks_per_pod;
-        let texts = [
-            ("PACELINE_LAUNCHED_AS", format!("{rank}/{}", assignment.world_size)),
-            // The PyTorch backend sets it, and this job may have been started by a rank of another.
-            ("PACELINE_WORLD_OWNER", String::new()),
-            ("PACELINE_RESTART_COUNT", restarts.to_string()),
-            ("PACELINE_START_COUNT", starts.to_string()),
-            ("RANK", rank.to_string()),
-            ("WORLD_SIZE", assignment.world_size.to_string()),
-            ("LOCAL_RANK", local.to_string()),
-            ("LOCAL_WORLD_SIZE", assignment.ranks_per_pod.to_string()),
-            ("MASTER_ADDR", assignment.master_address.to_string()),
-            ("MASTER_PORT", self.master_port.to_string()),
-            ("GROUP_RANK", pod.to_string()),
-            ("NODE_RANK", pod.to_string()),
-            ("GROUP_WORLD_SIZE", (assignment.world_size / assignment.ranks_per_pod).to_string()),
-            ("ROLE_NAME", "default".into()),
-            ("ROLE_RANK", rank.to_string()),
-            ("ROLE_WORLD_SIZE", assignment.world_size.to_string()),
-            // Lightning trusts the other variables only if this one is set. The PyTorch backend
-            // knows by its value that no real torchrun has started the process.
-            ("TORCHELASTIC_RUN_ID", "paceline".into()),
-            ("TORCHELASTIC_RESTART_COUNT", restarts.to_string()),
-            ("TORCHELASTIC_MAX_RESTARTS", assignment.max_restarts.to_string()),
-            ("TORCHELASTIC_USE_AGENT_STORE", "False".into()),
-        ];
-        let texts = texts.into_iter().map(|(name, text)| (name, text.into()));
-        texts.chain(self.lasting_variables(local)).collect()
-    }
-
-    /// The variables that do not depend on the job's world.
-    fn lasting_variables(&self, local: LocalRank) -> Vec<(&'static str, OsString)> {
-        // Output goes through a pipe, where Python would otherwise hold it back.
-        let defaults = self.defaults.iter().chain(&[("PYTHONUNBUFFERED", "1")]);
-        let unset = defaults.filter(|(name, _)| env::var_os(name).is_none()).copied();
-        let texts = unset.chain(self.torch.replace_gloo.then_some(("PACELINE_REPLACE_GLOO", "1")));
-        let socket = ("PACELINE_SOCKET", launch::rank_socket(&self.sockets, local).into());
-        let python_path = self.python_path.as_ref().map(|folder| {
-            let given = env::var_os("PYTHONPATH").filter(|path| !path.is_empty());
-            let folders: Vec<OsString> = given.into_iter().chain([folder.into()]).collect();
-            ("PYTHONPATH", folders.join(OsStr::new(":")))
-        });
-        texts.map(|(name, text)| (name, text.into())).chain([socket]).chain(python_path).collect()
-    }
-}
 
 struct Process {
     group: Option<Group>,
@@ -216,13 +37,13 @@ struct Process {
     terminated: bool,
 }
 
-struct Ranks<'a> {
+pub struct Ranks<'a> {
     launcher: &'a Launcher,
     children: &'a Children,
     failed: &'a mut dyn FnMut(Failure),
-    assignment: Option<Assignment>,
+    pub assignment: Option<Assignment>,
     running: BTreeMap<LocalRank, Process>,
-    endings: JoinSet<Exit>,
+    pub endings: JoinSet<Exit>,
     /// Ranks that have ended, and until when the sidecar's answer is awaited.
     unacknowledged: BTreeMap<LocalRank, (Failure, Instant)>,
     /// Ranks that are to start again, with their last failure if that uses a restart.
@@ -230,17 +51,17 @@ struct Ranks<'a> {
     /// How often each rank has been started.
     starts: BTreeMap<LocalRank, u32>,
     /// The job resumes from checkpoints.
-    resumes: bool,
-    standby: Option<Standby>,
+    pub resumes: bool,
+    pub standby: Option<Standby>,
     /// No more ranks start.
     ending: bool,
     draining: bool,
     held: Option<(Signal, Instant)>,
-    conclusion: Conclusion,
+    pub conclusion: Conclusion,
 }
 
 impl<'a> Ranks<'a> {
-    fn new(
+    pub fn new(
         launcher: &'a Launcher,
         children: &'a Children,
         failed: &'a mut dyn FnMut(Failure),
@@ -264,12 +85,12 @@ impl<'a> Ranks<'a> {
         }
     }
 
-    fn are_done(&self) -> bool {
+    pub fn are_done(&self) -> bool {
         let none_to_start = self.ending || (self.assignment.is_some() && self.due.is_empty());
         none_to_start && self.running.is_empty() && self.unacknowledged.is_empty()
     }
 
-    fn follow(&mut self, direction: Direction) {
+    pub fn follow(&mut self, direction: Direction) {
         match direction {
             Direction::Start(..) if self.ending => {}
             Direction::Start(assignment, ranks) => {
@@ -327,7 +148,7 @@ impl<'a> Ranks<'a> {
         self.standby = command.and_then(|command| start(command).inspect_err(warn).ok());
     }
 
-    fn obey(&mut self, order: Order) -> Option<News> {
+    pub fn obey(&mut self, order: Order) -> Option<News> {
         match order {
             Order::Forward(signal) => self.signal_all(signal),
             Order::WindDown => self.wind_down(),
@@ -377,7 +198,7 @@ impl<'a> Ranks<'a> {
         });
     }
 
-    fn end(&mut self, exit: Exit) -> News {
+    pub fn end(&mut self, exit: Exit) -> News {
         if let Some(Process { group, rank, errors, terminated, .. }) =
             self.running.remove(&exit.local_rank)
         {
@@ -410,7 +231,7 @@ impl<'a> Ranks<'a> {
         }
     }
 
-    fn lose_sidecar(&mut self) {
+    pub fn lose_sidecar(&mut self) {
         self.conclusion.lacked_sidecar |= !self.due.is_empty();
         if self.resumes && !self.draining {
             // They may hang in another backend's collective, and have nothing to save.
@@ -442,7 +263,7 @@ impl<'a> Ranks<'a> {
             .for_each(|group| group.signal(signal));
     }
 
-    fn next_deadline(&self) -> Option<Instant> {
+    pub fn next_deadline(&self) -> Option<Instant> {
         let signals = self.running.values().filter_map(|process| process.deadline);
         signals
             .chain(self.unacknowledged.values().map(|(_, at)| *at))
@@ -450,7 +271,7 @@ impl<'a> Ranks<'a> {
             .min()
     }
 
-    fn expire(&mut self) {
+    pub fn expire(&mut self) {
         let now = Instant::now();
         if self.held.is_some_and(|(_, at)| at <= now) {
             self.release();

@@ -18,7 +18,11 @@ use std::{
 
 use paceline_io::socket;
 use rustix::process::{Pid, Signal};
-use tokio::{io::AsyncReadExt, sync::Notify, task::AbortHandle};
+use tokio::{
+    io::AsyncReadExt,
+    sync::{Notify, watch},
+    task::AbortHandle,
+};
 
 use crate::{
     children::{Child, Children, Group},
@@ -31,10 +35,11 @@ struct Spare {
     channel: UnixStream,
 }
 
-#[derive(Default)]
 struct Pool {
     spares: RefCell<Vec<Spare>>,
     taken: Notify,
+    /// True while more spares are on their way.
+    is_filling: watch::Sender<bool>,
 }
 
 pub struct Standby {
@@ -76,14 +81,27 @@ impl Standby {
     ) -> io::Result<Self> {
         let (requests, theirs) = UnixStream::pair()?;
         let server = children.spawn(command, variables, OwnedFd::from(theirs).into(), None)?.group;
-        let pool = Rc::<Pool>::default();
-        let filling = fill(pool.clone(), children.clone(), requests, ranks);
+        let is_filling = watch::Sender::new(true);
+        let pool = Rc::new(Pool { spares: RefCell::default(), taken: Notify::new(), is_filling });
+        let (filled, children) = (pool.clone(), children.clone());
+        let filling = async move {
+            // If the server fails, ranks start from their command.
+            let _ = fill(&filled, &children, requests, ranks).await;
+            filled.is_filling.send_replace(false);
+        };
         Ok(Self { server, pool, filling: tokio::task::spawn_local(filling).abort_handle() })
+    }
+
+    /// Completes once each rank has a spare, or the server has failed.
+    pub fn settled(&self) -> impl Future<Output = ()> + use<> {
+        let mut is_filling = self.pool.is_filling.subscribe();
+        async move { drop(is_filling.wait_for(|is_filling| !is_filling).await) }
     }
 
     /// Makes a spare run the program, if one is ready.
     pub fn start_rank(&self, variables: &[(&str, OsString)]) -> Option<(Child, Tail)> {
         let Spare { child, errors, mut channel } = self.pool.spares.borrow_mut().pop()?;
+        self.pool.is_filling.send_replace(!self.filling.is_finished());
         self.pool.taken.notify_one();
         let entry = |(name, value): &(&str, OsString)| {
             [name.as_bytes(), b"=", value.as_bytes(), b"\0"].concat()
@@ -102,15 +120,16 @@ impl Drop for Standby {
     }
 }
 
-/// Keeps `ranks` spares ready. If the server fails, ranks start from their command.
+/// Keeps `ranks` spares ready.
 async fn fill(
-    pool: Rc<Pool>,
-    children: Children,
+    pool: &Pool,
+    children: &Children,
     requests: UnixStream,
     ranks: u32,
 ) -> io::Result<()> {
     loop {
         while pool.spares.borrow().len() >= ranks as usize {
+            pool.is_filling.send_replace(false);
             pool.taken.notified().await;
         }
         let ((channel, theirs), out, err) = (UnixStream::pair()?, io::pipe()?, io::pipe()?);

@@ -233,6 +233,6 @@ def test_a_rank_starts_again_from_a_process_that_has_imported_torch(tmp_path):
     job = finish([PACELINE, "run", "-n", "1", "--max-restarts", "2", "--", *program])
     starts, draws = zip(*(line.rsplit(" ", 1) for line in job.stdout.splitlines()), strict=True)
     assert starts == tuple(f"start {n} {n > 0} __main__ ['-x'] True" for n in range(3)), job.stderr
-    assert len(set(draws)) == 3 and job.returncode == 7
+    assert (len(set(draws)), job.returncode) == (3, 7), job.stderr
     commands = (path.read_bytes() for path in Path("/proc").glob("[0-9]*/cmdline") if path.exists())
     assert not any(bytes(tmp_path) in command for command in commands)

@@ -18,6 +18,8 @@ import socket
 import sys
 import time
 
+from paceline import _native
+
 _PRELOADED = "torch._dynamo", "numpy.random", "paceline._loop.loop", "paceline._torch.backend"
 _PR_SET_PDEATHSIG = 1
 
@@ -79,6 +81,7 @@ def _main() -> None:
     atexit.register(gc.unfreeze)
     _serve(launcher)
 
+    _native.begin_program()
     sys.modules["numpy"].random.seed()
     sys.modules["torch"].default_generator.seed()
     if is_module:

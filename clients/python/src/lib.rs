@@ -33,6 +33,11 @@ mod _native {
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
+    #[pyo3::pyfunction]
+    fn begin_program() {
+        paceline::raw::begin_program();
+    }
+
     /// A program may fork its workers before any of its processes connects.
     #[pymodule_init]
     fn init(_module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {

@@ -55,7 +55,7 @@ pub mod raw {
     pub use crate::{
         buffer::OwnedArray,
         pending::{Outcome, Pending},
-        process::watch_forks,
+        process::{begin_program, watch_forks},
         request::{Destination, Handed, Offer, Operand, Request, Work},
         start::start_connect,
         view::{Device, View},

@@ -14,6 +14,14 @@ static FORKS: AtomicU32 = AtomicU32::new(0);
 static LAST_FORK_US: AtomicU64 = AtomicU64::new(0);
 /// When this process was forked. The kernel gives that only to a hundredth of a second.
 static FORKED_US: AtomicU64 = AtomicU64::new(u64::MAX);
+/// When this process began to run its program, if it stood by for a while before that.
+static BEGAN_US: AtomicU64 = AtomicU64::new(0);
+
+/// Says that this process takes over a rank now. Otherwise it would count as having been started
+/// together with the one that it follows.
+pub fn begin_program() {
+    BEGAN_US.store(uptime().as_micros() as u64, Relaxed);
+}
 
 /// Notes all later forks. Opening a session does so too.
 pub fn watch_forks() {
@@ -40,6 +48,6 @@ pub fn describe() -> Process {
     Process {
         id,
         parent: std::os::unix::process::parent_id(),
-        started_by_us: started_by_us.min(FORKED_US.load(Relaxed)),
+        started_by_us: started_by_us.min(FORKED_US.load(Relaxed)).max(BEGAN_US.load(Relaxed)),
     }
 }

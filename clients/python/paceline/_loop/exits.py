@@ -19,7 +19,7 @@ from paceline._errors import Error, UsageError
 # Longer than a sidecar needs to find that a pod is gone.
 _VERDICT_SECONDS = 20
 # Libraries read these as they are loaded, so a process that has imported torch would miss changes.
-_READ_AT_IMPORT = "OMP_", "MKL_", "OPENBLAS_", "GOMP_", "KMP_", "PYTORCH_", "TORCH_", "ATEN_"
+_READ_AT_IMPORT = "OMP_", "MKL_", "OPENBLAS_", "GOMP_", "PYTORCH_", "TORCH_", "ATEN_"
 
 _watched_process = 0
 

@@ -62,6 +62,19 @@ def test_a_checkpoint_outlives_a_pod_and_is_resharded():
     jobs.check(jobs.run(outlive_a_pod, 3, 1, ["--min-pods", "2"]), [1, 2])
 
 
+@on_ranks((2, 1))
+def test_writers_and_readers_may_be_made_long_before_they_are_used(comm):
+    loops.initialize()
+    for writer in [MemoryWriter(step=step) for step in (1, 2)]:
+        dcp.save({"x": torch.ones(2)}, storage_writer=writer)
+    keys = (f"paceline.checkpoint/1/storage/default/{slot}/labels" for slot in (0, 1))
+    assert [comm.load(key)[0, 2] for key in keys] == [1, 2]
+    reader = MemoryReader()
+    dcp.async_save({"x": torch.zeros(2)}, storage_writer=MemoryWriter(step=3)).result()
+    with pytest.raises(paceline.UsageError, match="of step 2 was replaced"):
+        reader.read_metadata()
+
+
 def test_it_needs_a_job():
     with pytest.raises(paceline.UsageError, match="need a job"):
         MemoryWriter()

@@ -52,12 +52,57 @@ def test_each_epoch_has_its_own_order_however_it_is_loaded():
 
 
 def test_step_counts_finished_steps():
-    loop = new_loop()[0]
+    loop, _, optimizer, _ = new_loop()
     assert [(step, loop.step) for step in loop.steps(2)] == [(0, 0), (1, 1)]
     for _ in loop.batches(range(5), epochs=None):
         if loop.step == 8:
             break
+    for _ in loop.steps(20):
+        optimizer.step()
+        break
     assert (loop.step, list(loop.steps(11))) == (9, [9, 10])
+
+
+def test_a_loop_that_was_saved_after_a_break_stays_ended(tmp_path):
+    def program():
+        loop = new_loop(folder=tmp_path)[0]
+        seen = [loop.is_replaying, len(first := loop.batches(range(4))), len(list(first))]
+        seen.append(loop.is_replaying)
+        for x in loop.batches(range(50), epochs=None):
+            if x == 7:
+                break
+        loop.save()
+        return [*seen, loop.is_replaying, loop.step]
+
+    assert program() == [False, 4, 4, False, False, 11]
+    assert program() == [True, 4, 0, True, False, 11]
+    with pytest.raises(UsageError, match="give each loop a folder of its own"):
+        new_loop(folder=tmp_path, name="another")
+
+
+def test_loops_do_not_nest():
+    loop = new_loop()[0]
+    with pytest.raises(UsageError, match="inside another one"):
+        [list(loop.batches(range(2))) for _ in loop.steps(1)]
+
+
+def test_an_optimizer_cannot_gain_parameters(tmp_path):
+    model = new_model()
+    optimizer = torch.optim.Adam(model[0].parameters())
+    loop = Loop(model=model, optimizer=optimizer, folder=tmp_path)
+    optimizer.add_param_group({"params": model[2].parameters()})
+    with pytest.raises(UsageError, match="parameters of optimizer have changed"):
+        list(loop.steps(1))
+
+
+def test_weights_do_not_rescale_the_gradients_of_earlier_steps():
+    loop, model, *_ = new_loop()
+    with pytest.raises(UsageError, match="cannot add to gradients from earlier steps"):
+        for micro_batches in loop.batches(dataset(), 4, micro_batch_size=2):
+            step = loop.step
+            for x, y in micro_batches:
+                loop.backward(loss_of(model, x, y), weight=len(x))
+    assert step == 1
 
 
 def masked_loss(model, x, y):
@@ -212,7 +257,7 @@ def test_it_runs_and_resumes_under_another_launcher(tmp_path):
 
 
 WARM = """
-import os, sys
+import atexit, os, pickle, sys
 was_warm = "torch" in sys.modules
 import paceline, torch, neighbour
 
@@ -222,6 +267,9 @@ print("start", count, was_warm, __name__, sys.argv[1:], has_no_input, torch.rand
 for step in paceline.elastic.Loop(model=torch.nn.Linear(1, 1), save_every=1).steps(6):
     if step == 2 * count + 2:
         os.kill(os.getpid(), 9)
+
+class Own: ...
+atexit.register(lambda: sys.stderr.write(f"pickled {type(pickle.loads(pickle.dumps(Own())))}"))
 raise SystemExit(7)
 """
 
@@ -234,5 +282,6 @@ def test_a_rank_starts_again_from_a_process_that_has_imported_torch(tmp_path):
     starts, draws = zip(*(line.rsplit(" ", 1) for line in job.stdout.splitlines()), strict=True)
     assert starts == tuple(f"start {n} {n > 0} __main__ ['-x'] True" for n in range(3)), job.stderr
     assert (len(set(draws)), job.returncode) == (3, 7), job.stderr
+    assert "pickled <class '__main__.Own'>" in job.stderr
     commands = (path.read_bytes() for path in Path("/proc").glob("[0-9]*/cmdline") if path.exists())
     assert not any(bytes(tmp_path) in command for command in commands)

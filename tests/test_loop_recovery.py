@@ -18,6 +18,7 @@ from loops import STEPS, die, lose_pod, once, pod
 from paceline._checkpoint import memory, store
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.fsdp import FSDPModule
 
 
 def die_after(owner, method, condition):
@@ -300,6 +301,47 @@ def test_what_a_program_does_before_and_between_its_epochs_happens_once():
     job = jobs.run(step_between_epochs, 2, 1, ["--max-restarts", "1"])
     jobs.check(job, range(2))
     assert "resuming after step 2" in job.stderr
+
+
+def step_at_different_rates(comm):
+    def program(model, run):
+        first, second = (torch.optim.SGD(model[n].parameters(), 0.1, 0.5) for n in (0, 2))
+        for step in run(model=model, first=first, second=second):
+            if isinstance(model, FSDPModule):
+                model.set_requires_gradient_sync(step % 3 == 0)
+                model[0].set_requires_gradient_sync(True)
+                if step == 11 and pod() == 1 and once("kill"):
+                    die()
+            loops.loss_of(model, *loops.dataset()[step : step + 4]).backward()
+            for optimizer in [first, second] if step % 3 == 0 else [first]:
+                optimizer.step()
+                optimizer.zero_grad()
+        return model
+
+    def resumable(**state):
+        return paceline.elastic.Loop(**state, save_every=3).steps(16)
+
+    loops.initialize()
+    expected = program(loops.new_model(), lambda **_: range(16))
+    loops.check_weights(program(loops.parallelize(loops.new_model(), "fsdp"), resumable), expected)
+
+
+def test_checkpoints_wait_until_no_optimizer_has_gradients_left():
+    job = jobs.run(step_at_different_rates, 2, 1, ["--max-restarts", "1"])
+    jobs.check(job, range(2))
+    assert re.search("resuming after step (7|10),", job.stderr), job.stderr
+
+
+def fail_after_the_loop(comm):
+    loops.train(*loops.start("ddp"))
+    if comm.rank == 0:
+        with pytest.raises(paceline.PeerLostError):
+            comm.recv(1)
+        die()
+
+
+def test_a_job_has_failed_if_a_rank_does_after_the_others_have_finished():
+    jobs.check(jobs.run(fail_after_the_loop, 2, 1, ["--min-pods", "1"]), [1], status=137)
 
 
 def save_too_much(comm):

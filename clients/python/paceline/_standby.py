@@ -8,6 +8,7 @@ itself is imported ahead, since it may read its rank at any time.
 from __future__ import annotations
 
 import atexit
+import builtins
 import ctypes
 import gc
 import importlib
@@ -17,6 +18,8 @@ import signal
 import socket
 import sys
 import time
+import types
+from importlib.machinery import SourceFileLoader
 
 from paceline import _native
 
@@ -84,10 +87,21 @@ def _main() -> None:
     _native.begin_program()
     sys.modules["numpy"].random.seed()
     sys.modules["torch"].default_generator.seed()
+    _run(is_module)
+
+
+def _run(is_module: bool) -> None:
+    """As Python would, in a `__main__` that stays for threads and exit handlers."""
+    sys.modules["paceline._standby"] = sys.modules["__main__"]
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    main.__builtins__ = builtins  # type: ignore[attr-defined]
     if is_module:
-        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+        runpy._run_module_as_main(sys.argv[0])  # type: ignore[attr-defined]
+    elif (path := os.path.abspath(sys.argv[0])).endswith(".py"):
+        main.__file__, main.__loader__ = path, (loader := SourceFileLoader("__main__", path))
+        exec(loader.source_to_code(loader.get_data(path), path), vars(main))  # noqa: S102
     else:
-        runpy.run_path(os.path.abspath(sys.argv[0]), run_name="__main__")
+        runpy.run_path(path, run_name="__main__")
 
 
 if __name__ == "__main__":

@@ -44,6 +44,7 @@ class MemoryReader(Reader):
 
     def __init__(self, name: str = "default") -> None:
         super().__init__(store := _store(name))
+        store.find()
         if store.found is None and store.safe_step is not None:
             raise Error(
                 f"the checkpoint {name!r} of step {store.safe_step} was lost: "

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import itertools
 import os
-from typing import Any
+import threading
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -19,6 +22,18 @@ from paceline._checkpoint.parts import Entry, Item
 from paceline._checkpoint.store import Span, Store
 from paceline._errors import Error, UsageError
 
+_locks: dict[str, threading.Lock] = {}
+
+
+@contextlib.contextmanager
+def _alone(store: Store) -> Iterator[None]:
+    if not (lock := _locks.setdefault(store.name, threading.Lock())).acquire(blocking=False):
+        raise UsageError("a checkpoint of this name is being saved; wait for that first")
+    try:
+        yield
+    finally:
+        lock.release()
+
 
 def _done(result: Any) -> Future[Any]:
     future: Future[Any] = Future()
@@ -28,6 +43,9 @@ def _done(result: Any) -> Future[Any]:
 
 class _Storage:
     """What torch asks of both readers and writers, and that needs no work here."""
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError("only a rank's own process can reach its sidecar; save from a thread")
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id is not None:
@@ -63,8 +81,10 @@ class Writer(_Storage, StorageWriter):
             else:
                 assert about is not None
                 items.append(parts.tensor_item(key, value, about.size, about.chunk.offsets))
-        self._store.begin(self._step, parts.pack(items))
-        self._store.finish()
+        with _alone(self._store):
+            self._store.find()
+            self._store.begin(self._step, parts.pack(items))
+            self._store.finish()
         sizes = (len(x) if isinstance(x, bytes) else x.nbytes for _, x in items)
         return _done(
             [WriteResult(w.index, n, None) for w, n in zip(plan.items, sizes, strict=True)]
@@ -82,6 +102,10 @@ class Reader(_Storage, StorageReader):
         comm, found = self._store.comm, self._store.found
         if found is None:
             raise Error("the sidecars hold no checkpoint of this name")
+        with _alone(self._store):
+            self._store.find()
+        if not self._store.found or self._store.found.serial != found.serial:
+            raise UsageError(f"the checkpoint of step {found.step} was replaced; make a new reader")
         own = [part for part, areas in enumerate(found.areas) if areas[0].rank == comm.rank]
         firsts = self._read([Span(part, 0, parts.LENGTH_BYTES) for part in own])
         indexes = self._read(list(map(parts.index_span, own, firsts)))

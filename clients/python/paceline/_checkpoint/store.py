@@ -49,6 +49,7 @@ class Span(NamedTuple):
 
 
 class Found(NamedTuple):
+    serial: int
     step: int
     areas: list[list[Area]]
     """For each part, the areas that hold it."""
@@ -61,17 +62,17 @@ class Store:
     """
 
     def __init__(self, comm: Communicator, name: str) -> None:
-        self.comm, self._name = comm, name
-        self._labels = [self._load_labels(slot) for slot in (0, 1)]
+        self.comm, self.name = comm, name
         self._copies: list[Handle[Any]] = []
         self._coming: list[Label] = []
         self.leaving: set[int] = set()
         """The ranks whose pods the last checkpoint does not rely on."""
-        self.found, self.safe_step = self._find()
-        """The checkpoint to restore, and the last step at which one is known to have been safe."""
+        self.found: Found | None = None
+        self.safe_step: int | None = None
+        """The last step at which a checkpoint is known to have been safe."""
 
     def _key(self, slot: int, what: int | str) -> str:
-        return f"{FORMAT}/{self._name}/{slot}/{what}"
+        return f"{FORMAT}/{self.name}/{slot}/{what}"
 
     def _load_labels(self, slot: int) -> list[Label]:
         rows = self.comm.load(self._key(slot, "labels"))
@@ -85,25 +86,27 @@ class Store:
         handle: Handle[Any] = self.comm._call(lambda: (request, lambda _: None), None, None, True)
         return handle
 
-    def _find(self) -> tuple[Found | None, int | None]:
+    def find(self) -> None:
+        """Looks for the checkpoint to restore, which the next one must not overwrite."""
+        self._labels = [self._load_labels(slot) for slot in (0, 1)]
         own = [
             (self.comm.rank, slot, number, *label)
             for slot, labels in enumerate(self._labels)
             for number, label in enumerate(labels)
         ]
         width = len(Area._fields) + len(Label._fields)
-        rows = self.comm.allgather(_table(own, width), label=f"checkpoints {self._name}").tolist()
+        rows = self.comm.allgather(_table(own, width), label=f"checkpoints {self.name}").tolist()
         areas, labels = [Area(*row[:3]) for row in rows], [Label(*row[3:]) for row in rows]
         self._serial = max((label.serial for label in labels), default=0)
-        safe_step = max((label.step for label in labels if label.is_safe), default=None)
-        self._slot, self._has_fallback = 0, False
+        self.safe_step = max((label.step for label in labels if label.is_safe), default=None)
+        self.found, self._slot, self._has_fallback = None, 0, False
         if (whole := _native.newest_whole([list(label) for label in labels])) is None:
-            return None, safe_step
-        found = Found(labels[whole[0][0]].step, [[areas[at] for at in part] for part in whole])
-        for area in itertools.chain(*found.areas):
+            return
+        label = labels[whole[0][0]]
+        self.found = Found(label.serial, label.step, [[areas[at] for at in part] for part in whole])
+        for area in itertools.chain(*self.found.areas):
             if area.rank == self.comm.rank:
                 self._slot, self._has_fallback = 1 - area.slot, True
-        return found, safe_step
 
     def locate(self, size: int = 0) -> list[list[int]]:
         """Each rank's pod, its node, whether it leaves, and the `size` that it gives."""

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 from paceline._batches import Batches
 from paceline._errors import UsageError
-from paceline._loop.objects import Objects
+from paceline._loop.objects import Objects, fsdp_groups
 
 
 class Place(NamedTuple):
@@ -52,9 +52,7 @@ def _groups_of(model: torch.nn.Module) -> Iterator[Any]:
         if isinstance(module, torch.nn.parallel.DistributedDataParallel):
             yield module.process_group
         elif isinstance(module, FSDPModule):
-            state: Any = module._get_fsdp_state()
-            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-            yield from (group.mesh_info.mesh for group in groups if group)
+            yield from (group.mesh_info.mesh for group in fsdp_groups(module))
 
 
 def _place_in(group: Any) -> Place:

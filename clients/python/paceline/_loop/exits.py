@@ -19,7 +19,9 @@ from paceline._errors import Error, UsageError
 # Longer than a sidecar needs to find that a pod is gone.
 _VERDICT_SECONDS = 20
 # Libraries read these as they are loaded, so a process that has imported torch would miss changes.
-_READ_AT_IMPORT = "OMP_", "MKL_", "OPENBLAS_", "GOMP_", "PYTORCH_", "TORCH_", "ATEN_"
+_READ_AT_IMPORT = "OMP_", "MKL_", "OPENBLAS_", "GOMP_", "PYTORCH_", "TORCH", "ATEN_"
+# The launcher sets the first kind, and torch itself the second.
+_HARMLESS = "TORCHELASTIC_", "TORCHINDUCTOR_CACHE_DIR="
 
 _watched_process = 0
 
@@ -35,7 +37,8 @@ def resume(comm: Communicator) -> None:
 def _has_tuned_imports() -> bool:
     at_start = set(os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0"))
     now = (f"{name}={value}" for name, value in os.environ.items())
-    return any(entry.startswith(_READ_AT_IMPORT) and entry not in at_start for entry in now)
+    changed = (entry for entry in now if entry not in at_start and not entry.startswith(_HARMLESS))
+    return any(entry.startswith(_READ_AT_IMPORT) for entry in changed)
 
 
 def watch_exceptions(comm: Communicator) -> None:

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from paceline._errors import UsageError
 from paceline._loop.data import Place, Share
+from paceline._loop.guard import Guard
 from paceline._loop.objects import Objects
 from paceline._loop.ranks import Ranks
 
@@ -23,14 +24,20 @@ class Gradients:
     gradients are rescaled to the total so far, which the next pass undoes.
     """
 
-    def __init__(self, objects: Objects, ranks: Ranks, place: Place) -> None:
-        self._objects, self._ranks, self._place = objects, ranks, place
+    def __init__(self, objects: Objects, guard: Guard, ranks: Ranks, place: Place) -> None:
+        self._objects, self._guard, self._ranks, self._place = objects, guard, ranks, place
         self.begin_step(None)
 
     def begin_step(self, share: Share | None) -> None:
         self._share, self._passes = share, 0
         self._unit = self._total = 0.0
-        self._optimizer_steps = -1
+        self._optimizer_steps = self._guard.optimizer_steps
+        # Gradients from passes without a weight, or from earlier steps, must not be rescaled.
+        self._has_others = False
+
+    @property
+    def has_begun(self) -> bool:
+        return self._passes > 0
 
     def check_step(self) -> None:
         if self._share and self._passes % len(self._share.samples):
@@ -39,18 +46,27 @@ class Gradients:
                 f"called {self._passes} times; call it once for each, in order"
             )
 
-    def backward(self, loss: Any, weight: Any, optimizer_steps: int, **options: Any) -> None:
+    def backward(self, loss: Any, weight: Any, **options: Any) -> None:
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise UsageError("backward takes a loss that is a tensor of one number, such as a mean")
         share, self._passes = self._share, self._passes + 1
         samples = len(share.samples[(self._passes - 1) % len(share.samples)]) if share else 1
+        if self._optimizer_steps != (steps := self._guard.optimizer_steps):
+            self._unit, self._total, self._optimizer_steps, self._has_others = 0, 0, steps, False
         if weight is None:
+            self._has_others = True
             factor = samples * self._place.size / share.batch_size if share else 1
             return _backward(loss, factor, options)
-        if optimizer_steps != self._optimizer_steps:
-            self._unit, self._total, self._optimizer_steps = 0.0, 0.0, optimizer_steps
         weight = _weight(weight) if samples else 0.0
-        if self._total:
+        if not self._total:
+            self._has_others = self._has_others or self._has_earlier_gradients()
+        elif self._has_others:
+            raise UsageError(
+                "several passes with a weight cannot add to gradients from earlier steps, or from "
+                "passes without one; use a larger batch_size with micro_batch_size, and let the "
+                "optimizer step once for each batch"
+            )
+        else:
             self._scale(self._total / self._unit)
         # Ranks that have the same samples have the same weights, so this is the mean of the shares.
         self._total += self._ranks.total(weight) / self._ranks.size
@@ -59,12 +75,22 @@ class Gradients:
         if self._total:
             self._scale(self._unit / self._total)
 
+    def _has_earlier_gradients(self) -> bool:
+        objects = self._objects
+        suspects = self._guard.pending if objects.optimizers else objects.parameters()
+        hidden = objects.with_hidden_gradients() if suspects else set()
+        return any(p in hidden or (p.grad is not None and _local(p.grad).any()) for p in suspects)
+
     @torch.no_grad()
     def _scale(self, factor: float) -> None:
         if factor != 1:
-            gradients = (p.grad for p in self._objects.parameters() if p.grad is not None)
-            for gradient in gradients:
-                (gradient._local_tensor if isinstance(gradient, DTensor) else gradient).mul_(factor)
+            for parameter in self._objects.parameters():
+                if parameter.grad is not None:
+                    _local(parameter.grad).mul_(factor)
+
+
+def _local(gradient: torch.Tensor) -> torch.Tensor:
+    return gradient._local_tensor if isinstance(gradient, DTensor) else gradient
 
 
 def _weight(given: Any) -> float:

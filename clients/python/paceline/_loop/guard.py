@@ -1,4 +1,4 @@
-"""Notices optimizers and schedulers that step, but whose state no checkpoint would hold."""
+"""Notices state that no checkpoint holds: other optimizers and schedulers, and gradients."""
 
 from __future__ import annotations
 
@@ -24,21 +24,23 @@ class Guard:
         self._given = {id(x) for part in objects.given.values() for x in held_by(part)}
         self._strangers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._schedulers: weakref.WeakKeyDictionary[Any, int] | None = None
-        self.optimizer_steps = self._steps_before = self._accumulated = 0
+        self.optimizer_steps = self._accumulated = 0
+        self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.pending: set[torch.Tensor] = set()
+        """The parameters whose gradients the last step has left for a later one."""
         guard = weakref.ref(self)
 
         def note(optimizer: torch.optim.Optimizer, *_: Any) -> None:
             if (self := guard()) is not None:
                 self.optimizer_steps += 1
-                if id(optimizer) not in self._given:
-                    self._strangers.add(optimizer)
+                (self._stepped if id(optimizer) in self._given else self._strangers).add(optimizer)
 
         weakref.finalize(self, register_optimizer_step_post_hook(note).remove)
 
     def begin(self) -> None:
         """What has stepped outside the loop is not its concern."""
         self._strangers.clear()
-        self._steps_before = self.optimizer_steps
+        self._stepped.clear()
         if self._schedulers is None:
             found = (x for x in gc.get_objects() if issubclass(type(x), LRScheduler))
             others = {x: x.last_epoch for x in found if id(x) not in self._given}
@@ -55,22 +57,34 @@ class Guard:
                 f"the program's {type(stranger).__name__} has stepped, but Loop was not given it, "
                 f"so a restart would lose its state; add it, as in Loop(..., {kind}={kind})"
             )
-        has_stepped = self.optimizer_steps != self._steps_before
-        self._steps_before = self.optimizer_steps
-        accumulates = self._objects.optimizers and not has_stepped and self._has_gradients()
-        self._accumulated = self._accumulated + 1 if accumulates else 0
+        self._find_pending()
+        self._accumulated = self._accumulated + 1 if self.pending else 0
         if self._accumulated > _ACCUMULATED_STEPS:
             raise UsageError(
-                f"no optimizer has stepped in {_ACCUMULATED_STEPS} steps, and Loop can make no "
-                "checkpoint while gradients accumulate"
+                f"each of the last {_ACCUMULATED_STEPS} steps has left gradients for an optimizer "
+                "that did not step in it, so Loop could make no checkpoint; call zero_grad() after "
+                "an optimizer has stepped"
             )
 
-    def _has_gradients(self) -> bool:
-        """FSDP hides the gradients that it has not reduced yet, in its unsharded parameters."""
-        parameters = self._objects.parameters()
-        return any(p.grad is not None or type(p) is not torch.nn.Parameter for p in parameters)
-
     @property
-    def is_accumulating(self) -> bool:
-        """The last step has left gradients, which a checkpoint would not hold."""
-        return self._accumulated > 0
+    def has_stepped(self) -> bool:
+        return bool(self._stepped)
+
+    def _find_pending(self) -> None:
+        stepped, self._stepped = list(self._stepped), weakref.WeakSet()
+        optimizers = self._objects.optimizers.values()
+        if len(optimizers) <= 1 and (stepped or not optimizers):
+            self.pending = set()
+            return
+        used = {p for optimizer in stepped for p in _parameters_of(optimizer)}
+        hidden = self._objects.with_hidden_gradients()
+        self.pending = {
+            p
+            for optimizer in optimizers
+            for p in _parameters_of(optimizer)
+            if p not in used and (p.grad is not None or p in hidden)
+        }
+
+
+def _parameters_of(optimizer: Any) -> list[torch.Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"]]

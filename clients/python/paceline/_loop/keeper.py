@@ -10,6 +10,7 @@ import logging
 import math
 import os
 import time
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -38,6 +39,9 @@ _SHARE = 0.015
 _VOTE_SECONDS, _LONG_STEP_SECONDS = 0.05, 1.0
 _MILESTONE_SECONDS = 1.0
 
+# Outside a job, a second loop with the same folder may be a new run, as in a notebook.
+_folders: dict[Path, int] = {}
+
 
 class Keeper:
     def __init__(
@@ -50,13 +54,22 @@ class Keeper:
     ) -> None:
         self._objects, self._ranks, self._save_every = objects, ranks, save_every
         self._folder = None if folder is None else Folder(folder, ranks)
+        self._name = name
         self._store: Store | None = None
         if isinstance(ranks, JobRanks):
             self._life = _recovery.life_of(ranks.comm)
             self._identity = self._life.identify(name)
             if name is not None:
                 self._life.take_name(name)
+            if (
+                self._folder
+                and _folders.setdefault(self._folder.path, self._identity) != self._identity
+            ):
+                raise UsageError(
+                    f"an earlier loop uses {self._folder.path}; give each loop a folder of its own"
+                )
             self._store = Store(ranks.comm, f"loop/{self._identity}")
+            self._store.find()
             exits.resume(ranks.comm)
         self._ballot: Ballot | None = None
         # The steps between two votes, as the last one has decided.
@@ -84,6 +97,11 @@ class Keeper:
             return None
         position: dict[str, Any] = checkpoint.read([_POSITION], 0, _no_tensor)[_POSITION]
         size = position.pop("ranks")
+        if (name := position.pop("name", None)) != self._name:
+            raise UsageError(
+                f"{source} is of a loop with name={name!r}, and this one has name={self._name!r}; "
+                "give each loop a folder of its own"
+            )
         self._restore_objects(checkpoint, size)
         self._restore_generators(checkpoint, size)
         fingerprint = Snapshot(self._objects.state()).fingerprint()
@@ -131,7 +149,7 @@ class Keeper:
                 "this one were lost. If the program skips loops when it resumes, give each a name="
             )
         if lost:
-            elsewhere = f"{self._folder.path} has none" if self._folder else "Loop has no folder="
+            elsewhere = f"{self._folder.path} has none" if self._folder else "no folder= was given"
             raise Error(
                 f"steps 1 to {lost} were lost, and perhaps later ones: the sidecars' checkpoint "
                 f"lacks a part and its copy, as after two pods were lost at once, and {elsewhere}"
@@ -148,7 +166,7 @@ class Keeper:
             self._life.catch_up()
             self._save(position, in_memory=True, in_folder=False)
             self._finish_copying()
-        elif self._save_every and step % self._save_every == 0 and self._store:
+        elif (every := self._save_every) and step // every > (self._in_memory or 0) // every:
             self._save(position, in_memory=True, in_folder=False)
         if step >= self._next_vote:
             if self._count_votes(position):
@@ -197,7 +215,7 @@ class Keeper:
         _confirm_collectives()
         self._ranks.barrier()
         began = time.monotonic()
-        place = {_POSITION: {**position, "ranks": self._ranks.size}}
+        place = {_POSITION: {**position, "ranks": self._ranks.size, "name": self._name}}
         snapshot = Snapshot(self._objects.state() | generators.state() | place)
         items = snapshot.share(self._ranks)
         if store:
@@ -226,8 +244,10 @@ class Keeper:
             self._next_milestone = now + _MILESTONE_SECONDS
         self._copying = None
 
-    def finish(self, position: dict[str, Any]) -> None:
-        """Makes the checkpoints of this step, and waits for them."""
+    def finish(self, position: dict[str, Any], again: bool = False) -> None:
+        """Makes the checkpoints of this step, and waits for them. `again` replaces any it has."""
+        if again:
+            self._in_memory = self._in_folder = None
         self._save(position, in_memory=True, in_folder=True)
         self._finish_copying()
         if self._folder:

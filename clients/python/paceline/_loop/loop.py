@@ -58,7 +58,7 @@ class Loop:
         objects = Objects(state)
         self._place, self._guard = find_place(objects, data_parallel), Guard(objects)
         self._ranks = ranks.connect()
-        self._gradients = Gradients(objects, self._ranks, self._place)
+        self._gradients = Gradients(objects, self._guard, self._ranks, self._place)
         self._keeper = Keeper(objects, self._ranks, name, folder, save_every)
         self._watch = None
         if isinstance(self._ranks, ranks.JobRanks) and watch.is_needed():
@@ -69,6 +69,7 @@ class Loop:
         self._stages = self._epoch = self._epochs_begun = 0
         self._share: Share | None = None
         self._is_in_body = False
+        self._position: dict[str, Any] | None = None
         if self._resumed:
             _failures.before_exit(self._check_resumed)
 
@@ -81,6 +82,11 @@ class Loop:
     def epoch(self) -> int:
         """The epoch of the current batch, from 0. It counts on through calls of `batches`."""
         return self._epoch
+
+    @property
+    def is_replaying(self) -> bool:
+        """Whether the program has resumed, and has yet to reach the loop that it had got to."""
+        return self._resumed is not None
 
     @property
     def samples(self) -> list[int]:
@@ -124,17 +130,20 @@ class Loop:
                 self._epoch, self._epochs_begun = number // count, number // count + 1
                 yield batch
 
-        def length(first_step: int) -> int | None:
-            return None if epochs is None else first_step + steps - self._step
-
-        return _Stage(self, batches.settings, produce, length)
+        return _Stage(self, batches.settings, produce, None if epochs is None else steps)
 
     def steps(self, until: int) -> _Stage[int]:
         """Yields `step` for as long as it is below `until`, for data that the program loads."""
         until = _arguments.at_least(0, "the number of steps", until)
-        return _Stage(
-            self, {}, lambda *_: iter(range(self._step, until)), lambda _: until - self._step
-        )
+        return _Stage(self, {}, lambda *_: iter(range(self._step, until)), until)
+
+    def save(self) -> None:
+        """Makes checkpoints of a loop that has just ended, as by `break`, and waits for them."""
+        if self._is_in_body:
+            raise UsageError("Loop.save belongs after a loop over its batches() or steps()")
+        if self._position:
+            ending = {"step": self._step, "has_ended": True, "epochs_begun": self._epochs_begun}
+            self._keeper.finish(self._position | ending, again=True)
 
     def backward(self, loss: Any, *, weight: Any = None, **options: Any) -> None:
         """`loss.backward()`, for a loss that is the mean over this rank's samples.
@@ -144,22 +153,27 @@ class Loop:
         """
         if not self._is_in_body:
             raise UsageError("Loop.backward belongs inside a loop over its batches() or steps()")
-        self._gradients.backward(loss, weight, self._guard.optimizer_steps, **options)
-
-    def _next_stage(self) -> dict[str, Any] | None:
-        """Where the next stage begins. `None` if it had ended before the program resumed."""
-        if self._resumed is None:
-            return {"stage": self._stages, "first_step": self._step, "epoch": self._epochs_begun}
-        return self._resumed if self._resumed["stage"] == self._stages else None
+        self._gradients.backward(loss, weight, **options)
 
     def _run(self, settings: dict[str, Any], produce: _Produce[T]) -> Iterator[T]:
-        stage, self._stages = self._next_stage(), self._stages + 1
-        if stage is None:
+        if self._is_in_body:
+            raise UsageError(
+                "a loop over batches() or steps() has begun inside another one, or while an "
+                "iterator of that is still open; evaluate with a DataLoader"
+            )
+        number, self._stages = self._stages, self._stages + 1
+        if self._resumed and self._resumed["stage"] != number:
             return
-        position, self._resumed = self._resumed, None
-        if position:
+        resumed, self._resumed = self._resumed, None
+        begins = {"stage": number, "first_step": self._step, "epoch": self._epochs_begun}
+        stage = self._position = resumed or {**begins, "settings": settings}
+        if resumed:
             _check_settings(stage["settings"], settings)
             self._keeper.resume()
+        if stage.get("has_ended"):
+            self._epochs_begun = stage["epochs_begun"]
+            self._epoch = max(self._epochs_begun - 1, 0)
+            return
         self._guard.begin()
         if self._watch:
             self._watch.start()
@@ -168,23 +182,27 @@ class Loop:
                 self._gradients.begin_step(self._share)
                 self._is_in_body = True
                 yield value
-                self._is_in_body = False
-                self._gradients.check_step()
-                self._guard.end_step()
-                self._step += 1
-                position = {**stage, "settings": settings, "step": self._step}
-                if not self._guard.is_accumulating and self._keeper.between_steps(position):
-                    if self._watch:
-                        self._watch.stop()
-                    self._keeper.change_world(position)
-            if position and not self._guard.is_accumulating:
-                self._keeper.finish(position)
+                self._end_step(stage)
+            if self._step > stage["first_step"] and not self._guard.pending:
+                self._keeper.finish({**stage, "step": self._step})
         finally:
             if self._watch:
                 self._watch.ask_to_stop()
-            if self._is_in_body:
+            # A `break` can come before or after the step's work.
+            if self._is_in_body and (self._gradients.has_begun or self._guard.has_stepped):
                 self._step += 1
             self._share, self._is_in_body = None, False
+
+    def _end_step(self, stage: dict[str, Any]) -> None:
+        self._is_in_body = False
+        self._gradients.check_step()
+        self._guard.end_step()
+        self._step += 1
+        position = {**stage, "step": self._step}
+        if not self._guard.pending and self._keeper.between_steps(position):
+            if self._watch:
+                self._watch.stop()
+            self._keeper.change_world(position)
 
     def _check_resumed(self) -> None:
         if self._resumed and self._stages:
@@ -203,14 +221,14 @@ _Produce = Callable[[int, int], Iterator[T]]
 
 
 class _Stage(Generic[T]):
-    """Like a `DataLoader`, it can be iterated again. Its length is that of the next iteration."""
+    """Like a `DataLoader`, it can be iterated again. Its length does not change on resuming."""
 
     def __init__(
         self,
         loop: Loop,
         settings: dict[str, Any],
         produce: _Produce[T],
-        length: Callable[[int], int | None],
+        length: int | None,
     ) -> None:
         self._loop, self._settings, self._produce, self._length = loop, settings, produce, length
 
@@ -218,10 +236,9 @@ class _Stage(Generic[T]):
         return self._loop._run(self._settings, self._produce)
 
     def __len__(self) -> int:
-        stage = self._loop._next_stage()
-        if (length := self._length(stage["first_step"]) if stage else 0) is None:
+        if self._length is None:
             raise TypeError("batches with epochs=None has no length")
-        return max(length, 0)
+        return self._length
 
 
 def _check_settings(saved: dict[str, Any], given: dict[str, Any]) -> None:

@@ -28,6 +28,12 @@ def _unwrapped(part: Any) -> Any:
     return part
 
 
+def fsdp_groups(module: FSDPModule) -> list[Any]:
+    state: Any = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [group for group in groups if group]
+
+
 class Objects:
     """An optimizer's state is keyed by the names of its parameters, as is usual in checkpoints."""
 
@@ -50,7 +56,7 @@ class Objects:
         ]
         self._reshard()
         self._parameters = list({p: None for x in self.modules.values() for p in x.parameters()})
-        self._parameters_of_optimizers()
+        self._optimized = {name: list(x) for name, x in self._parameters_of_optimizers().items()}
 
     def _reshard(self) -> None:
         """After a forward pass, a module can show FSDP's unsharded parameters as its own."""
@@ -62,6 +68,18 @@ class Objects:
         if self._sharded:
             return self._parameters
         return list({p: None for module in self.modules.values() for p in module.parameters()})
+
+    def with_hidden_gradients(self) -> set[torch.Tensor]:
+        """The parameters for which FSDP holds gradients that it has not reduced yet."""
+        return {
+            parameter.sharded_param
+            for module in self._sharded
+            for group in fsdp_groups(module)
+            for parameter in group.fsdp_params
+            if group._partial_reduce_output is not None
+            or parameter.unsharded_accumulated_grad is not None
+            or getattr(getattr(parameter, "_unsharded_param", None), "grad", None) is not None
+        }
 
     def _parameters_of_optimizers(self) -> dict[str, dict[str, torch.Tensor]]:
         names: dict[torch.Tensor, str] = {}
@@ -83,6 +101,11 @@ class Objects:
         self._reshard()
         state = {name: part.state_dict() for name, part in self._parts.items()}
         for name, parameters in self._parameters_of_optimizers().items():
+            if list(parameters) != self._optimized[name]:
+                raise UsageError(
+                    f"the parameters of {name} have changed, and a restart would not repeat that; "
+                    "give it all of them at the start, frozen or not"
+                )
             state[name] = _renamed(state[name], dict(enumerate(parameters)))
         return state
 

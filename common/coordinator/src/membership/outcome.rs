@@ -93,8 +93,13 @@ impl Membership {
             && self.members().all(|pod| pod.departure.is_some());
         let possible = self.shape.indexes().filter(|index| !self.vacant.contains_key(index));
         // Pods that left earlier epochs do not show that the work got done.
-        let member_finished = self.members().any(|pod| pod.departure == Some(Departure::Finished));
-        if ended && member_finished && self.finished.len() >= self.shape.min_pods as usize {
+        let has_finished = |pod: &Pod| pod.departure == Some(Departure::Finished);
+        let is_done = match self.resumption {
+            // Any of its ranks may have had more to do after the loop, such as saving the model.
+            Some(_) => self.members().all(has_finished),
+            None => self.members().any(has_finished),
+        };
+        if ended && is_done && self.finished.len() >= self.shape.min_pods as usize {
             self.outcome.get_or_insert(Outcome::Complete);
         } else if !self.shape.is_enough(possible)
             || (ended && !self.pods.values().any(|pod| running(pod) && !pod.report.awaits_start))

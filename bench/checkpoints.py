@@ -10,8 +10,8 @@ from pathlib import Path
 
 import faults
 
-PODS, TENSORS, REPEATS = 2, 100, 5
-MEGABYTES = 40, 400
+PODS, TENSORS, REPEATS = 2, 10, 7
+MEGABYTES = 100, 1000
 
 
 def resident_megabytes(pid: int, field: str) -> float:

@@ -2,19 +2,23 @@
 
 Two ranks train a small transformer with FSDP2. All jobs use the same backend, so the figures show
 the cost of surviving and not that of the data path.
+
+A shared machine's speed can drift by more than those costs. So each step rate is also given *at
+equal speed*: multiplied by the processor time that a step's own computation took in that job.
 """
 
 import argparse
 import itertools
 import json
 import os
+import random
 import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,11 +49,15 @@ def rank_main(kind: str, backend: str, folder: str) -> None:
     texts = torch.randint(WORDS, (4096, TOKENS))
 
     def train(step: int, x: torch.Tensor, backward: Any = torch.Tensor.backward) -> None:
+        began = time.thread_time()
         optimizer.zero_grad()
         backward(nn.functional.cross_entropy(model(x).flatten(0, 1), x.flatten()))
         optimizer.step()
         if rank == RANKS - 1:
-            print(json.dumps([step, time.monotonic(), os.getpid()]), flush=True)
+            print(
+                json.dumps([step, time.monotonic(), os.getpid(), time.thread_time() - began]),
+                flush=True,
+            )
 
     if kind == "loop":
         import paceline
@@ -92,6 +100,7 @@ def on_disk(model: Any, optimizer: Any, folder: Path) -> Iterator[int]:
 
 class Result(NamedTuple):
     steps_a_second: float
+    at_equal_speed: float
     recoveries: list[float]
 
 
@@ -116,23 +125,39 @@ def measure(kind: str, backend: str, seconds: float, kills: int = 0) -> Result:
                 job.communicate()
 
 
-def follow(steps: Iterator[Any], seconds: float, kills: int) -> Result:
+def follow(lines: Iterator[Any], seconds: float, kills: int) -> Result:
     """Kills come at random moments of a step. Steps that are made again count once."""
-    settled = next(steps)[1] + WARM_UP_SECONDS
-    first, began, pid = next(row for row in steps if row[1] >= settled)
-    recoveries = []
+    rows: list[Any] = []
+
+    def until(condition: Callable[[Any], bool]) -> Any:
+        rows.append(next(lines))
+        while not condition(rows[-1]):
+            rows.append(next(lines))
+        return rows[-1]
+
+    settled = next(lines)[1] + WARM_UP_SECONDS
+    first, began, pid, _ = until(lambda row: row[1] >= settled)
+    recoveries, start = [], len(rows)
     for kill in range(max(kills, 1)):
         if kills:
-            time.sleep(int.from_bytes(os.urandom(1)) / 1000)
-            os.kill(victim := pid, signal.SIGKILL)
+            time.sleep(random.random() * (rows[-1][1] - rows[-2][1]))
+            os.kill(pid, signal.SIGKILL)
             killed = time.monotonic()
-            recoveries.append(next(row for row in steps if row[2] != victim)[1] - killed)
-        last, ended, pid = next(row for row in steps if row[1] >= began + (kill + 1) * seconds)
-    return Result((last - first) / (ended - began), recoveries)
+            recoveries.append(until(lambda row: row[2] != pid)[1] - killed)  # noqa: B023
+        last, ended, pid, _ = until(lambda row: row[1] >= began + (kill + 1) * seconds)  # noqa: B023
+    # A process's first step is slower, which is a cost of the restart.
+    usual = [row[3] for before, row in itertools.pairwise(rows[start:]) if before[2] == row[2]]
+    rate = (last - first) / (ended - began)
+    return Result(rate, rate * statistics.mean(usual), recoveries)
 
 
-def report(what: str, ratio: float, is_met: bool, target: str) -> None:
-    print(f"{what}: {ratio:.3f} (target {target}: {'met' if is_met else 'MISSED'})")
+def compare(what: str, ours: list[Result], theirs: list[Result], target: float | None) -> None:
+    measured, equal = (
+        statistics.mean(x[at] for x in ours) / statistics.mean(x[at] for x in theirs)
+        for at in (0, 1)
+    )
+    verdict = f" (target {target}: {'met' if equal >= target else 'MISSED'})" if target else ""
+    print(f"{what}: {measured:.3f} as measured, {equal:.3f} at equal speed{verdict}")
 
 
 def main() -> None:
@@ -141,22 +166,19 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="of 30 s for each job")
     arguments = parser.parse_args()
     backend, rounds = arguments.backend, arguments.rounds
-    rates: dict[str, list[float]] = {"plain": [], "loop": []}
-    for _, kind in itertools.product(range(rounds), rates):
-        rates[kind].append(measure(kind, backend, KILL_SECONDS).steps_a_second)
-        print(f"{kind}, undisturbed: {rates[kind][-1]:.3f} steps a second", flush=True)
-    killed = {kind: measure(kind, backend, KILL_SECONDS, rounds) for kind in ("loop", "disk")}
-    for kind, (rate, recoveries) in killed.items():
-        times = ", ".join(f"{seconds:.2f}" for seconds in recoveries)
-        print(f"{kind}, killed: {rate:.3f} steps a second; next step after {times} s")
+    calm: dict[str, list[Result]] = {"plain": [], "loop": []}
+    for _, kind in itertools.product(range(rounds), calm):
+        calm[kind].append(measure(kind, backend, KILL_SECONDS))
+        print(f"{kind}, undisturbed: {calm[kind][-1]}", flush=True)
+    loop, disk = (measure(kind, backend, KILL_SECONDS, rounds) for kind in ("loop", "disk"))
+    print(f"loop, killed: {loop}\ndisk, killed: {disk}")
 
-    plain, loop = map(statistics.median, rates.values())
-    ours, theirs = (statistics.median(result.recoveries) for result in killed.values())
-    report("time to the next step, over torchrun's", ours / theirs, 3 * ours <= theirs, "1/3")
-    kept = killed["loop"].steps_a_second / loop
-    report("step rate with kills, over that without", kept, kept >= 0.9, "0.9")
-    print(f"the same for torchrun: {killed['disk'].steps_a_second / plain:.3f}")
-    report("undisturbed step rate, over the plain one", loop / plain, loop >= 0.97 * plain, "0.97")
+    ratio = statistics.median(loop.recoveries) / statistics.median(disk.recoveries)
+    verdict = "met" if 3 * ratio <= 1 else "MISSED"
+    print(f"time to the next step, over torchrun's: {ratio:.3f} (target 1/3: {verdict})")
+    compare("step rate with kills, over that without", [loop], calm["loop"], 0.9)
+    compare("the same for torchrun", [disk], calm["plain"], None)
+    compare("undisturbed step rate, over the plain script's", calm["loop"], calm["plain"], 0.97)
 
 
 if __name__ == "__main__":

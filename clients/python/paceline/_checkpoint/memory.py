@@ -96,7 +96,8 @@ class Reader(_Storage, StorageReader):
         self._store = store
 
     def _read(self, spans: list[Span]) -> list[Any]:
-        return [data for _, data in sorted(self._store.read(spans), key=lambda read: read[0])]
+        found = {at: data.copy() for at, data in self._store.read(spans)}
+        return [found[at] for at in range(len(spans))]
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         comm, found = self._store.comm, self._store.found
@@ -126,14 +127,28 @@ class Reader(_Storage, StorageReader):
     @torch.no_grad()
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         places = [self._places[wanted.storage_index] for wanted in plan.items]
-        for at, data in self._store.read([span for _, span in places]):
+        targets: dict[int, torch.Tensor] = {}
+
+        def room(at: int) -> Any:
+            entry = places[at][0]
+            if entry.dtype is None:
+                return None
+            target = targets[at] = planner.resolve_tensor(plan.items[at]).detach()
+            is_like = (
+                target.shape == tuple(entry.sizes) and str(target.dtype) == f"torch.{entry.dtype}"
+            )
+            is_plain = target.is_cpu and target.is_contiguous() and not target.is_conj()
+            return parts.raw(target) if is_like and is_plain and not target.is_neg() else None
+
+        for at, data in self._store.read([span for _, span in places], room):
             wanted, entry = plan.items[at], places[at][0]
             if entry.dtype is None:
                 planner.load_bytes(wanted, io.BytesIO(data.tobytes()))
                 continue
             bounds = zip(wanted.storage_offsets, wanted.lengths, strict=True)
             piece = parts.unpack(entry, data)[tuple(slice(at, at + n) for at, n in bounds)]
-            target = planner.resolve_tensor(wanted).detach()
-            target.copy_(piece)
+            target = targets.pop(at) if at in targets else planner.resolve_tensor(wanted).detach()
+            if target.data_ptr() != piece.data_ptr():
+                target.copy_(piece)
             planner.commit_tensor(wanted, target)
         return _done(None)

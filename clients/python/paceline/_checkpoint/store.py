@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ from paceline._state import Bytes
 
 FORMAT = "paceline.checkpoint/1"
 # Neighbouring ranges are read as one if they are this close, up to the second size.
-_GAP_BYTES, _READ_BYTES = 64 << 10, 64 << 20
+_GAP_BYTES, _READ_BYTES = 64 << 10, 4 << 20
 _WRITE, _COPY, _READ = range(3)
 
 
@@ -182,8 +182,14 @@ class Store:
         self.comm.barrier(label="checkpoint")
         self.confirm()
 
-    def read(self, spans: Sequence[Span]) -> Iterator[tuple[int, Bytes]]:
-        """The bytes of each span of `found`, with its position, in any order. Take all of them."""
+    def read(
+        self, spans: Sequence[Span], room: Callable[[int], Bytes | None] = lambda _: None
+    ) -> Iterator[tuple[int, Bytes]]:
+        """The bytes of each span of `found`, with its position, in any order.
+
+        Take all of them, and use each before taking the next. `room` may give the memory
+        for a span that is read by itself, which saves a copy.
+        """
         comm, rank = self.comm, self.comm.rank
         assert self.found is not None
         wanted: dict[int, list[tuple[Area, Span, list[int]]]] = defaultdict(list)
@@ -197,6 +203,7 @@ class Store:
         for reader, _, *rest in table[table[:, 1] == rank].tolist():
             owed[reader].append(rest)
 
+        buffer = np.empty(max((end - start for *_, start, end in own), default=0), np.uint8)
         # All ranks take the same turns, with one message each way at a time.
         for distance in range(comm.size):
             reader, holder = (rank + distance) % comm.size, (rank - distance) % comm.size
@@ -208,7 +215,9 @@ class Store:
                     sending = self._start(_native.send_area(key, start, end - start, reader, _READ))
                 if taking:
                     _, run, members = taking
-                    data = comm.recv(holder, tag=_READ)
+                    if len(members) > 1 or (data := room(members[0])) is None:
+                        data = buffer[: run.end - run.start]
+                    comm.recv(holder, tag=_READ, out=data)
                     for at in members:
                         yield at, data[spans[at].start - run.start : spans[at].end - run.start]
                 if sending:

@@ -9,7 +9,9 @@ from __future__ import annotations
 import logging
 import math
 import os
+import statistics
 import time
+from collections import deque
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -35,6 +37,8 @@ _POSITION = "paceline.position"
 # The share of the time for which checkpoints may hold up training. Their copies take about as much
 # of the sidecars' time again.
 _SHARE = 0.015
+# A first checkpoint can take ten times as long as later ones, which reuse its memory.
+_FIRST_SLOWNESS = 4
 # Votes are at least this far apart, and are counted at once if a step takes the second time.
 _VOTE_SECONDS, _LONG_STEP_SECONDS = 0.05, 1.0
 _MILESTONE_SECONDS = 1.0
@@ -76,6 +80,7 @@ class Keeper:
         self._pause = 0
         self._next_vote, self._last_vote = 0, (0, time.monotonic())
         self._next_save = self._next_milestone = 0.0
+        self._costs: deque[float] = deque(maxlen=5)
         # The steps of the checkpoint that is being copied, and of the last that this process made.
         self._copying: int | None = None
         self._in_memory: int | None = None
@@ -172,7 +177,9 @@ class Keeper:
             if self._count_votes(position):
                 return True
             self._vote(step)
-            return self._pause == 0 and self._count_votes(position)
+            # Each step for which a finished copy goes unnoticed is one more to make again.
+            is_urgent = self._pause == 0 or (self._pause == 1 and self._copying is not None)
+            return is_urgent and self._count_votes(position)
         return False
 
     def _vote(self, step: int) -> None:
@@ -221,12 +228,16 @@ class Keeper:
         if store:
             store.begin(step, parts.pack(items))
             self._copying = self._in_memory = step
-            now = time.monotonic()
-            self._next_save = now + (now - began) / _SHARE
+            self._plan_next_save(time.monotonic() - began)
         if folder:
             others = snapshot.other_leaves() if self._ranks.rank == 0 else []
             folder.write(step, items + others, snapshot.paths)
             self._in_folder = step
+
+    def _plan_next_save(self, seconds: float) -> None:
+        """One slow checkpoint, as the first ones are, must not leave a long time without any."""
+        self._costs.append(seconds if self._costs else seconds / _FIRST_SLOWNESS)
+        self._next_save = time.monotonic() + statistics.median_low(self._costs) / _SHARE
 
     def _finish_copying(self) -> None:
         if self._store and self._copying is not None:

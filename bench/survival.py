@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 
 RANKS, BATCH, TOKENS, WIDTH, LAYERS, WORDS = 2, 16, 64, 256, 4, 1024
 # The jobs settle for this long before they are measured, or get their first kill.
-WARM_UP_SECONDS, KILL_SECONDS = 15, 30
+WARM_UP_SECONDS, KILL_SECONDS = 25, 30
 # torchrun's script saves as often as costs about 3% of its time, as Loop does.
 DISK_SHARE = 0.03
 

@@ -34,9 +34,9 @@ from paceline._loop.snapshot import Checkpoint, Snapshot
 _log = logging.getLogger("paceline.elastic")
 
 _POSITION = "paceline.position"
-# The share of the time for which checkpoints may hold up training. Their copies take about as much
-# of the sidecars' time again.
-_SHARE = 0.015
+# The share of the time for which checkpoints may hold up training. Their copies take a little
+# more of the sidecars' time.
+_SHARE = 0.011
 # A first checkpoint can take ten times as long as later ones, which reuse its memory.
 _FIRST_SLOWNESS = 4
 # Votes are at least this far apart, and are counted at once if a step takes the second time.

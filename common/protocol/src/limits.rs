@@ -28,6 +28,12 @@ pub const BODY_BYTES: u64 = 1 << 30;
 pub const ALL_BODIES_BYTES: u64 = 4 << 30;
 /// The timeout of a call, if neither the call nor the job sets one.
 pub const USUAL_TIMEOUT_SECONDS: u64 = 1800;
+/// How long a sidecar may be silent, unless the job sets a time. The long one is for a job that can
+/// neither shrink nor restart. It outlasts a pause of 30 s, after which TCP resends at 51 s.
+pub const PEER_TIMEOUT: Duration = Duration::from_secs(5);
+pub const LONG_PEER_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a stopping sidecar keeps sending.
+pub const LINGER: Duration = Duration::from_secs(5);
 /// The longest timeout. Longer ones, including infinity, are reduced to this.
 pub const TIMEOUT: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 /// One line from a sidecar to the coordinator: room for a token, or for a report that names every

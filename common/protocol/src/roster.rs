@@ -202,6 +202,17 @@ pub struct Report {
     /// The job resumes from checkpoints.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resumption: Option<Resumption>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub doubt: Option<Doubt>,
+}
+
+/// Some pods do not answer a sidecar, which asks whether they have finished. Any answer also shows
+/// it that the network is not down altogether.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Doubt {
+    /// Counts the sidecar's questions.
+    pub number: u64,
+    pub pods: Vec<PodIndex>,
 }
 
 /// What a sidecar says after it has registered.
@@ -316,6 +327,11 @@ pub struct Progress {
     pub resumption: Option<Resumption>,
     /// Whether the job can go on after a pod has left.
     pub drains: bool,
+    /// The job can neither shrink nor restart, so it gains nothing from a quick verdict on silence.
+    pub is_rigid: bool,
+    /// The number of this pod's last [`Doubt`], and those of its pods that have finished.
+    pub answers_doubt: Option<u64>,
+    pub finished: Vec<PodIndex>,
     /// A call is overlong, so every pod is to report its [`Wait`].
     pub asks_waits: bool,
     /// This is set only for a pod whose launcher waits to start its ranks.

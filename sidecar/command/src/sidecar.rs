@@ -38,9 +38,10 @@ pub struct JobArgs {
     #[arg(long, value_name = "SECONDS", default_value = limits::USUAL_TIMEOUT_SECONDS.to_string(), value_parser = crate::positive_seconds)]
     pub timeout: Duration,
 
-    /// How long a sidecar may be silent before its pod counts as lost
-    #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = peer_timeout)]
-    pub peer_timeout: Duration,
+    /// How long a sidecar may be silent before its pod counts as lost; by default 5, or 60 in a
+    /// job that can neither shrink nor restart
+    #[arg(long, value_name = "SECONDS", value_parser = peer_timeout)]
+    pub peer_timeout: Option<Duration>,
 
     /// What carries data between pods: quic, tcp, or tcp-plain, which does not encrypt
     #[arg(long, value_name = "NAME", env = "PACELINE_TRANSPORT", default_value_t)]
@@ -153,12 +154,12 @@ impl Args {
             format!("--coordinator-key={}", self.coordinator_key),
             format!("--ranks-per-pod={}", self.job.ranks_per_pod),
             format!("--timeout={}", self.job.timeout.as_secs_f64()),
-            format!("--peer-timeout={}", self.job.peer_timeout.as_secs_f64()),
             format!("--transport={}", self.job.transport),
             format!("--socket-buffer={}", self.job.socket_buffer),
             format!("--max-saved-bytes={}", self.job.max_saved_bytes),
         ]
         .into_iter()
+        .chain(self.job.peer_timeout.map(|time| format!("--peer-timeout={}", time.as_secs_f64())))
         .chain(self.job.lanes.map(|lanes| format!("--lanes={lanes}")))
         .chain(self.job.interface.as_ref().map(|interface| format!("--interface={interface}")))
         .chain(self.job.check_finite.then(|| "--check-finite".into()))
@@ -218,7 +219,8 @@ pub async fn serve(args: Args, done: impl Future<Output = ()>) -> anyhow::Result
             .with_context(|| format!("cannot copy the launcher to {}", sockets.display()))?;
     }
     let (transport, socket_buffer_bytes) = (job.transport, job.socket_buffer);
-    let links = LinkConfig { transport, lanes: job.lanes(), socket_buffer_bytes };
+    let handshake_time = 2 * job.peer_timeout.unwrap_or(limits::PEER_TIMEOUT).min(limits::TIMEOUT);
+    let links = LinkConfig { transport, lanes: job.lanes(), socket_buffer_bytes, handshake_time };
     let JobArgs {
         ranks_per_pod,
         groups,

@@ -19,6 +19,7 @@ use paceline_protocol::{
 
 use crate::{
     calls::{Clients, Open, recorder::Totals, saved::Saved, staging::StagingBuffer, validation},
+    failures::detection::Detector,
     interface::{Call, CallId, ClientId, Event},
     lifecycle::Lifecycle,
     memory::Memory,
@@ -35,8 +36,8 @@ pub struct Config {
     pub ranks_per_pod: u32,
     /// The timeout of calls that set none.
     pub timeout: Duration,
-    /// How long another sidecar may be silent.
-    pub peer_timeout: Duration,
+    /// How long another sidecar may be silent. `None` leaves that to the kind of job.
+    pub peer_timeout: Option<Duration>,
     /// How much all of the pod's ranks together may save.
     pub max_saved_bytes: u64,
     /// Whether calls that end are recorded and counted.
@@ -47,6 +48,7 @@ pub struct Engine {
     config: Config,
     clients: Clients,
     peers: Peers,
+    detector: Detector,
     /// The last epoch that this pod was in.
     world: Option<World>,
     /// Whether that had been aborted at the last call of `work`.
@@ -64,7 +66,8 @@ impl Engine {
     pub fn new(config: Config, now: Instant) -> Self {
         Self {
             clients: Clients::new(config.ranks_per_pod, config.records, now),
-            peers: Peers::new(config.peer_timeout),
+            peers: Peers::default(),
+            detector: Detector::new(config.peer_timeout),
             world: None,
             has_failed: false,
             lifecycle: Lifecycle::new(config.ranks_per_pod),
@@ -77,7 +80,8 @@ impl Engine {
     }
 
     fn update(&mut self) {
-        self.lifecycle.update(&mut self.clients, self.peers.contacts(), self.world.as_ref());
+        let hearing = (&self.detector, self.peers.contacts());
+        self.lifecycle.update(&mut self.clients, hearing, self.world.as_ref());
     }
 
     /// Returns the next event. Frames come first, then the events for clients, and then those for
@@ -129,7 +133,7 @@ impl Engine {
         if let Some(world) = &mut self.world {
             if self.lifecycle.is_watched() {
                 let retired = &self.lifecycle.progress().retired;
-                world.beat(&mut self.clients, &mut self.peers, self.config.peer_timeout, retired);
+                world.beat(&mut self.clients, &mut self.peers, &mut self.detector, retired);
             }
             self.lifecycle.set_wait(waits::survey(&self.clients, world));
         }
@@ -138,9 +142,11 @@ impl Engine {
 
     fn expire(&mut self, now: Instant) {
         if let Some(world) = &mut self.world {
-            world.expire(&mut self.clients, &mut self.peers);
+            world.expire(&mut self.clients, &mut self.peers, &self.detector);
         }
-        self.lifecycle.expire(&mut self.clients, self.peers.contacts(), self.world.as_ref());
+        if self.lifecycle.expire(&mut self.clients, self.world.as_ref()) {
+            self.update();
+        }
         let calls = self.world.iter().flat_map(World::calls).chain(self.lifecycle.waiting());
         let next_look =
             |open: &Open| if open.deadline > now { open.deadline } else { now + OVERDUE_POLL };
@@ -197,6 +203,7 @@ impl Engine {
             let fault = Fault::new(FaultKind::PeerLost, ranks, detail);
             world.fail(&mut self.clients, &mut self.peers, &fault);
         }
+        self.peers.contacts_mut().set_roster(None);
         self.ahead.retain(|(_, frame, _)| frame.epoch > epoch);
         self.update();
     }
@@ -206,7 +213,7 @@ impl Engine {
             let ended = ended_epoch(self.peers.epoch(), roster.epoch);
             world.fail(&mut self.clients, &mut self.peers, &ended);
         }
-        self.peers.begin_epoch(roster.epoch, pod, roster.members.len());
+        self.peers.begin_epoch(&roster, pod);
         self.clients.begin_epoch(roster.epoch, roster.rank(pod, LocalRank(0)).unwrap_or_default());
         self.world = Some(World::new(&mut self.peers, roster));
         // A rank can end after its pod has said that it is ready.
@@ -234,6 +241,10 @@ impl Engine {
         for (pod, reason) in &progress.gone {
             self.lose_pod(*pod, reason);
         }
+        if let Some(world) = self.world.as_mut().filter(|_| self.lifecycle.is_on_roster()) {
+            progress.finished.iter().for_each(|pod| world.finish_pod(&mut self.peers, *pod));
+        }
+        self.detector.set_progress(&progress);
         self.lifecycle.set_progress(progress);
         self.update();
     }
@@ -288,10 +299,17 @@ impl Engine {
         if let Some(world) = &mut self.world
             && world.roster().member(from).is_some()
         {
+            if frame.body == Body::Idle {
+                return self.peers.contacts_mut().hung_up(from);
+            }
             self.peers.contacts_mut().heard(from);
+            if let Body::Ping(_) = frame.body {
+                self.peers.send(from, Body::Heartbeat);
+            }
             if frame.epoch == self.peers.epoch() {
                 let Frame { body, payload, .. } = frame;
-                return world.receive(&mut self.clients, &mut self.peers, from, body, payload);
+                let Self { clients, peers, detector, .. } = self;
+                return world.receive(clients, peers, detector, from, body, payload);
             }
         }
         if frame.epoch > self.lifecycle.latest_epoch() {
@@ -303,7 +321,8 @@ impl Engine {
         // One frame is enough to show that the sender is alive, so more heartbeats are dropped.
         let is_from_same_pod =
             |(other, kept, _): &(_, Frame, _)| *other == from && kept.epoch == frame.epoch;
-        if frame.body == Body::Heartbeat && self.ahead.iter().any(is_from_same_pod) {
+        let says_nothing_else = matches!(frame.body, Body::Heartbeat | Body::Ping(_));
+        if says_nothing_else && self.ahead.iter().any(is_from_same_pod) {
             return;
         }
         match self.peers.reserve(from, frame.buffered_bytes()) {

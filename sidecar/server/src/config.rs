@@ -27,7 +27,7 @@ pub struct Config {
     pub links: LinkConfig,
     /// The timeout of calls that do not set their own.
     pub timeout: Duration,
-    pub peer_timeout: Duration,
+    pub peer_timeout: Option<Duration>,
     pub max_saved_bytes: u64,
     pub check_finite: bool,
     /// Whether calls are recorded for traces and metrics.

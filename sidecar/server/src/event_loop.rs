@@ -14,6 +14,7 @@ use paceline_protocol::{
     Fault, Reply,
     insight::{PodTrace, Setup},
     launch::{Direction, Ending, Exit, News},
+    limits::LINGER,
     roster::{Report, Roster},
     session::{Notice, Side},
 };
@@ -35,8 +36,6 @@ const SOCKET_CHECK: Duration = Duration::from_millis(2);
 /// During a call, the event loop polls so many times as long. The other pods are rarely further
 /// behind, and its ranks are likely to be waiting, so the core is free.
 const CALL_SPINS: u32 = 10;
-/// How long a stopping sidecar keeps sending.
-const LINGER: Duration = Duration::from_secs(5);
 
 pub struct EventLoop {
     engine: Engine,

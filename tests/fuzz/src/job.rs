@@ -41,7 +41,7 @@ pub fn engine(now: Instant) -> Engine {
     let config = Config {
         ranks_per_pod: RANKS_PER_POD,
         timeout: Duration::from_secs(2),
-        peer_timeout: Duration::from_secs(5),
+        peer_timeout: None,
         max_saved_bytes: ARRAY_BYTES as u64,
         records: true,
     };

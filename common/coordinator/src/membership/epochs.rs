@@ -23,7 +23,7 @@ impl Membership {
         let active = self.pods.values().filter(|pod| pod.is_active());
         let mut suspects = BTreeSet::new();
         let mut silent = BTreeSet::new();
-        for pod in active {
+        for pod in active.filter(|_| !self.hearing.is_in_doubt()) {
             // A pod without a stream is ignored, since it could never withdraw its last report.
             if let Some(report) = pod.current_report(current).filter(|_| pod.streams > 0) {
                 suspects.extend(report.suspects.iter().copied());
@@ -98,6 +98,9 @@ impl Membership {
         let current = self.epoch();
         let candidates = self.candidates();
         let cut = self.cut_off(&candidates);
+        if self.hearing.is_in_doubt() && !cut.is_empty() {
+            return None;
+        }
         let mut ready = candidates.clone();
         ready.retain(|index, pod| pod.is_ready(current) && !cut.contains(index));
         let chosen = self.pick(ready, now);

@@ -10,6 +10,7 @@ mod milestone;
 mod outcome;
 mod partition;
 mod pod;
+mod silence;
 mod state;
 mod view;
 
@@ -152,6 +153,7 @@ impl Membership {
     /// Acts on everything that has been reported. Returns the next roster if one is due,
     /// which must be stored and then given to [`commit`](Self::commit).
     pub fn decide(&mut self, now: Instant) -> Option<Arc<Roster>> {
+        self.track_hearing(now);
         self.track_suspicions(now);
         self.remove_leavers(now);
         self.decide_outcome();
@@ -166,8 +168,9 @@ impl Membership {
 
     /// When [`decide`](Self::decide) or the view may next change without any new report.
     pub fn next_deadline(&self, now: Instant) -> Option<Instant> {
-        let of_pod = |pod: &Pod| [pod.deadline(false), pod.give_up_at(), pod.quarantined_until];
-        let of_job = [self.rendezvous_ends(), self.stall_shows_at()];
+        let time = self.give_up_time();
+        let of_pod = |pod: &Pod| [pod.deadline(false), pod.give_up_at(time), pod.quarantined_until];
+        let of_job = [self.rendezvous_ends(), self.stall_shows_at(), self.hearing.deadline()];
         self.pods.values().flat_map(of_pod).chain(of_job).flatten().filter(|at| *at > now).min()
     }
 }

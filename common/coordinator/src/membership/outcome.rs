@@ -61,7 +61,8 @@ impl Membership {
     pub(super) fn remove_leavers(&mut self, now: Instant) {
         let current = self.epoch();
         let at_rest = self.members().filter(|pod| pod.is_active()).all(|pod| pod.is_ready(current));
-        let fate = |pod: &Pod| match pod.give_up_at() {
+        let give_up_time = self.give_up_time();
+        let fate = |pod: &Pod| match pod.give_up_at(give_up_time) {
             _ if pod.report.leaving && (at_rest || !pod.is_member) => Some(Departure::Drained),
             Some(at) if at <= now => Some(Departure::GivenUp),
             _ => None,

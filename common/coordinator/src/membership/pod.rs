@@ -12,8 +12,6 @@ use paceline_protocol::{
 const SUSPECT_GRACE: Duration = Duration::from_secs(2);
 /// The same for a pod that its peers do not hear. It is short, as they have waited for seconds.
 const SILENT_GRACE: Duration = Duration::from_millis(750);
-/// After this long without a sign of life, a pod is given up, so that it can be replaced.
-const GIVE_UP: Duration = Duration::from_secs(10);
 /// How long an epoch waits for ranks that are starting, if they could not join it later.
 const START_GRACE: Duration = Duration::from_secs(60);
 /// How long a pod on the losing side of a partition is kept out. The time doubles with each repeat.
@@ -111,8 +109,8 @@ impl Pod {
         }
     }
 
-    pub fn give_up_at(&self) -> Option<Instant> {
-        self.silent_since.filter(|_| self.departure.is_none()).map(|since| since + GIVE_UP)
+    pub fn give_up_at(&self, time: Duration) -> Option<Instant> {
+        self.silent_since.filter(|_| self.departure.is_none()).map(|since| since + time)
     }
 
     pub fn quarantine(&mut self, now: Instant) {

@@ -14,7 +14,7 @@ use paceline_protocol::{
     roster::{Member, Milestone, PublicKey, Roster},
 };
 
-use super::{last_calls::LastCalls, pod::Pod};
+use super::{last_calls::LastCalls, pod::Pod, silence::Hearing};
 use crate::shape::Shape;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -29,6 +29,7 @@ pub struct Membership {
     pub(super) shape: Shape,
     /// One index can have several pods: a member that is leaving, and its replacement.
     pub(super) pods: BTreeMap<PublicKey, Pod>,
+    pub(super) hearing: Hearing,
     pub(super) roster: Option<Arc<Roster>>,
     /// The epoch of the last roster, even if that belonged to an earlier run of the job.
     pub(super) last_epoch: Epoch,
@@ -59,6 +60,7 @@ impl Membership {
         Self {
             shape,
             pods: BTreeMap::new(),
+            hearing: Hearing::NotYet,
             roster: None,
             last_epoch,
             restarts: 0,

@@ -50,13 +50,17 @@ pub struct View {
     shared: Progress,
     starts: BTreeMap<PublicKey, Assignment>,
     closings: BTreeMap<PublicKey, Closing>,
+    /// The number of each pod's doubt, and the doubted pods that have finished.
+    doubts: BTreeMap<PublicKey, (u64, Vec<PodIndex>)>,
 }
 
 impl View {
     pub fn progress(&self, pod: PublicKey) -> Progress {
         let start = self.starts.get(&pod).copied();
         let closing = self.closings.get(&pod).cloned();
-        Progress { start, closing, ..self.shared.clone() }
+        let (answers_doubt, finished) = self.doubts.get(&pod).cloned().unzip();
+        let finished = finished.unwrap_or_default();
+        Progress { start, closing, answers_doubt, finished, ..self.shared.clone() }
     }
 }
 
@@ -86,6 +90,7 @@ impl Membership {
             unit_pods: if self.shape.min_pods < self.shape.pods { self.shape.unit_pods } else { 1 },
             resumption: self.resumption,
             drains: staying && self.shape.spares == Spares::WhileAnySurvives,
+            is_rigid: self.is_rigid(),
             asks_waits: self.stalled_since.is_some(),
             ..Progress::default()
         };
@@ -112,7 +117,13 @@ impl Membership {
             last_calls: self.last_calls.clone(),
         };
         let closings = self.pods.iter().filter_map(|(key, pod)| Some((*key, self.closing(pod)?)));
-        View { summary, shared, starts: self.starts(), closings: closings.collect() }
+        View {
+            summary,
+            shared,
+            starts: self.starts(),
+            closings: closings.collect(),
+            doubts: self.answer_doubts(),
+        }
     }
 
     fn closing(&self, pod: &Pod) -> Option<Closing> {

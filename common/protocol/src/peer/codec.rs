@@ -11,7 +11,7 @@ use paceline_core::schedule::CHUNK_BYTES;
 use super::{Frame, Payload};
 use crate::Malformed;
 
-pub const VERSION: u16 = 4;
+pub const VERSION: u16 = 5;
 pub const PREAMBLE: [u8; 8] = {
     let [low, high] = VERSION.to_le_bytes();
     [b'P', b'A', b'C', b'E', b'L', b'N', low, high]

@@ -1,5 +1,7 @@
 //! The frames that sidecars send to each other.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use paceline_core::{ArraySpec, Method, PodIndex, Rank, RankSet, number};
 use serde::{Deserialize, Serialize};
@@ -48,51 +50,48 @@ impl Frame {
 pub enum Body {
     Heartbeat,
     Group(GroupId, GroupBody),
-    /// Flooded to every pod. `number` counts the gossip messages of `origin`.
-    #[serde(rename = "Fact")]
-    Gossip {
-        origin: PodIndex,
-        number: u64,
-        #[serde(rename = "fact")]
-        gossip: Gossip,
-    },
+    Gossip(Gossip),
     /// Returns budget for messages that were sent before their receive.
     Refund {
         bytes: u64,
     },
-    /// A collective has timed out, and the sender asks which ranks here have not done their part.
-    #[serde(rename = "Inquiry")]
-    StatusQuery {
+    /// Part of the search for the ranks that have not done their part in a collective.
+    Status {
         group: GroupId,
         seq: Seq,
+        message: StatusMessage,
     },
-    #[serde(rename = "Testimony")]
-    StatusReply {
-        group: GroupId,
-        seq: Seq,
-        #[serde(rename = "testimony")]
-        reply: StatusReply,
-    },
+    /// Asks for a heartbeat. With a group, it says that a call there waits for the receiver.
+    Ping(Option<GroupId>),
+    /// The sender has no more use for the connection. Both sides close it once all frames have
+    /// arrived, and either may open another.
+    Idle,
     /// The sender has not heard from this pod for a while, and asks whether the receiver has.
     Probe(PodIndex),
     /// Answers a probe: the sender has just heard from this pod.
-    #[serde(rename = "Sighting")]
     ProbeAck(PodIndex),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum GroupBody {
     /// One step of the signature check.
-    Check { seq: Seq, summary: Summary },
-    #[serde(rename = "Offer")]
+    Check {
+        seq: Seq,
+        summary: Summary,
+    },
     Envelope(Envelope),
     /// The receive for this offer has been made.
     Accept(MessageId),
     /// `index` counts the flow's chunks between these two pods.
-    #[serde(rename = "Tile")]
-    Chunk { flow: Flow, index: u64 },
+    Chunk {
+        flow: Flow,
+        index: u64,
+    },
     /// The receiver has read this many of the flow's chunks.
-    Credit { flow: Flow, read: u64 },
+    Credit {
+        flow: Flow,
+        read: u64,
+    },
 }
 
 /// The call that a chunk belongs to.
@@ -198,12 +197,11 @@ pub enum Note {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Gossip {
     /// Fails one group, or with no group the whole epoch.
-    #[serde(rename = "Verdict")]
     FailureReport {
         group: Option<GroupId>,
         fault: Fault,
     },
-    Departure(Departure),
+    Departure(Arc<Departure>),
 }
 
 /// A rank will make no more calls in these groups. The calls that it did make can still finish.
@@ -249,13 +247,27 @@ impl Tally {
     }
 }
 
-/// One pod's answer to a status query, in world ranks.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum StatusMessage {
+    /// The collective has timed out in some pod. This is flooded.
+    Query,
+    /// The answer of the sender's subtree, for its parent.
+    Reply(StatusReply),
+    /// What was found. This is flooded.
+    Result(StatusReply),
+}
+
+/// The answer of some pods to a status query, in world ranks.
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StatusReply {
     /// Ranks that have not made the call.
     pub absent: RankSet,
     /// Ranks that made it, and have stopped moving its data.
     pub stopped: RankSet,
+    /// Ranks whose sidecar has stopped answering.
+    pub mute: RankSet,
+    /// Every pod has answered.
+    pub is_whole: bool,
     /// An absent rank, and the other call that it is in.
     pub elsewhere: Option<(Rank, String)>,
 }

@@ -10,7 +10,7 @@ pub use self::{
     codec::{Decoder, PREAMBLE, VERSION},
     frame::{
         Body, Departure, Envelope, Flow, Frame, Gossip, GroupBody, Manner, MessageId, Note,
-        SharedArguments, Signature, StatusReply, Summary, Tally, chunk_lane,
+        SharedArguments, Signature, StatusMessage, StatusReply, Summary, Tally, chunk_lane,
     },
     interface::Interface,
     payload::Payload,

@@ -1,140 +1,72 @@
-//! The gossip overlay of one epoch, which floods failure reports and departures to every pod.
+//! The gossip overlay: which pods pass failure reports to each other, and exchange heartbeats.
 //!
-//! A pod's *neighbours* are the pods 1, 2, 4, ... places after it in the roster, skipping pods
-//! whose ranks have all exited. A pod passes each new gossip message on to all of its neighbours.
+//! A pod's *neighbours* are those whose position differs from its own in one bit, and the two on
+//! either side of it in the ring. Collectives use the same pairs, so the overlay needs few
+//! connections of its own. Each pod is a neighbour of its neighbours.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use paceline_core::PodIndex;
 
-use paceline_core::{PodIndex, Rank};
-use paceline_protocol::{
-    peer::{Body, Gossip, Manner},
-    roster::Roster,
-};
+const RING_REACH: usize = 2;
 
-use crate::peers::Peers;
-
-/// How many of one origin's gossip messages may overtake an earlier one.
-const REORDERED_MESSAGES: usize = 4096;
-
-/// The numbers of one origin's gossip messages that have been seen.
-#[derive(Default)]
-struct Seen {
-    below: u64,
-    above: BTreeSet<u64>,
+/// The place of one pod among those of a group.
+pub struct Overlay<'a> {
+    pods: &'a [PodIndex],
+    here: usize,
 }
 
-impl Seen {
-    fn insert(&mut self, number: u64) -> bool {
-        let new = number >= self.below && self.above.insert(number);
-        while let Some(&first) = self.above.first()
-            && (first == self.below || self.above.len() > REORDERED_MESSAGES)
-        {
-            self.above.pop_first();
-            self.below = first.saturating_add(1);
-        }
-        new
+impl<'a> Overlay<'a> {
+    /// `pods` are in ascending order, and include `pod`.
+    pub fn new(pods: &'a [PodIndex], pod: PodIndex) -> Self {
+        Self { pods, here: pods.partition_point(|other| *other < pod) }
+    }
+
+    fn bits(&self) -> impl Iterator<Item = usize> {
+        (0..).map(|bit| 1 << bit).take_while(|bit| *bit < self.pods.len())
+    }
+
+    pub fn neighbours(&self) -> Vec<PodIndex> {
+        let (here, len) = (self.here, self.pods.len());
+        let ring = (1..=RING_REACH).flat_map(|step| [here + step, here + RING_REACH * len - step]);
+        let places = self.bits().map(|bit| here ^ bit).chain(ring.map(|place| place % len));
+        let others = places.filter(|place| *place != here);
+        let mut pods: Vec<_> = others.filter_map(|place| self.pods.get(place).copied()).collect();
+        pods.sort_unstable();
+        pods.dedup();
+        pods
+    }
+
+    /// In a binomial tree of neighbours. The pods of a subtree are consecutive.
+    pub fn parent(&self) -> Option<PodIndex> {
+        Some(self.pods[self.here & self.here.checked_sub(1)?])
+    }
+
+    pub fn children(&self) -> Vec<PodIndex> {
+        let below = self.bits().take_while(|bit| self.here & bit == 0);
+        below.filter_map(|bit| self.pods.get(self.here + bit).copied()).collect()
     }
 }
 
-pub struct Overlay {
-    roster: Arc<Roster>,
-    neighbours: BTreeSet<PodIndex>,
-    exited: BTreeMap<PodIndex, BTreeSet<Rank>>,
-    seen: BTreeMap<PodIndex, Seen>,
-    /// The gossip messages that a new neighbour must be sent. The key is `None` for the failure
-    /// report that aborted the epoch. Otherwise it is a rank, and whether that exited or regrouped.
-    lasting: BTreeMap<Option<(Rank, bool)>, Body>,
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-impl Overlay {
-    pub fn new(peers: &mut Peers, roster: Arc<Roster>) -> Self {
-        let mut overlay = Self {
-            roster,
-            neighbours: BTreeSet::new(),
-            exited: BTreeMap::new(),
-            seen: BTreeMap::new(),
-            lasting: BTreeMap::new(),
-        };
-        overlay.choose_neighbours(peers);
-        overlay
-    }
-
-    /// Whether all of a pod's ranks have exited cleanly, so that its sidecar may go.
-    pub fn has_left(&self, pod: PodIndex) -> bool {
-        self.exited.get(&pod).is_some_and(|ranks| ranks.len() as u32 == self.roster.ranks_per_pod)
-    }
-
-    pub fn has_exits(&self) -> bool {
-        !self.exited.is_empty()
-    }
-
-    fn choose_neighbours(&mut self, peers: &mut Peers) {
-        let members = &self.roster.members;
-        let Some(here) = self.roster.position(peers.pod()) else { return };
-        let pod_at = |distance: usize| members[(here + distance) % members.len()].index;
-        let distances = (0..).map(|bit| 1 << bit).take_while(|distance| *distance < members.len());
-        let neighbours: BTreeSet<_> = distances
-            .filter_map(|distance| {
-                (distance..members.len()).map(pod_at).find(|pod| !self.has_left(*pod))
-            })
-            .collect();
-        for &new in neighbours.difference(&self.neighbours) {
-            peers.send(new, Body::Heartbeat);
-            self.lasting.values().for_each(|body| peers.send(new, body.clone()));
-        }
-        self.neighbours = neighbours;
-    }
-
-    /// Floods a gossip message of this pod's own.
-    pub fn announce(&mut self, peers: &mut Peers, gossip: &Gossip) {
-        let origin = peers.pod();
-        let number = self.seen.entry(peers.pod()).or_default().below;
-        // An exit goes directly to every contact, which must learn of it before the link closes.
-        if matches!(gossip, Gossip::Departure(departure) if departure.manner.is_final()) {
-            for pod in peers.contacts().pods() {
-                if !self.neighbours.contains(&pod) && !self.has_left(pod) {
-                    peers.send(pod, Body::Gossip { origin, number, gossip: gossip.clone() });
+    #[test]
+    fn neighbours_are_mutual_and_the_tree_reaches_every_pod_through_them() {
+        for len in 1..70 {
+            let pods: Vec<_> = (0..len).map(|place| PodIndex(3 * place + 1)).collect();
+            let at = |pod| Overlay::new(&pods, pod);
+            let mut reached = vec![pods[0]];
+            for &pod in &pods {
+                let neighbours = at(pod).neighbours();
+                assert!(neighbours.len() >= 4.min(pods.len() - 1) && !neighbours.contains(&pod));
+                assert!(neighbours.iter().all(|other| at(*other).neighbours().contains(&pod)));
+                for child in at(pod).children() {
+                    assert!(neighbours.contains(&child) && at(child).parent() == Some(pod));
+                    reached.push(child);
                 }
             }
+            reached.sort_unstable();
+            assert_eq!((&reached, at(pods[0]).parent()), (&pods, None));
         }
-        self.relay(peers, origin, number, gossip);
-    }
-
-    /// Passes a gossip message on. Returns false, and does nothing, if it has been seen before.
-    pub fn relay(
-        &mut self,
-        peers: &mut Peers,
-        origin: PodIndex,
-        number: u64,
-        gossip: &Gossip,
-    ) -> bool {
-        if !self.seen.entry(origin).or_default().insert(number) {
-            return false;
-        }
-        let body = Body::Gossip { origin, number, gossip: gossip.clone() };
-        self.neighbours
-            .iter()
-            .filter(|pod| **pod != origin)
-            .for_each(|pod| peers.send(*pod, body.clone()));
-        match gossip {
-            Gossip::FailureReport { group: None, .. } => {
-                self.lasting.entry(None).or_insert(body);
-            }
-            Gossip::Departure(departure) if departure.manner != Manner::Closed => {
-                let exited = departure.manner.is_final();
-                self.lasting.insert(Some((departure.rank, exited)), body);
-                if exited {
-                    self.exited.entry(origin).or_default().insert(departure.rank);
-                    if !self.has_left(peers.pod()) {
-                        self.choose_neighbours(peers);
-                    }
-                }
-            }
-            _ => {}
-        }
-        true
     }
 }

@@ -1,119 +1,177 @@
 //! Finds the ranks that are to blame when a collective times out.
 //!
 //! The pod that a call waits for is usually waiting too, so it must not simply be blamed. Instead
-//! every pod of the group is asked about its own ranks.
+//! every pod of the group answers for its own ranks. The query is flooded, so that all pods which
+//! time out share one. Replies are merged up a tree, and its root floods the result.
+//!
+//! A slow sidecar can hold the tree up. After a while, any pod that knows of a late rank floods
+//! that. If none does, a pod names a sidecar that has stopped, and failing that, nobody is named.
 
-use std::{
-    collections::BTreeSet,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use paceline_core::{PodIndex, RankSet};
 use paceline_protocol::{
     Fault, FaultKind, Seq,
-    peer::{Body, StatusReply},
+    peer::{Body, StatusMessage, StatusReply},
 };
 
+use super::Overlay;
 use crate::{calls::Clients, groups::Group, peers::Peers};
 
-/// How long a sidecar has to answer before its own ranks are named.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// A client gives up on its sidecar 10 s after a call's deadline, so a query must end before that.
+const LONGEST_PATIENCE: Duration = Duration::from_secs(6);
+/// How long the last flood has to arrive.
+const FLOOD_TIME: Duration = Duration::from_secs(2);
 
 pub struct StatusQuery {
-    pub seq: Seq,
-    /// The start of the error message, such as
-    /// "allreduce(...), collective 4 of the world, timed out after 30s"
-    subject: String,
-    unanswered: BTreeSet<PodIndex>,
-    /// The replies so far, merged into one.
+    seq: Seq,
+    began: Instant,
+    /// How long a sidecar has to answer before its own ranks may be named.
+    patience: Duration,
+    /// The children in the tree that have not replied.
+    unanswered: Vec<PodIndex>,
+    /// The replies of this pod's subtree so far, merged into one.
     reply: StatusReply,
-    deadline: Instant,
+    result: Option<StatusReply>,
+}
+
+fn overlay(group: &Group) -> Overlay<'_> {
+    Overlay::new(group.members.placement.pods(), group.members.pod)
+}
+
+fn has_findings(reply: &StatusReply) -> bool {
+    !reply.absent.is_empty() || !reply.stopped.is_empty()
 }
 
 impl StatusQuery {
-    /// Opens a status query if a collective's time is up. It asks about the oldest unfinished one,
-    /// since that is the one that any later call is waiting behind.
-    pub fn open(
+    /// Joins the query about a collective, with this pod's own reply.
+    pub fn join(
         peers: &mut Peers,
-        now: Instant,
         group: &Group,
-        has_left: impl Fn(PodIndex) -> bool,
-    ) -> Option<Self> {
-        let (_, late) = group.collective_calls().find(|(_, open)| open.deadline <= now)?;
-        let (seq, oldest) = group.collective_calls().next()?;
-        let operation = &oldest.call.operation;
-        let call = group.members.name_call(seq);
-        let subject = format!(
-            "{operation}{}, {call}, timed out after {:?}",
-            oldest.call.remarks, late.timeout
-        );
-        let pods = group.members.placement.pods().iter().copied();
-        let unanswered: BTreeSet<_> =
-            pods.filter(|pod| *pod != peers.pod() && !has_left(*pod)).collect();
-        for pod in &unanswered {
-            peers.send(*pod, Body::StatusQuery { group: group.members.id, seq });
+        seq: Seq,
+        reply: StatusReply,
+        (began, patience): (Instant, Duration),
+    ) -> Self {
+        let (patience, unanswered) = (patience.min(LONGEST_PATIENCE), overlay(group).children());
+        let mut query = Self { seq, began, patience, unanswered, reply, result: None };
+        query.send(peers, group, overlay(group).neighbours(), &StatusMessage::Query);
+        query.pass_up(peers, group);
+        query
+    }
+
+    fn send(&self, peers: &mut Peers, group: &Group, pods: Vec<PodIndex>, message: &StatusMessage) {
+        let (group, seq) = (group.members.id, self.seq);
+        peers.send_to_all(pods, &Body::Status { group, seq, message: message.clone() });
+    }
+
+    fn pass_up(&mut self, peers: &mut Peers, group: &Group) {
+        if !self.unanswered.is_empty() {
+            return;
         }
-        Some(Self {
-            seq,
-            subject,
-            unanswered,
-            reply: StatusReply::default(),
-            deadline: now + PATIENCE,
-        })
+        match overlay(group).parent() {
+            Some(pod) => {
+                self.send(peers, group, vec![pod], &StatusMessage::Reply(self.reply.clone()))
+            }
+            None => self.end(peers, group, StatusReply { is_whole: true, ..self.reply.clone() }),
+        }
     }
 
-    pub fn add_reply(&mut self, from: PodIndex, reply: StatusReply) {
-        self.unanswered.remove(&from);
-        self.reply.absent.add(&reply.absent);
-        self.reply.stopped.add(&reply.stopped);
-        self.reply.elsewhere = self.reply.elsewhere.take().or(reply.elsewhere);
+    fn end(&mut self, peers: &mut Peers, group: &Group, result: StatusReply) {
+        if self.result.is_none() {
+            let message = StatusMessage::Result(result.clone());
+            self.send(peers, group, overlay(group).neighbours(), &message);
+            self.result = Some(result);
+        }
     }
 
-    /// Returns the error once all pods have answered and someone is at fault, or at the deadline.
-    pub fn failure_report(&self, now: Instant, group: &mut Group) -> Option<Fault> {
-        let StatusReply { absent, stopped, elsewhere } = &self.reply;
-        let found = !absent.is_empty() || !stopped.is_empty();
-        if now < self.deadline && !(found && self.unanswered.is_empty()) {
+    pub fn receive(
+        &mut self,
+        peers: &mut Peers,
+        group: &Group,
+        from: PodIndex,
+        message: StatusMessage,
+    ) {
+        match message {
+            StatusMessage::Reply(reply) if self.unanswered.contains(&from) => {
+                self.unanswered.retain(|pod| *pod != from);
+                self.reply.absent.add(&reply.absent);
+                self.reply.stopped.add(&reply.stopped);
+                self.reply.elsewhere = self.reply.elsewhere.take().or(reply.elsewhere);
+                self.pass_up(peers, group);
+            }
+            StatusMessage::Result(result) => self.end(peers, group, result),
+            StatusMessage::Query | StatusMessage::Reply(_) => {}
+        }
+    }
+
+    /// The pods that this one needs to hear from.
+    pub fn awaited(&self, group: &Group) -> Vec<PodIndex> {
+        let pods = self.unanswered.iter().copied().chain(overlay(group).parent());
+        pods.filter(|_| self.result.is_none()).collect()
+    }
+
+    /// Floods what this pod knows, once the tree has had its time. `mute` are those of the awaited
+    /// pods that are known to have stopped.
+    pub fn tick(&mut self, peers: &mut Peers, group: &Group, now: Instant, mute: &[PodIndex]) {
+        if has_findings(&self.reply) && now >= self.began + self.patience / 2 {
+            self.end(peers, group, self.reply.clone());
+        } else if !mute.is_empty() && now >= self.began + self.patience {
+            let ranks = mute.iter().flat_map(|pod| group.members.placement.ranks_in(*pod));
+            let mute = group.members.to_world(ranks.copied());
+            self.end(peers, group, StatusReply { mute, ..StatusReply::default() });
+        }
+    }
+
+    pub fn is_over(&self, now: Instant) -> bool {
+        now >= self.began + self.patience + FLOOD_TIME
+    }
+
+    /// Returns the error of a call that has timed out, once that is known. If all ranks have made
+    /// the call, it gets a little longer to finish.
+    pub fn failure_report(&self, now: Instant, group: &Group, subject: &str) -> Option<Fault> {
+        let unknown = StatusReply::default();
+        let result = self.result.as_ref().or(self.is_over(now).then_some(&unknown))?;
+        let StatusReply { absent, stopped, mute, elsewhere, is_whole } = result;
+        let found = has_findings(result);
+        if *is_whole && !found && now < self.began + self.patience / 2 {
             return None;
         }
-        let slow = group.waits_for(self.seq).filter(|_| !found && self.unanswered.is_empty());
-        let members = &group.members;
-        let ranks_of = |pods: &mut dyn Iterator<Item = &PodIndex>| {
-            members.to_world(pods.flat_map(|pod| members.placement.ranks_in(*pod)).copied())
-        };
         let findings = [
-            (absent.clone(), "never made the call"),
-            (stopped.clone(), "stopped in the middle of the call"),
-            (
-                ranks_of(&mut self.unanswered.iter()),
-                "cannot be asked, as the sidecar does not answer",
-            ),
-            (
-                ranks_of(&mut slow.iter()),
-                "made the call like all others, but its data is still on the way",
-            ),
+            (absent, "never made the call"),
+            (stopped, "stopped in the middle of the call"),
+            (mute, "cannot be asked, as the sidecar does not answer"),
         ];
         let mut at_fault = RankSet::default();
         let mut causes = Vec::new();
         for (ranks, cause) in findings.iter().filter(|(ranks, _)| !ranks.is_empty()) {
             at_fault.add(ranks);
-            causes.push(format!("{} {cause}", members.roster.describe(ranks)));
+            causes.push(format!("{} {cause}", group.members.roster.describe(ranks)));
         }
         causes.extend(elsewhere.iter().map(|(rank, call)| format!("rank {rank} is in {call}")));
-        causes.push(
-            match (found, causes.is_empty()) {
-                (true, _) => "look at the log there, or at its stack with py-spy or gdb",
-                (false, false) => "check that pod's load and network, or raise the timeout",
-                (false, true) => "every rank made the call, but it needs more time",
+        let advice = match (found, mute.is_empty(), is_whole) {
+            (true, ..) => "look at the log there, or at its stack with py-spy or gdb",
+            (false, false, _) => "check that pod's load and network, or raise the timeout",
+            (false, true, true) => "every rank made the call, but it needs more time",
+            (false, true, false) => {
+                "no rank is known to be late, but not all pods answered in time; check their load \
+                 and the network, or raise the timeout"
             }
-            .into(),
-        );
-        Some(Fault::new(
-            FaultKind::Stall,
-            at_fault,
-            format!("{}: {}", self.subject, causes.join("; ")),
-        ))
+        };
+        causes.push(advice.into());
+        let detail = format!("{subject}: {}", causes.join("; "));
+        Some(Fault::new(FaultKind::Stall, at_fault, detail))
     }
+}
+
+/// If a collective's time is up, returns the oldest unfinished one, since any later call waits
+/// behind that. Also returns the start of its error, such as
+/// "allreduce(...), collective 4 of the world, timed out after 30s".
+pub fn overdue(group: &Group, now: Instant) -> Option<(Seq, String)> {
+    let (_, late) = group.collective_calls().find(|(_, open)| open.deadline <= now)?;
+    let (seq, oldest) = group.collective_calls().next()?;
+    let (call, name) = (&oldest.call, group.members.name_call(seq));
+    let (operation, remarks) = (&call.operation, &call.remarks);
+    Some((seq, format!("{operation}{remarks}, {name}, timed out after {:?}", late.timeout)))
 }
 
 /// Answers a status query: which of this pod's ranks have not done their part in a collective.
@@ -131,5 +189,6 @@ pub fn status_of<'a>(
         let call = || format!("{} in {}", open.call.operation, other.members.name());
         absent.contains(rank).then(|| (rank, call()))
     });
-    StatusReply { absent, stopped: group.members.to_world(stopped), elsewhere }
+    let stopped = group.members.to_world(stopped);
+    StatusReply { absent, stopped, elsewhere, ..StatusReply::default() }
 }

@@ -4,12 +4,15 @@
 //! collective begins once all of the pod's ranks have made it and few enough earlier ones are
 //! running.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use paceline_core::{PodIndex, Progression, Rank, RankSet};
 use paceline_protocol::{
     Fault, GroupId, Operation, Reply, Seq,
-    peer::{Flow, GroupBody, Manner, Payload, Tally},
+    peer::{Body, Departure, Flow, Gossip, GroupBody, Payload, Tally},
 };
 
 use super::{
@@ -80,10 +83,9 @@ impl Group {
             return None;
         }
         let mut group = Self::new(self.members.subset(id, ranks.ranks()));
-        for (rank, manner, cause) in self.departures.iter() {
-            let world_rank = self.members.world_ranks[rank.index()];
-            if let Some(rank) = group.members.rank_of(world_rank) {
-                group.departures.add(rank, manner, cause.clone(), Tally::empty(id));
+        for (_, departure) in self.departures.iter() {
+            if let Some(rank) = group.members.rank_of(departure.rank) {
+                group.departures.add(rank, departure.clone(), Tally::empty(id));
             }
         }
         Some(group)
@@ -307,17 +309,20 @@ impl Group {
         &mut self,
         clients: &mut Clients,
         peers: &mut Peers,
-        world_rank: Rank,
-        manner: Manner,
-        cause: Option<Fault>,
+        departure: Arc<Departure>,
         tally: Tally,
     ) {
         if let Some(rank) =
-            self.members.rank_of(world_rank).filter(|rank| !self.departures.contains(*rank))
+            self.members.rank_of(departure.rank).filter(|rank| !self.departures.contains(*rank))
         {
-            self.departures.add(rank, manner, cause, tally);
+            self.departures.add(rank, departure, tally);
             self.review(clients, peers);
         }
+    }
+
+    pub fn local_departures(&self) -> impl Iterator<Item = &Arc<Departure>> {
+        let local = self.departures.iter().filter(|(rank, _)| self.members.is_local(*rank));
+        local.map(|(_, departure)| departure)
     }
 
     /// Fails the calls that a departed rank will never make.
@@ -332,6 +337,11 @@ impl Group {
             && let Some(fault) = self.departures.collective_fault(&self.members)
         {
             doomed.into_values().for_each(|collective| collective.fail(clients, peers, &fault));
+            // This pod's partners in the check would wait for it, and may not know why.
+            for departure in self.departures.take_untold() {
+                let partners = self.members.check_pattern.iter().filter_map(|step| step.send);
+                peers.send_to_all(partners, &Body::Gossip(Gossip::Departure(departure.clone())));
+            }
         }
     }
 
@@ -355,7 +365,23 @@ impl Group {
             .flat_map(|(seq, collective)| collective.calls.iter().map(|open| (*seq, open)))
     }
 
-    pub fn waits_for(&mut self, seq: Seq) -> Option<PodIndex> {
-        self.collectives.get_mut(&seq)?.waits_for(&self.members)
+    /// The other pods that the chosen calls need to hear from next.
+    pub fn awaited_pods(&mut self, chosen: impl Fn(&Open) -> bool) -> BTreeSet<PodIndex> {
+        let running = self.collectives.range_mut(..self.waiting).map(|(_, collective)| collective);
+        let mut pods: BTreeSet<_> = running
+            .filter(|collective| collective.calls.iter().any(&chosen))
+            .filter_map(|collective| collective.waits_for(&self.members))
+            .collect();
+        let ranks = self.mailbox.calls().filter(|open| chosen(open)).filter_map(|open| match open
+            .call
+            .operation
+        {
+            Operation::Send { dst, .. } => Some(dst),
+            Operation::Recv { src, .. } => src,
+            _ => None,
+        });
+        pods.extend(ranks.map(|rank| self.members.placement.pod_of(rank)));
+        pods.remove(&self.members.pod);
+        pods
     }
 }

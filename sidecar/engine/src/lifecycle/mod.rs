@@ -18,10 +18,14 @@ use paceline_protocol::{
 use self::renewal::Renewal;
 use crate::{
     calls::{Clients, Open},
+    failures::detection::Detector,
     interface::{CallId, Event},
     peers::contacts::Contacts,
     world::World,
 };
+
+/// What this pod hears of the others.
+type Hearing<'a> = (&'a Detector, &'a Contacts);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Life {
@@ -341,7 +345,7 @@ impl Lifecycle {
 
     /// Fails the calls that wait for an epoch which cannot come, and tells the launcher and the
     /// coordinator what has changed.
-    pub fn update(&mut self, clients: &mut Clients, contacts: &Contacts, world: Option<&World>) {
+    pub fn update(&mut self, clients: &mut Clients, hearing: Hearing<'_>, world: Option<&World>) {
         self.renew(clients, world);
         clients.set_joiners(self.progress.joiners.max(self.must_hand_over().into()));
         let obstacle = self.obstacle(world);
@@ -357,7 +361,7 @@ impl Lifecycle {
             _ => self.absent = Some(waiting_for.clone()),
         }
         self.direct_launcher(clients, world, obstacle);
-        let report = self.report(clients, contacts, world);
+        let report = self.report(clients, hearing, world);
         if report != self.told.report {
             self.told.report = report.clone();
             self.events.push_back(Event::Report(Box::new(report)));
@@ -471,7 +475,7 @@ impl Lifecycle {
         }
     }
 
-    fn report(&self, clients: &Clients, contacts: &Contacts, world: Option<&World>) -> Report {
+    fn report(&self, clients: &Clients, hearing: Hearing<'_>, world: Option<&World>) -> Report {
         let mut report = Report {
             epoch: self.latest,
             standing: self.standing(),
@@ -501,19 +505,22 @@ impl Lifecycle {
             report.suspects.sort_unstable();
             report.suspects.dedup();
         }
+        let (detector, contacts) = hearing;
         if world.fault().is_some() {
-            (report.silent, report.heard) = contacts.survey();
+            (report.silent, report.heard) = detector.survey(contacts);
+        } else {
+            report.doubt = detector.doubt().cloned();
         }
         report.wait =
             self.wait.clone().filter(|wait| wait.overlong.is_some() || self.progress.asks_waits);
         report
     }
 
-    /// Ends the waiting calls that have timed out.
-    pub fn expire(&mut self, clients: &mut Clients, contacts: &Contacts, world: Option<&World>) {
+    /// Ends the waiting calls that have timed out. Returns true if there were any.
+    pub fn expire(&mut self, clients: &mut Clients, world: Option<&World>) -> bool {
         let now = clients.now();
         if self.waiting.iter().all(|open| open.deadline > now) {
-            return;
+            return false;
         }
         let (at_fault, cause) = self.explain_delay(world.filter(|_| self.is_on_roster()));
         self.overdue = (self.latest, at_fault.clone());
@@ -522,7 +529,7 @@ impl Lifecycle {
                 format!("{} timed out after {:?}: {cause}", open.call.operation, open.timeout);
             clients.finish(open, Err(Fault::new(FaultKind::Stall, at_fault.clone(), detail)));
         }
-        self.update(clients, contacts, world);
+        true
     }
 
     /// Says which ranks keep the next epoch from beginning, and how.

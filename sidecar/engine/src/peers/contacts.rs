@@ -1,117 +1,139 @@
-//! Tracks which pods this one hears from.
+//! Tracks which pods this one deals with, and which of them it hears.
 //!
-//! Silence is counted in this pod's own heartbeats instead of seconds, so time that this sidecar
-//! spent paused does not count against its peers. Before a silent pod is reported as lost, other
-//! pods are asked whether they still hear it. That is the indirect probe of SWIM.
+//! A pod is *watched* if it is a neighbour in the overlay, or owes an answer. Only then is its
+//! silence counted. Silence is counted in this pod's own heartbeats instead of seconds, so time
+//! that this sidecar spent paused does not count against its peers.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use paceline_core::PodIndex;
+use paceline_protocol::roster::{PublicKey, Roster};
 
 pub const BEAT: Duration = Duration::from_millis(500);
-/// How many pods are asked about a silent one.
-const PROBERS: usize = 3;
 /// A frame or a probe acknowledgement counts as recent for this many beats.
-const FRESH_BEATS: u32 = 1;
+pub const FRESH_BEATS: u32 = 1;
+/// A connection that has carried nothing for this long is closed.
+const IDLE_BEATS: u32 = beats(Duration::from_secs(60));
+
+pub const fn beats(time: Duration) -> u32 {
+    let beats = time.as_millis() / BEAT.as_millis();
+    if beats > i32::MAX as u128 { i32::MAX as u32 } else { beats as u32 }
+}
 
 #[derive(Default)]
-struct Contact {
-    silent_beats: u32,
-    heard: bool,
+pub struct Contact {
+    pub is_neighbour: bool,
+    /// The path from it is known to have worked.
+    pub has_worked: bool,
+    /// For how long it has been watched and has sent nothing. `None` if it is not watched.
+    pub silent_beats: Option<u32>,
+    /// The beats in which it last sent a frame, and in which either side did.
+    heard_at: Option<u64>,
+    used_at: u64,
     /// The value of `silent_beats` when another pod last said that it hears this one.
     acked_at: Option<u32>,
 }
 
 impl Contact {
-    fn is_fresh(&self) -> bool {
-        self.heard && self.silent_beats <= FRESH_BEATS
+    pub fn is_silent_for_over(&self, beats: u32) -> bool {
+        self.silent_beats.is_some_and(|silent| silent > beats)
+    }
+
+    pub fn is_heard_by_others(&self) -> bool {
+        self.acked_at.is_some_and(|at| !self.is_silent_for_over(at + FRESH_BEATS + 1))
+    }
+
+    fn is_fresh(&self, now: u64) -> bool {
+        self.heard_at.is_some_and(|at| now <= at + u64::from(FRESH_BEATS))
     }
 }
 
-pub enum Silence {
-    /// Others hear this pod, so only the link to it is broken.
-    Link(PodIndex),
-    /// Nobody who was asked hears these pods.
-    Pods(Vec<PodIndex>),
-    /// This pod hears nobody at all.
-    Everyone(Vec<PodIndex>),
-}
-
+#[derive(Default)]
 pub struct Contacts {
     pods: BTreeMap<PodIndex, Contact>,
-    limit_beats: u32,
+    roster: Option<Arc<Roster>>,
+    /// The sidecars that were heard in earlier epochs.
+    heard_before: BTreeMap<PodIndex, PublicKey>,
+    /// How many beats there have been.
+    now: u64,
 }
 
 impl Contacts {
-    pub fn new(peer_timeout: Duration) -> Self {
-        Self { pods: BTreeMap::new(), limit_beats: peer_timeout.div_duration_f64(BEAT) as u32 }
+    /// Contacts last as long as their connections, which is while both pods are on the roster.
+    pub fn set_roster(&mut self, roster: Option<Arc<Roster>>) {
+        let old = std::mem::replace(&mut self.roster, roster);
+        let key = |roster: &Option<Arc<Roster>>, pod| Some(roster.as_ref()?.member(pod)?.key);
+        self.pods.retain(|pod, contact| {
+            let old_key = key(&old, *pod);
+            self.heard_before.extend(old_key.filter(|_| contact.has_worked).map(|key| (*pod, key)));
+            (contact.is_neighbour, contact.silent_beats, contact.acked_at) = (false, None, None);
+            old_key == key(&self.roster, *pod)
+        });
     }
 
-    pub fn clear(&mut self) {
-        self.pods.clear();
+    pub fn add_neighbour(&mut self, pod: PodIndex) {
+        let key = self.roster.as_ref().and_then(|roster| Some(&roster.member(pod)?.key));
+        let contact = self.pods.entry(pod).or_default();
+        contact.has_worked |= key.is_some() && self.heard_before.get(&pod) == key;
+        (contact.is_neighbour, contact.silent_beats) = (true, Some(0));
     }
 
-    pub fn add(&mut self, pod: PodIndex) {
-        self.pods.entry(pod).or_default();
+    /// Notes a frame for the pod. If that `needs_answer`, the pod is watched until it sends one.
+    pub fn sent(&mut self, pod: PodIndex, needs_answer: bool) {
+        let contact = self.pods.entry(pod).or_default();
+        contact.used_at = self.now;
+        if needs_answer && !contact.is_fresh(self.now) {
+            contact.silent_beats.get_or_insert(0);
+        }
     }
 
     pub fn heard(&mut self, pod: PodIndex) {
-        self.pods.insert(pod, Contact { heard: true, ..Contact::default() });
+        let contact = self.pods.entry(pod).or_default();
+        *contact = Contact {
+            has_worked: true,
+            silent_beats: contact.is_neighbour.then_some(0),
+            heard_at: Some(self.now),
+            used_at: self.now,
+            acked_at: None,
+            ..*contact
+        };
+    }
+
+    /// Notes that the pod closes their connection, having no more use for it.
+    pub fn hung_up(&mut self, pod: PodIndex) {
+        if self.pods.get(&pod).is_some_and(|contact| contact.silent_beats.is_none()) {
+            self.pods.remove(&pod);
+        }
     }
 
     pub fn hears(&self, pod: PodIndex) -> bool {
-        self.pods.get(&pod).is_some_and(Contact::is_fresh)
-    }
-
-    pub fn has_heard_anyone(&self) -> bool {
-        self.pods.values().any(|contact| contact.heard)
+        self.pods.get(&pod).is_some_and(|contact| contact.is_fresh(self.now))
     }
 
     pub fn probe_acked(&mut self, pod: PodIndex) {
-        self.pods.entry(pod).and_modify(|contact| contact.acked_at = Some(contact.silent_beats));
+        self.pods.entry(pod).and_modify(|contact| contact.acked_at = contact.silent_beats);
     }
 
-    pub fn pods(&self) -> Vec<PodIndex> {
-        self.pods.keys().copied().collect()
+    pub fn get(&self, pod: PodIndex) -> Option<&Contact> {
+        self.pods.get(&pod)
     }
 
-    /// Counts a beat, and forgets the pods that are no longer expected to send anything.
-    pub fn beat(&mut self, is_watched: impl Fn(PodIndex) -> bool) {
-        self.pods.retain(|pod, _| is_watched(*pod));
-        self.pods.values_mut().for_each(|contact| contact.silent_beats += 1);
+    pub fn those(&self, chosen: impl Fn(&Contact) -> bool) -> Vec<PodIndex> {
+        self.pods.iter().filter(|(_, contact)| chosen(contact)).map(|(pod, _)| *pod).collect()
     }
 
-    /// Returns the pods that have been silent for over half the limit, and the pods that are heard.
-    pub fn survey(&self) -> (Vec<PodIndex>, Vec<PodIndex>) {
-        let doubtful = |contact: &Contact| contact.silent_beats > self.limit_beats / 2;
-        let pods = |chosen: &dyn Fn(&Contact) -> bool| {
-            self.pods.iter().filter(|(_, contact)| chosen(contact)).map(|(pod, _)| *pod).collect()
-        };
-        (pods(&doubtful), pods(&|contact| contact.heard && !doubtful(contact)))
-    }
-
-    /// Returns the probes to send, each as the prober and the silent pod that it is asked about.
-    pub fn probes(&self) -> Vec<(PodIndex, PodIndex)> {
-        let (silent, heard) = self.survey();
-        let ask = |about: PodIndex| heard.iter().take(PROBERS).map(move |pod| (*pod, about));
-        silent.into_iter().flat_map(ask).collect()
-    }
-
-    /// Says what has failed, once any pod has been silent for longer than the limit.
-    pub fn silence(&self) -> Option<Silence> {
-        let (first, _) = self.pods.iter().find(|(_, pod)| pod.silent_beats > self.limit_beats)?;
-        // Pods that failed at the same moment are named together, even if their counts differ.
-        let overdue = |contact: &Contact| contact.silent_beats + FRESH_BEATS > self.limit_beats;
-        let probe_acked = |contact: &Contact| {
-            contact.acked_at.is_some_and(|at| at + FRESH_BEATS + 1 >= contact.silent_beats)
-        };
-        let lost =
-            self.pods.iter().filter(|(_, contact)| overdue(contact) && !probe_acked(contact));
-        let lost: Vec<_> = lost.map(|(pod, _)| *pod).collect();
-        Some(match lost.len() {
-            0 => Silence::Link(*first),
-            2.. if self.survey().1.is_empty() => Silence::Everyone(lost),
-            _ => Silence::Pods(lost),
+    /// Counts a beat, and stops watching the pods that are not expected to send anything more.
+    /// Returns the pods that have been idle for long.
+    pub fn beat(&mut self, is_out: impl Fn(PodIndex) -> bool) -> Vec<PodIndex> {
+        self.now += 1;
+        for (pod, contact) in &mut self.pods {
+            if is_out(*pod) {
+                (contact.is_neighbour, contact.silent_beats) = (false, None);
+            }
+            contact.silent_beats = contact.silent_beats.map(|beats| beats.saturating_add(1));
+        }
+        self.those(|contact| {
+            contact.silent_beats.is_none() && self.now > contact.used_at + u64::from(IDLE_BEATS)
         })
     }
 }

@@ -5,13 +5,17 @@ pub mod budget;
 pub mod contacts;
 mod violation;
 
-use std::{collections::VecDeque, time::Duration};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    sync::Arc,
+};
 
 use bytes::Bytes;
 use paceline_core::PodIndex;
 use paceline_protocol::{
     Epoch, GroupId,
     peer::{Body, Frame, GroupBody, Payload},
+    roster::Roster,
 };
 
 pub use self::violation::Violation;
@@ -20,33 +24,34 @@ use self::{
     contacts::Contacts,
 };
 
+#[derive(Default)]
 pub struct Peers {
     pod: PodIndex,
     epoch: Epoch,
     contacts: Contacts,
+    /// The pods whose ranks are all known to have exited cleanly, so that their sidecars may go.
+    left: BTreeSet<PodIndex>,
     budget: Budget,
     backlog: Backlog,
     outgoing: VecDeque<(PodIndex, Frame)>,
 }
 
 impl Peers {
-    pub fn new(peer_timeout: Duration) -> Self {
-        Self {
-            pod: PodIndex::default(),
-            epoch: Epoch::default(),
-            contacts: Contacts::new(peer_timeout),
-            budget: Budget::default(),
-            backlog: Backlog::default(),
-            outgoing: VecDeque::new(),
-        }
+    /// Enters an epoch, in which this pod has the index `pod`.
+    pub fn begin_epoch(&mut self, roster: &Arc<Roster>, pod: PodIndex) {
+        self.epoch = roster.epoch;
+        self.pod = pod;
+        self.budget = Budget::new(roster.members.len());
+        self.contacts.set_roster(Some(roster.clone()));
+        self.left.clear();
     }
 
-    /// Enters an epoch of `pods` pods, in which this one has the index `pod`.
-    pub fn begin_epoch(&mut self, epoch: Epoch, pod: PodIndex, pods: usize) {
-        self.epoch = epoch;
-        self.pod = pod;
-        self.budget = Budget::new(pods);
-        self.contacts.clear();
+    pub fn set_left(&mut self, pod: PodIndex) {
+        self.left.insert(pod);
+    }
+
+    pub fn has_left(&self, pod: PodIndex) -> bool {
+        self.left.contains(&pod)
     }
 
     /// This pod's own index.
@@ -75,12 +80,19 @@ impl Peers {
         self.send_with(to, body, Payload::default());
     }
 
+    pub fn send_to_all(&mut self, pods: impl IntoIterator<Item = PodIndex>, body: &Body) {
+        pods.into_iter().for_each(|pod| self.send(pod, body.clone()));
+    }
+
     pub fn send_in(&mut self, group: GroupId, to: PodIndex, body: GroupBody) {
         self.send(to, Body::Group(group, body));
     }
 
     pub fn send_with(&mut self, to: PodIndex, body: Body, payload: Payload) {
-        self.contacts.add(to);
+        if self.has_left(to) {
+            return;
+        }
+        self.contacts.sent(to, matches!(body, Body::Group(..) | Body::Ping(_)));
         self.outgoing.push_back((to, Frame { epoch: self.epoch, body, payload }));
     }
 

@@ -154,11 +154,10 @@ impl Cluster {
         let ports = vec![0; [8, 3, 1][host / 2 % 3]];
         let member = Member { index, name, node, address, ports, key: PublicKey(key) };
         let timeout = Duration::from_secs(600);
-        let peer_timeout = Duration::from_secs(5);
         let config = Config {
             ranks_per_pod: self.ranks_per_pod as u32,
             timeout,
-            peer_timeout,
+            peer_timeout: None,
             max_saved_bytes: 1 << 30,
             records: true,
         };

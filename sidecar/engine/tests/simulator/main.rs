@@ -330,7 +330,7 @@ fn frames_of_noise_panic_no_engine() {
                 if let Ok(Some(frame)) = Decoder::default().next(&mut &bytes[..])
                     && matches!(
                         frame.body,
-                        Body::Group(..) | Body::StatusReply { .. } | Body::Refund { .. }
+                        Body::Group(..) | Body::Status { .. } | Body::Refund { .. }
                     )
                 {
                     decoded += 1;

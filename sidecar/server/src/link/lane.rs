@@ -28,6 +28,7 @@ pub trait Lane: Send {
     fn port(&self) -> u16;
     /// A key that has left the roster loses its connection, and cannot make another.
     fn set_roster(&mut self, roster: &Roster);
+    /// After `Body::Idle`, both sides close the connection without losing a frame.
     fn send(&mut self, to: PodIndex, frame: Frame);
     /// Reads what has arrived. Returns true if anything had.
     fn receive(&mut self, now: Instant) -> bool;

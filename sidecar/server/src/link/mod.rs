@@ -5,6 +5,7 @@
 //! event loop and also carries all other frames. Each further lane has a thread, which also
 //! reduces the chunks that it carries.
 
+mod dials;
 mod lane;
 mod outbox;
 mod peers;
@@ -27,15 +28,15 @@ use paceline_identity::Identity;
 use paceline_io::spin_time;
 use paceline_protocol::{
     insight::LinkState,
-    peer::{Frame, Transport, chunk_lane},
+    peer::{Body, Frame, Transport, chunk_lane},
     roster::Roster,
     session::Side,
 };
 use rustix::event::{PollFd, PollFlags};
 
-use self::lane::Lane;
 #[cfg(feature = "fuzz")]
 pub use self::quic::fragments;
+use self::{lane::Lane, peers::Peers};
 pub use self::{lane::LinkEvent, quic::route};
 use crate::queue::{self, Receiver, Sender};
 
@@ -49,16 +50,22 @@ pub struct LinkConfig {
     pub lanes: usize,
     /// For each UDP socket. The kernel grants no more than `net.core.rmem_max`.
     pub socket_buffer_bytes: usize,
+    /// An attempt to connect is given up after this, and made again if there is something to send.
+    pub handshake_time: Duration,
 }
 
 impl LinkConfig {
     fn bind(self, address: IpAddr, lane: usize, identity: &Identity) -> io::Result<Box<dyn Lane>> {
+        let (buffer_bytes, time) = (self.socket_buffer_bytes, self.handshake_time);
+        let tcp =
+            |plain| tcp::TcpLane::bind(address, identity, Peers::new(lane, identity, time), plain);
         Ok(match self.transport {
             Transport::Quic => {
-                Box::new(quic::QuicLane::bind(address, lane, identity, self.socket_buffer_bytes)?)
+                let peers = Peers::new(lane, identity, time);
+                Box::new(quic::QuicLane::bind(address, identity, peers, buffer_bytes)?)
             }
-            Transport::Tcp => Box::new(tcp::TcpLane::bind(address, lane, identity, false)?),
-            Transport::TcpPlain => Box::new(tcp::TcpLane::bind(address, lane, identity, true)?),
+            Transport::Tcp => Box::new(tcp(false)?),
+            Transport::TcpPlain => Box::new(tcp(true)?),
         })
     }
 }
@@ -107,6 +114,9 @@ impl Links {
     }
 
     pub fn send(&mut self, to: PodIndex, frame: Frame) {
+        if frame.body == Body::Idle {
+            self.others.iter().for_each(|(orders, _)| orders.send(Order::Send(to, frame.clone())));
+        }
         let theirs = self
             .roster
             .as_ref()

@@ -3,7 +3,7 @@
 
 use std::{
     collections::VecDeque,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     sync::{Arc, PoisonError, RwLock},
     time::{Duration, Instant},
 };
@@ -12,24 +12,23 @@ use paceline_core::PodIndex;
 use paceline_identity::Identity;
 use paceline_protocol::{
     insight::LinkState,
-    peer::Frame,
+    peer::{Body, Frame},
     roster::{PublicKey, Roster},
 };
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{lane::LinkEvent, outbox::Outbox};
+use super::{dials::Dials, lane::LinkEvent, outbox::Outbox};
 
-/// An attempt to connect is given up after this, and made again if there is something to send.
-pub const HANDSHAKE_TIME: Duration = Duration::from_secs(2);
+/// How long a handshake may take if it comes from an address that is not on the roster.
+const STRANGERS_TIME: Duration = Duration::from_secs(2);
 /// The limit on connections whose peer has not proved its key yet. The same number again is
 /// reserved for addresses that are on the roster.
 pub const UNAUTHENTICATED: usize = 1024;
 /// The shortest and the longest pause between attempts. A peer refuses us until it has
 /// the roster that names our key.
 const REDIAL: (Duration, Duration) = (Duration::from_millis(5), Duration::from_millis(500));
-/// This many failed attempts go unreported. They take about two seconds, and no roster is that
-/// late.
-const QUIET_ATTEMPTS: u32 = 10;
+/// This many refusals go unreported. They take about five seconds, and a roster is rarely that late.
+const QUIET_ATTEMPTS: u32 = 16;
 /// Control frames stay far below this, unless the peer has stopped reading.
 const OUTBOX_BYTES: usize = 1 << 30;
 pub const TOO_LONG: &str = "the handshake took too long";
@@ -49,6 +48,8 @@ pub struct Peer<C> {
 /// What to do with a peer's connection after a frame has been queued.
 pub enum Queued<C> {
     Flush(C),
+    /// Flush it, and close it once both sides have all frames.
+    Retire(C),
     /// Close it, for the reason [`NOT_READING`].
     Close(C),
 }
@@ -58,18 +59,22 @@ pub struct Peers<C> {
     pub own_key: PublicKey,
     by_pod: FxHashMap<PodIndex, Peer<C>>,
     by_key: Arc<RwLock<FxHashMap<PublicKey, PodIndex>>>,
-    dials: FxHashMap<PodIndex, Instant>,
+    addresses: FxHashSet<IpAddr>,
+    pub dials: Dials,
+    pub handshake_time: Duration,
     pub events: VecDeque<LinkEvent>,
 }
 
 impl<C: Copy> Peers<C> {
-    pub fn new(lane: usize, identity: &Identity) -> Self {
+    pub fn new(lane: usize, identity: &Identity, handshake_time: Duration) -> Self {
         Self {
             lane,
             own_key: identity.public_key(),
             by_pod: FxHashMap::default(),
             by_key: Arc::default(),
-            dials: FxHashMap::default(),
+            addresses: FxHashSet::default(),
+            dials: Dials::default(),
+            handshake_time,
             events: VecDeque::new(),
         }
     }
@@ -81,8 +86,16 @@ impl<C: Copy> Peers<C> {
     }
 
     pub fn has_room_for(&self, from: SocketAddr, unauthenticated: usize) -> bool {
-        let is_listed = || self.all().any(|peer| peer.address.ip() == from.ip());
-        unauthenticated < UNAUTHENTICATED || (unauthenticated < 2 * UNAUTHENTICATED && is_listed())
+        unauthenticated < UNAUTHENTICATED * if self.is_listed(from) { 2 } else { 1 }
+    }
+
+    fn is_listed(&self, from: SocketAddr) -> bool {
+        self.addresses.contains(&from.ip())
+    }
+
+    /// How long a handshake from there may take.
+    pub fn time_to_accept(&self, from: SocketAddr) -> Duration {
+        if self.is_listed(from) { self.handshake_time } else { STRANGERS_TIME }
     }
 
     /// Returns the pods whose keys have left. They must lose their connections.
@@ -90,6 +103,7 @@ impl<C: Copy> Peers<C> {
         let members = || roster.members.iter().filter(|member| member.key != self.own_key);
         *self.by_key.write().unwrap_or_else(PoisonError::into_inner) =
             members().map(|member| (member.key, member.index)).collect();
+        self.addresses = members().map(|member| member.address).collect();
         let has_left = |pod: &PodIndex, peer: &mut Peer<C>| {
             roster.member(*pod).is_none_or(|member| member.key != peer.key)
         };
@@ -140,16 +154,38 @@ impl<C: Copy> Peers<C> {
 
     pub fn queue(&mut self, to: PodIndex, frame: Frame) -> Option<Queued<C>> {
         let peer = self.by_pod.get_mut(&to)?;
+        let (connection, is_idle) = (peer.connection, frame.body == Body::Idle);
+        if is_idle && connection.is_none() {
+            return None;
+        }
         peer.outbox.push(frame);
-        let connection = peer.connection;
         if peer.outbox.control_bytes > OUTBOX_BYTES {
             self.lose_connection(Instant::now(), to, true, NOT_READING);
             return connection.map(Queued::Close);
         }
         if connection.is_none() {
-            self.dials.entry(to).or_insert_with(Instant::now);
+            self.dials.plan(to, Instant::now());
         }
-        connection.map(Queued::Flush)
+        connection.map(if is_idle { Queued::Retire } else { Queued::Flush })
+    }
+
+    /// Hands a frame to the engine. Returns true if it says that its connection is to close.
+    pub fn deliver(&mut self, from: PodIndex, frame: Frame) -> bool {
+        let is_idle = frame.body == Body::Idle;
+        // The engine hears of that once, and in order with the control frames.
+        if !is_idle || self.lane == 0 {
+            self.events.push_back(LinkEvent::Frame(from, frame));
+        }
+        is_idle
+    }
+
+    /// An idle connection has closed, and has lost no frame. Later frames need a new one.
+    pub fn retire_connection(&mut self, now: Instant, pod: PodIndex) {
+        let Some(peer) = self.by_pod.get_mut(&pod) else { return };
+        (peer.connection, peer.failed_attempts) = (None, 0);
+        if !peer.outbox.is_empty() {
+            self.dials.plan(pod, now);
+        }
     }
 
     /// If the connection was open, frames may be lost. If not, it is tried again.
@@ -157,6 +193,7 @@ impl<C: Copy> Peers<C> {
         let Some(peer) = self.by_pod.get_mut(&pod) else { return };
         tracing::debug!(%pod, lane = self.lane, cause, "a connection ended");
         peer.connection = None;
+        self.dials.end(pod);
         if was_open {
             // The outbox may start in the middle of a frame.
             peer.outbox = Outbox::default();
@@ -164,7 +201,7 @@ impl<C: Copy> Peers<C> {
             self.report_broken(pod, cause);
         } else if !peer.outbox.is_empty() {
             let pause = REDIAL.0 * (1 << peer.failed_attempts.min(16));
-            self.dials.insert(pod, now + pause.min(REDIAL.1));
+            self.dials.plan(pod, now + pause.min(REDIAL.1));
             peer.failed_attempts = peer.failed_attempts.saturating_add(1);
             peer.failure = Some(cause.into())
                 .filter(|_| cause == TOO_LONG || peer.failed_attempts >= QUIET_ATTEMPTS);
@@ -178,17 +215,5 @@ impl<C: Copy> Peers<C> {
         if let Some(&Peer { key, .. }) = self.by_pod.get(&pod) {
             self.events.push_back(LinkEvent::Broken { pod, key, cause: cause.into() });
         }
-    }
-
-    pub fn next_dial(&self) -> Option<Instant> {
-        self.dials.values().copied().min()
-    }
-
-    pub fn take_due_dial(&mut self, now: Instant) -> Option<PodIndex> {
-        self.dials.extract_if(|_, at| *at <= now).next().map(|(pod, _)| pod)
-    }
-
-    pub fn stop_dialling(&mut self) {
-        self.dials.clear();
     }
 }

@@ -40,7 +40,8 @@ impl Pod {
 
 fn pod(index: u32, lanes: usize, transport: Transport) -> Pod {
     let identity = Identity::generate().unwrap();
-    let config = LinkConfig { transport, lanes, socket_buffer_bytes: 208 << 10 };
+    let handshake_time = Duration::from_secs(2);
+    let config = LinkConfig { transport, lanes, socket_buffer_bytes: 208 << 10, handshake_time };
     let links = Links::bind(Ipv4Addr::LOCALHOST.into(), config, &identity).unwrap();
     let name = index.to_string();
     let node = "here".into();
@@ -180,6 +181,35 @@ fn garbage_disturbs_no_link_and_a_close_delivers_everything_first(transport: Tra
     assert!(b.broken[0].1.contains("its sidecar stopped"), "{:?}", b.broken);
 }
 
+fn an_idle_connection_closes_and_loses_no_frame_that_crosses_its_end(transport: Transport) {
+    let [mut a, mut b] = [pod(0, 2, transport), pod(1, 2, transport)];
+    let roster = roster(&[&a, &b]);
+    let mut pods = [&mut a, &mut b];
+    pods.iter_mut().for_each(|pod| pod.links.set_roster(&roster));
+    let idle = || Frame { body: Body::Idle, ..heartbeat() };
+    let chunks = |pod: &Pod| pod.frames.iter().filter(|(_, frame)| *frame != idle()).count();
+    let mut sent = 0;
+    let mut exchange = |pods: &mut [&mut Pod]| {
+        for (from, lane) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
+            pods[from].links.send(PodIndex(1 - from as u32), chunk(sent as u64 + lane));
+        }
+        sent += 2;
+        drive_until(pods, |pods| pods.iter().all(|pod| chunks(pod) == sent));
+    };
+    exchange(&mut pods);
+    for (turns, closer) in (0..12).flat_map(|turns| [(turns, 0), (turns, 1)]) {
+        pods[closer].links.send(PodIndex(1 - closer as u32), idle());
+        (0..turns).for_each(|turn| pods[turn % 2].turn());
+        exchange(&mut pods);
+    }
+    pods[0].links.send(PodIndex(1), idle());
+    while pods.iter_mut().any(|pod| !pod.links.states().is_empty()) {
+        pods[1].links.send(PodIndex(0), idle());
+        pods.iter_mut().for_each(|pod| pod.turn());
+    }
+    assert!(pods.iter().all(|pod| pod.broken.is_empty()));
+}
+
 macro_rules! on_every_transport {
     ($($test:ident),+) => {$(
         mod $test {
@@ -200,6 +230,7 @@ on_every_transport!(
     a_key_cannot_connect_until_the_roster_names_it_and_then_loses_no_frame,
     a_pause_at_any_point_of_a_handshake_breaks_no_link,
     nothing_is_sent_to_an_address_that_answers_with_another_key,
+    an_idle_connection_closes_and_loses_no_frame_that_crosses_its_end,
     garbage_disturbs_no_link_and_a_close_delivers_everything_first
 );
 

@@ -27,6 +27,7 @@ use crate::link::outbox::{CHANNELS, Channel, Outbox};
 /// In a blackout QUIC doubles the pause between its probes, and with a full window it sends nothing
 /// else. Unless that pause has a limit, 3 s of blackout can look like 6 s of a silent pod.
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_HANDSHAKE_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Connection {
     pub quic: quinn_proto::Connection,
@@ -40,7 +41,14 @@ pub struct Connection {
     /// Datagrams have arrived since its streams were last read.
     pub unread: bool,
     pub timer: Option<Instant>,
-    pub started: Instant,
+    /// When its handshake is given up.
+    pub deadline: Instant,
+    /// It has been declared idle, and closes once both sides have all frames.
+    pub is_retiring: bool,
+    /// This side has ended its channels.
+    has_finished: bool,
+    /// Which of the other side's channels have been read to their end.
+    has_read_all: [bool; 2],
     pub last_sent: Instant,
     pub last_chunk: Option<Instant>,
     /// quinn counts packets to decide when to acknowledge, but one packet can be a whole window. So
@@ -55,6 +63,7 @@ impl Connection {
         congestion: Arc<Congestion>,
         pod: Option<PodIndex>,
         started: Instant,
+        handshake_time: Duration,
     ) -> Self {
         Self {
             quic,
@@ -64,7 +73,10 @@ impl Connection {
             dirty: true,
             unread: false,
             timer: None,
-            started,
+            deadline: started + handshake_time,
+            is_retiring: false,
+            has_finished: false,
+            has_read_all: [false; 2],
             last_sent: started,
             last_chunk: None,
             acknowledge_by: None,
@@ -95,7 +107,8 @@ impl Connection {
     }
 
     fn pause_ends(&self) -> Option<Instant> {
-        self.open.then(|| self.last_sent + LONGEST_PAUSE.max(8 * self.quic.rtt()))
+        let pause = if self.open { LONGEST_PAUSE } else { LONGEST_HANDSHAKE_PAUSE };
+        (!self.quic.is_closed()).then(|| self.last_sent + pause.max(8 * self.quic.rtt()))
     }
 
     pub fn next_timeout(&mut self) -> Option<Instant> {
@@ -147,7 +160,11 @@ impl Connection {
                             break Err(malformed);
                         }
                     }
-                    Ok(None) | Err(ReadError::Blocked) => break Ok(()),
+                    Ok(None) => {
+                        self.has_read_all[channel as usize] = true;
+                        break Ok(());
+                    }
+                    Err(ReadError::Blocked) => break Ok(()),
                     Err(ReadError::Reset(_)) => break Err(Malformed("a stream reset".into())),
                 }
             };
@@ -169,6 +186,9 @@ impl Connection {
 
     /// Gives QUIC as much as its flow control and the congestion window allow, without copying.
     pub fn write(&mut self, outbox: &mut Outbox) {
+        if self.has_finished {
+            return;
+        }
         let mut written = self.write_up_to(usize::MAX, Channel::Control, outbox);
         if outbox.front(Channel::Chunks).is_some() {
             let free_bytes =
@@ -176,6 +196,14 @@ impl Connection {
             written += self.write_up_to(free_bytes, Channel::Chunks, outbox);
         }
         self.path.congestion.note_written(written, !outbox.is_empty());
+        if self.is_retiring && outbox.is_empty() {
+            self.finish();
+        }
+    }
+
+    /// Whether both sides have ended an idle connection's channels, and this one has all frames.
+    pub fn has_retired(&self) -> bool {
+        self.is_retiring && self.has_finished && self.has_read_all == [true; 2]
     }
 
     fn write_up_to(&mut self, most_bytes: usize, channel: Channel, outbox: &mut Outbox) -> usize {
@@ -199,6 +227,7 @@ impl Connection {
 
     /// Ends both channels. Returns true once the peer has acknowledged all of them.
     pub fn finish(&mut self) -> bool {
+        self.has_finished = true;
         for channel in CHANNELS {
             let id = self.outgoing(channel);
             self.dirty |= self.quic.send_stream(id).finish().is_ok();

@@ -22,6 +22,7 @@ mod settings;
 mod socket;
 
 use std::{
+    collections::VecDeque,
     io,
     net::{IpAddr, SocketAddr},
     time::Instant,
@@ -47,7 +48,7 @@ use self::{
 };
 use super::{
     lane::{Lane, LinkEvent},
-    peers::{HANDSHAKE_TIME, NOT_READING, Peers, Queued, TOO_LONG},
+    peers::{NOT_READING, Peers, Queued, TOO_LONG},
 };
 
 /// Batches sent on each connection before the caller gets a turn.
@@ -68,6 +69,8 @@ pub struct QuicLane {
     tokens: FxHashMap<(SocketAddr, Token), ConnectionHandle>,
     reassembly: Reassembly<ConnectionHandle>,
     room: Room,
+    /// Attempts to connect that wait for their turn.
+    incoming: VecDeque<Incoming>,
     /// Connections to look at, kept here so that a turn allocates nothing.
     due: Vec<ConnectionHandle>,
 }
@@ -88,10 +91,11 @@ impl Lane for QuicLane {
 
     fn send(&mut self, to: PodIndex, frame: Frame) {
         let Some(queued) = self.peers.queue(to, frame) else { return };
-        let (Queued::Flush(handle) | Queued::Close(handle)) = queued;
+        let (Queued::Flush(handle) | Queued::Retire(handle) | Queued::Close(handle)) = queued;
         let Some(connection) = self.connections.get_mut(&handle) else { return };
         match queued {
             Queued::Flush(_) => connection.dirty = true,
+            Queued::Retire(_) => (connection.dirty, connection.is_retiring) = (true, true),
             Queued::Close(_) => connection.close(Instant::now(), NOT_READING),
         }
     }
@@ -115,7 +119,9 @@ impl Lane for QuicLane {
             }
         }
         self.room.share(self.connections.values_mut(), now);
-        datagrams > 0
+        // A handshake takes as long as many packets do, so open connections are served in between.
+        let incoming = self.incoming.pop_front();
+        incoming.map(|incoming| self.accept(now, incoming)).is_some() || datagrams > 0
     }
 
     fn next_event(&mut self) -> Option<LinkEvent> {
@@ -123,8 +129,12 @@ impl Lane for QuicLane {
     }
 
     fn transmit(&mut self, now: Instant) -> bool {
-        while let Some(pod) = self.peers.take_due_dial(now) {
-            self.dial(now, pod);
+        while let Some(pod) = self.peers.dials.begin_next(now) {
+            if self.peers.get(pod).is_some_and(|peer| peer.connection.is_none()) {
+                self.dial(now, pod);
+            } else {
+                self.peers.dials.end(pod);
+            }
         }
         let is_due = |connection: &Connection| {
             connection.dirty || connection.timer.is_some_and(|at| at <= now)
@@ -142,7 +152,7 @@ impl Lane for QuicLane {
 
     fn next_timer(&self) -> Option<Instant> {
         let timers = self.connections.values().filter_map(|connection| connection.timer);
-        timers.chain(self.peers.next_dial()).min()
+        timers.chain(self.peers.dials.next_at()).min()
     }
 
     fn descriptor(&self) -> PollFd<'_> {
@@ -161,7 +171,7 @@ impl Lane for QuicLane {
 
     fn hang_up_all(&mut self) {
         let now = Instant::now();
-        self.peers.stop_dialling();
+        self.peers.dials.clear();
         self.connections
             .values_mut()
             .for_each(|connection| connection.close(now, "its sidecar stopped"));
@@ -187,12 +197,11 @@ impl Lane for QuicLane {
 impl QuicLane {
     pub fn bind(
         address: IpAddr,
-        lane: usize,
         identity: &Identity,
+        peers: Peers<ConnectionHandle>,
         buffer_bytes: usize,
     ) -> io::Result<Self> {
         let socket = Socket::bind(address, buffer_bytes)?;
-        let peers = Peers::new(lane, identity);
         let settings = Settings::new(identity, peers.trust());
         let endpoint = settings.endpoint();
         Ok(Self {
@@ -204,6 +213,7 @@ impl QuicLane {
             connections: FxHashMap::default(),
             tokens: FxHashMap::default(),
             reassembly: Reassembly::default(),
+            incoming: VecDeque::new(),
             due: Vec::new(),
         })
     }
@@ -264,7 +274,7 @@ impl QuicLane {
                     }
                 }
             }
-            Some(DatagramEvent::NewConnection(incoming)) => self.accept(now, incoming),
+            Some(DatagramEvent::NewConnection(incoming)) => self.admit(incoming),
             Some(DatagramEvent::Response(transmit)) => {
                 drop(self.socket.try_send(&transmit, &reply))
             }
@@ -272,19 +282,27 @@ impl QuicLane {
         }
     }
 
+    fn admit(&mut self, incoming: Incoming) {
+        let accepted = self.connections.values().filter(|connection| connection.pod.is_none());
+        if self
+            .peers
+            .has_room_for(incoming.remote_address(), accepted.count() + self.incoming.len())
+        {
+            self.incoming.push_back(incoming);
+        } else {
+            self.endpoint.ignore(incoming);
+        }
+    }
+
     fn accept(&mut self, now: Instant, incoming: Incoming) {
         let from = incoming.remote_address();
-        let unauthenticated =
-            self.connections.values().filter(|connection| connection.pod.is_none());
-        if !self.peers.has_room_for(from, unauthenticated.count()) {
-            return self.endpoint.ignore(incoming);
-        }
         let mut reply = Vec::new();
         let congestion = settings::congestion(from);
         let config = self.settings.server(&congestion);
         match self.endpoint.accept(incoming, now, &mut reply, Some(config)) {
             Ok((handle, quic)) => {
-                drop(self.connections.insert(handle, Connection::new(quic, congestion, None, now)))
+                let time = self.peers.time_to_accept(from);
+                self.connections.insert(handle, Connection::new(quic, congestion, None, now, time));
             }
             Err(error) => {
                 tracing::debug!(%from, cause = %error.cause, "refused a connection");
@@ -304,7 +322,9 @@ impl QuicLane {
         match self.endpoint.connect(now, config, peer.address, SERVER_NAME) {
             Ok((handle, quic)) => {
                 peer.connection = Some(handle);
-                self.connections.insert(handle, Connection::new(quic, congestion, Some(pod), now));
+                let time = self.peers.handshake_time;
+                let connection = Connection::new(quic, congestion, Some(pod), now, time);
+                self.connections.insert(handle, connection);
             }
             Err(error) => {
                 let cause = format!("cannot dial {}: {error}", peer.address);
@@ -334,8 +354,13 @@ impl QuicLane {
         if std::mem::take(&mut connection.unread)
             && let Some(pod) = connection.pod
         {
-            match connection.read(|frame| self.peers.events.push_back(LinkEvent::Frame(pod, frame)))
-            {
+            let (was_open, mut is_idle) = (connection.open, false);
+            let result = connection.read(|frame| is_idle |= self.peers.deliver(pod, frame));
+            connection.is_retiring |= is_idle;
+            if connection.open && !was_open {
+                self.peers.dials.end(pod);
+            }
+            match result {
                 Ok(true) => self.room.note_chunk(connection, now),
                 Ok(false) => {}
                 Err(malformed) => {
@@ -381,8 +406,10 @@ impl QuicLane {
 
     fn hang_up(&mut self, now: Instant, handle: ConnectionHandle, cause: &str) {
         let Some(connection) = self.connections.get_mut(&handle) else { return };
-        if let Some(pod) = connection.pod {
-            self.peers.lose_connection(now, pod, connection.open, cause);
+        match connection.pod {
+            Some(pod) if connection.has_retired() => self.peers.retire_connection(now, pod),
+            Some(pod) => self.peers.lose_connection(now, pod, connection.open, cause),
+            None => {}
         }
         connection.close(now, cause);
     }
@@ -415,6 +442,12 @@ impl QuicLane {
         {
             connection.write(&mut peer.outbox);
         }
+        if let Some(pod) = connection.pod.filter(|_| connection.has_retired())
+            && connection.finish()
+        {
+            self.peers.retire_connection(now, pod);
+            connection.close(now, "idle");
+        }
         if connection.acknowledge_by.is_some_and(|at| at <= now) {
             // quinn adds an acknowledgement to whatever it sends.
             connection.quic.ping();
@@ -446,5 +479,5 @@ impl QuicLane {
 fn handshake_deadline(connection: &Connection) -> Option<Instant> {
     let has_greeted = connection.quic.side().is_server() && connection.pod.is_some();
     let may_give_up = !connection.open && !has_greeted && !connection.quic.is_closed();
-    may_give_up.then(|| connection.started + HANDSHAKE_TIME)
+    may_give_up.then_some(connection.deadline)
 }

@@ -31,6 +31,8 @@ const UNACKNOWLEDGED_PACKETS: u8 = 9;
 const NEVER: Duration = Duration::from_secs(u32::MAX as u64);
 /// For notes that have not been sent or read yet. Each takes a few bytes.
 const NOTES_BYTES: usize = 4096;
+/// For the packets that a dialler repeats while its attempt waits for its turn.
+const WAITING_BYTES: u64 = 4096;
 
 pub struct Settings {
     identity: Identity,
@@ -46,7 +48,7 @@ impl Settings {
         tls.alpn_protocols = vec![ALPN.into()];
         let tls = QuicServerConfig::try_from(tls).expect("the identity has QUIC's initial suite");
         let mut server = ServerConfig::with_crypto(Arc::new(tls));
-        server.migration(false);
+        server.migration(false).incoming_buffer_size(WAITING_BYTES);
         Self { identity: identity.clone(), server }
     }
 

@@ -43,6 +43,10 @@ pub struct Connection {
     pub pod: Option<PodIndex>,
     /// The other side's preamble has come, so frames may flow.
     pub open: bool,
+    /// It has been declared idle, so its end is no failure.
+    pub is_retiring: bool,
+    /// The side that dialled has sent its last frame.
+    pub has_retired: bool,
     pub awaits_room: bool,
     decoder: Decoder,
     /// The rest of the frames that have been begun.
@@ -65,6 +69,8 @@ impl Connection {
             dialled: pod.is_some(),
             pod,
             open: false,
+            is_retiring: false,
+            has_retired: false,
             awaits_room: false,
             decoder: Decoder::default(),
             unsent: VecDeque::new(),

@@ -37,7 +37,7 @@ use rustls::{ClientConnection, ServerConfig, ServerConnection};
 use self::connection::{Connection, Ended};
 use super::{
     lane::{Lane, LinkEvent},
-    peers::{HANDSHAKE_TIME, NOT_READING, Peers, Queued, TOO_LONG, UNAUTHENTICATED},
+    peers::{NOT_READING, Peers, Queued, TOO_LONG, UNAUTHENTICATED},
 };
 
 const LISTENER: u64 = 0;
@@ -82,6 +82,10 @@ impl Lane for TcpLane {
     fn send(&mut self, to: PodIndex, frame: Frame) {
         match self.peers.queue(to, frame) {
             Some(Queued::Flush(id)) if self.due.last() != Some(&id) => self.due.push(id),
+            Some(Queued::Retire(id)) => {
+                self.connections.entry(id).and_modify(|connection| connection.is_retiring = true);
+                self.due.push(id);
+            }
             Some(Queued::Close(id)) => self.hang_up(Instant::now(), id, NOT_READING),
             _ => {}
         }
@@ -116,7 +120,7 @@ impl Lane for TcpLane {
         while let Some((id, _)) = { self.deadlines.extract_if(|_, at| *at <= now).next() } {
             self.hang_up(now, id, TOO_LONG);
         }
-        while let Some(pod) = self.peers.take_due_dial(now) {
+        while let Some(pod) = self.peers.dials.begin_next(now) {
             self.dial(now, pod);
         }
         let any = !self.due.is_empty();
@@ -129,7 +133,7 @@ impl Lane for TcpLane {
     }
 
     fn next_timer(&self) -> Option<Instant> {
-        self.deadlines.values().copied().chain(self.peers.next_dial()).min()
+        self.deadlines.values().copied().chain(self.peers.dials.next_at()).min()
     }
 
     fn descriptor(&self) -> PollFd<'_> {
@@ -167,12 +171,11 @@ impl Lane for TcpLane {
 impl TcpLane {
     pub fn bind(
         address: IpAddr,
-        lane: usize,
         identity: &Identity,
+        peers: Peers<u64>,
         plain: bool,
     ) -> io::Result<Self> {
         let listener = TcpListener::bind((address, 0))?;
-        let peers = Peers::new(lane, identity);
         listener.set_nonblocking(true)?;
         net::listen(&listener, UNAUTHENTICATED as i32)?;
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
@@ -197,7 +200,7 @@ impl TcpLane {
 
     fn add(
         &mut self,
-        now: Instant,
+        deadline: Instant,
         stream: TcpStream,
         tls: rustls::Connection,
         pod: Option<PodIndex>,
@@ -206,7 +209,7 @@ impl TcpLane {
         let id = self.last_id;
         epoll::add(&self.epoll, &stream, EventData::new_u64(id), EventFlags::IN)?;
         self.connections.insert(id, Connection::new(stream, tls, self.plain, pod)?);
-        self.deadlines.insert(id, now + HANDSHAKE_TIME);
+        self.deadlines.insert(id, deadline);
         self.due.push(id);
         Ok(id)
     }
@@ -216,10 +219,11 @@ impl TcpLane {
             let Ok((stream, from)) = self.listener.accept() else { return };
             let unauthenticated =
                 self.connections.values().filter(|c| !c.open && !c.dialled).count();
+            let deadline = now + self.peers.time_to_accept(from);
             if self.peers.has_room_for(from, unauthenticated)
                 && let Err(error) = ServerConnection::new(self.server.clone())
                     .map_err(io::Error::other)
-                    .and_then(|tls| self.add(now, stream, tls.into(), None))
+                    .and_then(|tls| self.add(deadline, stream, tls.into(), None))
             {
                 tracing::warn!(%from, %error, "cannot accept a connection");
             }
@@ -230,11 +234,14 @@ impl TcpLane {
 
     fn dial(&mut self, now: Instant, pod: PodIndex) {
         let Some(peer) = self.peers.get(pod).filter(|peer| peer.connection.is_none()) else {
-            return;
+            return self.peers.dials.end(pod);
         };
-        let address = peer.address;
-        let key = peer.key;
-        match self.connect(address, key).and_then(|(to, tls)| self.add(now, to, tls, Some(pod))) {
+        let (address, key) = (peer.address, peer.key);
+        let deadline = now + self.peers.handshake_time;
+        match self
+            .connect(address, key)
+            .and_then(|(to, tls)| self.add(deadline, to, tls, Some(pod)))
+        {
             Ok(id) => {
                 if let Some(peer) = self.peers.get(pod) {
                     peer.connection = Some(id);
@@ -273,9 +280,11 @@ impl TcpLane {
         let Some(connection) = self.connections.get_mut(&id) else { return Ok(()) };
         let was_open = connection.open;
         let pod = connection.pod;
+        let mut is_idle = false;
         let result = connection.read(&mut self.scratch, &mut |frame| {
-            self.peers.events.extend(pod.map(|pod| LinkEvent::Frame(pod, frame)))
+            is_idle |= pod.is_some_and(|pod| self.peers.deliver(pod, frame));
         });
+        connection.is_retiring |= is_idle;
         if connection.pod.is_none()
             && let Some(key) = connection.proven_key()
         {
@@ -286,6 +295,9 @@ impl TcpLane {
         if connection.open && !was_open {
             self.deadlines.remove(&id);
             let dialled = connection.dialled;
+            if let Some(pod) = pod.filter(|_| dialled) {
+                self.peers.dials.end(pod);
+            }
             let is_older = |(other, c): &(&u64, &Connection)| {
                 **other < id && c.pod == pod && c.dialled == dialled
             };
@@ -300,7 +312,11 @@ impl TcpLane {
         let Some(connection) = self.connections.get_mut(&id) else { return Ok(()) };
         let peer = connection.pod.filter(|_| connection.open && connection.dialled);
         let outbox = peer.and_then(|pod| self.peers.get(pod)).map(|peer| &mut peer.outbox);
-        let has_more = connection.write(outbox)?;
+        let has_more = connection.write(outbox.filter(|_| !connection.has_retired))?;
+        if connection.is_retiring && connection.open && connection.dialled && !has_more {
+            connection.has_retired = true;
+            connection.finish();
+        }
         if std::mem::replace(&mut connection.awaits_room, has_more) != has_more {
             let flags =
                 EventFlags::IN | if has_more { EventFlags::OUT } else { EventFlags::empty() };
@@ -313,6 +329,10 @@ impl TcpLane {
     fn hang_up(&mut self, now: Instant, id: u64, cause: &str) {
         self.deadlines.remove(&id);
         match self.connections.remove(&id) {
+            Some(Connection { pod: Some(pod), has_retired: true, .. }) => {
+                self.peers.retire_connection(now, pod)
+            }
+            Some(Connection { dialled: false, is_retiring: true, .. }) => {}
             Some(Connection { pod: Some(pod), dialled: true, open, .. }) => {
                 self.peers.lose_connection(now, pod, open, cause)
             }

@@ -1,15 +1,17 @@
-//! One membership epoch: its groups, and the failure reports and departures that reach them.
+//! One membership epoch: its groups, and the calls and frames that reach them.
+
+mod gossip;
+mod watch;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
-    time::Duration,
 };
 
 use paceline_core::{PodIndex, Rank, RankSet};
 use paceline_protocol::{
     Fault, GroupId, GroupInfo, Operation, Seq, limits,
-    peer::{Body, Departure, Gossip, GroupBody, Manner, Payload, StatusReply, Tally, wire_bytes},
+    peer::{Body, Gossip, GroupBody, Manner, Payload, StatusMessage},
     roster::Roster,
 };
 use smallvec::SmallVec;
@@ -18,8 +20,9 @@ use crate::{
     calls::{Clients, Open, validation},
     failures::{
         Overlay,
-        detection::{self, Loss},
-        status_query::{StatusQuery, status_of},
+        detection::{self, Detector},
+        news::News,
+        status_query::StatusQuery,
     },
     groups::{Group, GroupError, Members},
     peers::{Peers, Violation, budget::Reservation},
@@ -37,23 +40,33 @@ pub struct World {
     groups: BTreeMap<GroupId, Group>,
     /// The groups that have transfers running.
     moving: BTreeSet<GroupId>,
-    overlay: Overlay,
-    queries: BTreeMap<GroupId, StatusQuery>,
+    news: News,
+    /// Pods that have finished, of which only the coordinator has told this one.
+    finished_unseen: BTreeSet<PodIndex>,
+    queries: BTreeMap<(GroupId, Seq), StatusQuery>,
     deferred: Vec<(PodIndex, Deferred, Reservation)>,
     fault: Option<Fault>,
+    /// The epoch failed because this pod heard nobody.
+    is_isolated: bool,
 }
 
 impl World {
     pub fn new(peers: &mut Peers, roster: Arc<Roster>) -> Self {
         let ranks = (0..roster.size()).map(Rank).collect();
         let members = Members::new(GroupId::WORLD, roster.clone(), ranks, peers.pod());
+        for pod in Overlay::new(members.placement.pods(), peers.pod()).neighbours() {
+            peers.contacts_mut().add_neighbour(pod);
+            peers.send(pod, Body::Heartbeat);
+        }
         Self {
             groups: [(GroupId::WORLD, Group::new(members))].into(),
             moving: BTreeSet::new(),
-            overlay: Overlay::new(peers, roster.clone()),
+            news: News::default(),
+            finished_unseen: BTreeSet::new(),
             queries: BTreeMap::new(),
             deferred: Vec::new(),
             fault: None,
+            is_isolated: false,
             roster,
         }
     }
@@ -77,7 +90,7 @@ impl World {
 
     /// Whether any rank of the job has exited cleanly.
     pub fn has_exits(&self) -> bool {
-        self.overlay.has_exits()
+        self.news.has_exits()
     }
 
     /// The error that aborted the epoch or, if there is none, the errors of the failed groups.
@@ -193,19 +206,6 @@ impl World {
         self.group(id).is_some_and(|group| group.local_member(rank).is_some())
     }
 
-    /// Fails a group in all of its pods, unless it has failed already.
-    pub fn abort_group(
-        &mut self,
-        clients: &mut Clients,
-        peers: &mut Peers,
-        id: GroupId,
-        fault: Fault,
-    ) {
-        if self.groups.get(&id).is_some_and(|group| group.fault().is_none()) {
-            self.act(clients, peers, id, |_, _, _| Err(GroupError::SeenHere(fault)));
-        }
-    }
-
     /// Runs `action` on a group, and then deals with all that follows from it: a failure, new
     /// groups, members that can now close the group, and messages that no longer have to wait.
     fn act(
@@ -233,9 +233,7 @@ impl World {
         }
         match result {
             Ok(()) | Err(GroupError::SeenByAll(_)) => {}
-            Err(GroupError::SeenHere(fault)) => {
-                self.announce(clients, peers, Gossip::FailureReport { group: Some(id), fault })
-            }
+            Err(GroupError::SeenHere(fault)) => self.abort_group(clients, peers, id, fault),
             Err(GroupError::Violation(violation)) => {
                 self.report_violation(clients, peers, violation)
             }
@@ -306,6 +304,7 @@ impl World {
         &mut self,
         clients: &mut Clients,
         peers: &mut Peers,
+        detector: &Detector,
         from: PodIndex,
         body: Body,
         payload: Payload,
@@ -315,28 +314,15 @@ impl World {
             return self.report_violation(clients, peers, violation);
         }
         match body {
-            Body::Heartbeat => {}
+            Body::Heartbeat | Body::Idle | Body::Ping(None) => {}
+            Body::Ping(Some(id)) => self.answer_waiter(peers, from, id),
             Body::Probe(about) => detection::answer_probe(peers, &self.roster, from, about),
             Body::ProbeAck(pod) => peers.contacts_mut().probe_acked(pod),
             Body::Group(id, body) => self.group_frame(clients, peers, from, id, body, payload),
-            Body::Gossip { origin, number, gossip } => {
-                if self.overlay.relay(peers, origin, number, &gossip) {
-                    self.apply(clients, peers, from, gossip);
-                }
-            }
+            Body::Gossip(gossip) => self.apply(clients, peers, from, gossip),
             Body::Refund { bytes } => peers.budget_mut().refunded(from, bytes),
-            Body::StatusQuery { group, seq } => {
-                // If no local rank has used the group yet, this sets it up to report them as
-                // absent.
-                self.group(group);
-                let reply = self.status_reply(clients, group, seq);
-                peers.send(from, Body::StatusReply { group, seq, reply });
-            }
-            Body::StatusReply { group, seq, reply } => {
-                if let Some(query) = self.queries.get_mut(&group).filter(|query| query.seq == seq) {
-                    query.add_reply(from, reply);
-                    self.conclude_query(clients, peers, group);
-                }
+            Body::Status { group, seq, message } => {
+                self.status_message(clients, peers, detector, (from, message), (group, seq))
             }
         }
     }
@@ -344,14 +330,14 @@ impl World {
     fn fits_roster(&self, body: &Body) -> bool {
         let fits = |ranks: &RankSet| ranks.fits(self.roster.size());
         match body {
-            Body::Gossip { origin, gossip: Gossip::FailureReport { fault, .. }, .. } => {
-                self.roster.member(*origin).is_some() && fits(&fault.ranks)
-            }
-            Body::Gossip { origin, gossip: Gossip::Departure(departure), .. } => {
-                self.roster.ranks_of(*origin).contains(departure.rank)
+            Body::Gossip(Gossip::FailureReport { fault, .. }) => fits(&fault.ranks),
+            Body::Gossip(Gossip::Departure(departure)) => {
+                departure.rank.0 < self.roster.size()
                     && departure.cause.iter().all(|cause| fits(&cause.ranks))
             }
-            Body::StatusReply { reply, .. } => fits(&reply.absent) && fits(&reply.stopped),
+            Body::Status {
+                message: StatusMessage::Reply(of) | StatusMessage::Result(of), ..
+            } => [&of.absent, &of.stopped, &of.mute].into_iter().all(fits),
             _ => true,
         }
     }
@@ -380,195 +366,6 @@ impl World {
                     peers.refund(from, data);
                 }
             }
-        }
-    }
-
-    fn announce(&mut self, clients: &mut Clients, peers: &mut Peers, gossip: Gossip) {
-        self.overlay.announce(peers, &gossip);
-        let here = peers.pod();
-        self.apply(clients, peers, here, gossip);
-    }
-
-    fn apply(&mut self, clients: &mut Clients, peers: &mut Peers, from: PodIndex, gossip: Gossip) {
-        let about_unknown_groups = match gossip {
-            Gossip::FailureReport { group: None, fault } => {
-                return self.fail(clients, peers, &fault);
-            }
-            Gossip::FailureReport { group: Some(id), ref fault } if self.group(id).is_some() => {
-                return self
-                    .act(clients, peers, id, |_, _, _| Err(GroupError::SeenByAll(fault.clone())));
-            }
-            Gossip::FailureReport { .. } => Some(gossip),
-            Gossip::Departure(departure) => {
-                self.apply_departure(clients, peers, departure).map(Gossip::Departure)
-            }
-        };
-        if let Some(gossip) = about_unknown_groups.filter(|_| self.is_splitting()) {
-            self.defer(clients, peers, from, wire_bytes(&gossip), Deferred::Gossip(gossip));
-        }
-    }
-
-    /// Returns the part of the departure that is about groups which this pod does not have.
-    fn apply_departure(
-        &mut self,
-        clients: &mut Clients,
-        peers: &mut Peers,
-        departure: Departure,
-    ) -> Option<Departure> {
-        let Departure { rank, manner, cause, tallies } = departure;
-        let (mut known, unknown): (Vec<_>, Vec<_>) =
-            tallies.into_iter().partition(|tally| self.groups.contains_key(&tally.group.base()));
-        // The rank's pod sends no tally for a group of a grouping that it never set up. The rank
-        // has made no call in those, so they get an empty tally. Only a group's first tally counts.
-        let families = known
-            .iter()
-            .filter(|tally| tally.group.part.is_none())
-            .flat_map(|tally| self.family(tally.group));
-        known.extend(families.map(Tally::empty).collect::<Vec<_>>());
-        // Bases come last. A group that is set up after its base has seen the departure assumes
-        // that the rank made no call in it.
-        known.sort_by_key(|tally| tally.group.part.is_none());
-        for tally in known {
-            if self.group(tally.group).is_some() {
-                self.act(clients, peers, tally.group, |group, clients, peers| {
-                    group.depart(clients, peers, rank, manner, cause.clone(), tally);
-                    Ok(())
-                });
-            }
-        }
-        (!unknown.is_empty()).then_some(Departure { rank, manner, cause, tallies: unknown })
-    }
-
-    /// Fails every group in this pod, without telling the other pods.
-    pub fn fail(&mut self, clients: &mut Clients, peers: &mut Peers, fault: &Fault) {
-        let fault = self.fault.get_or_insert_with(|| fault.clone());
-        for group in self.groups.values_mut() {
-            group.fail(clients, peers, fault);
-        }
-        self.deferred.clear();
-    }
-
-    /// Fails the epoch in all pods, unless it has failed already.
-    pub fn abort(&mut self, clients: &mut Clients, peers: &mut Peers, fault: Fault) {
-        if self.fault.is_none() {
-            self.announce(clients, peers, Gossip::FailureReport { group: None, fault });
-        }
-    }
-
-    pub fn report_violation(
-        &mut self,
-        clients: &mut Clients,
-        peers: &mut Peers,
-        violation: Violation,
-    ) {
-        self.abort(clients, peers, detection::violated(&self.roster, violation));
-    }
-
-    /// Aborts the epoch because these pods are lost. That is skipped if all of their ranks, or all
-    /// of this pod's, have already exited cleanly.
-    pub fn lose_pods(
-        &mut self,
-        clients: &mut Clients,
-        peers: &mut Peers,
-        pods: &[PodIndex],
-        cause: &str,
-    ) {
-        let ranks =
-            self.roster.ranks_of_all(pods.iter().filter(|pod| !self.overlay.has_left(**pod)));
-        if !ranks.is_empty() && !self.overlay.has_left(peers.pod()) {
-            self.abort(clients, peers, detection::lost(&self.roster, ranks, cause));
-        }
-    }
-
-    /// Sends heartbeats and acts on silence. `retired` are the pods that the coordinator knows to
-    /// be out of the job.
-    ///
-    /// Heartbeats go on after the epoch has failed, so that a second loss is noticed and does not
-    /// delay the next epoch.
-    pub fn beat(
-        &mut self,
-        clients: &mut Clients,
-        peers: &mut Peers,
-        peer_timeout: Duration,
-        retired: &[PodIndex],
-    ) {
-        let has_failed = self.fault.is_some();
-        let is_done = self.overlay.has_left(peers.pod());
-        let is_out = |pod| self.overlay.has_left(pod) || (has_failed && retired.contains(&pod));
-        detection::send_heartbeats(peers, |pod| !is_done && !is_out(pod));
-        if has_failed {
-            return;
-        }
-        match detection::find_loss(peers, &self.roster, peer_timeout) {
-            None => detection::send_probes(peers),
-            Some(Loss::Pods(pods, cause)) => self.lose_pods(clients, peers, &pods, &cause),
-            Some(Loss::Link(fault)) => self.abort(clients, peers, fault),
-            Some(Loss::Isolated { here, elsewhere }) => {
-                let report = Gossip::FailureReport { group: None, fault: elsewhere };
-                self.overlay.announce(peers, &report);
-                self.fail(clients, peers, &here);
-            }
-        }
-    }
-
-    /// Announces that a local rank will make no more calls in any group.
-    pub fn leave(&mut self, clients: &mut Clients, peers: &mut Peers, rank: Rank, manner: Manner) {
-        let tallies = self.groups().filter_map(|group| group.tally(rank)).collect();
-        self.depart(clients, peers, rank, manner, tallies);
-    }
-
-    fn depart(
-        &mut self,
-        clients: &mut Clients,
-        peers: &mut Peers,
-        rank: Rank,
-        manner: Manner,
-        tallies: Vec<Tally>,
-    ) {
-        if self.fault.is_none() {
-            let cause = clients.rank(self.roster.local_rank(rank)).last_fault.clone();
-            let departure = Departure { rank, manner, cause, tallies };
-            self.announce(clients, peers, Gossip::Departure(departure));
-        }
-    }
-
-    /// Acts on calls that have timed out. A send or a receive fails its group at once. A collective
-    /// first starts a status query, to find out which ranks are to blame.
-    pub fn expire(&mut self, clients: &mut Clients, peers: &mut Peers) {
-        self.queries.retain(|id, _| self.groups.contains_key(id));
-        for id in self.groups.keys().copied().collect::<Vec<_>>() {
-            self.act(clients, peers, id, |group, clients, _| {
-                match group.stalled_message(clients) {
-                    Some(fault) => Err(GroupError::SeenHere(fault)),
-                    None => Ok(()),
-                }
-            });
-            let has_left = |pod| self.overlay.has_left(pod);
-            if !self.queries.contains_key(&id)
-                && let Some(group) = self.groups.get(&id)
-                && let Some(mut query) = StatusQuery::open(peers, clients.now(), group, has_left)
-            {
-                query.add_reply(peers.pod(), self.status_reply(clients, id, query.seq));
-                self.queries.insert(id, query);
-            }
-            self.conclude_query(clients, peers, id);
-        }
-    }
-
-    fn status_reply(&self, clients: &Clients, id: GroupId, seq: Seq) -> StatusReply {
-        let reply = |group| status_of(clients, group, seq, self.groups());
-        self.groups.get(&id).map(reply).unwrap_or_default()
-    }
-
-    fn conclude_query(&mut self, clients: &mut Clients, peers: &mut Peers, id: GroupId) {
-        let Some(query) = self.queries.get(&id) else { return };
-        let Some(group) = self.groups.get_mut(&id) else { return };
-        let has_finished = group.collective_calls().all(|(seq, _)| seq != query.seq);
-        if has_finished {
-            self.queries.remove(&id);
-        } else if let Some(fault) = query.failure_report(clients.now(), group) {
-            self.queries.remove(&id);
-            self.announce(clients, peers, Gossip::FailureReport { group: Some(id), fault });
         }
     }
 }

@@ -1,0 +1,88 @@
+//! What the coordinator makes of silence, which may be its own network's fault.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use paceline_core::PodIndex;
+use paceline_protocol::{limits::LONG_PEER_TIMEOUT, roster::PublicKey};
+
+use super::state::Membership;
+use crate::shape::Spares;
+
+/// After a blackout, every sidecar that runs has a new stream within this time.
+const RECONNECT: Duration = Duration::from_secs(6);
+/// After this long without a sign of life, a pod is given up, so that it can be replaced.
+const GIVE_UP: Duration = Duration::from_secs(10);
+/// The most pods that one doubt is answered for.
+const DOUBTED_PODS: usize = 64;
+
+/// Whether the coordinator has streams to its sidecars.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Hearing {
+    NotYet,
+    Some,
+    /// All streams have broken, so the fault is probably not in the pods.
+    Nobody,
+    /// The first sidecar is back, and the others have until then.
+    Again(Instant),
+}
+
+impl Hearing {
+    /// Whether a silent pod may just be waiting for the network to return.
+    pub fn is_in_doubt(self) -> bool {
+        matches!(self, Self::Nobody | Self::Again(_))
+    }
+
+    pub fn deadline(self) -> Option<Instant> {
+        if let Self::Again(end) = self { Some(end) } else { None }
+    }
+}
+
+impl Membership {
+    pub(super) fn track_hearing(&mut self, now: Instant) {
+        let hears = self.pods.values().any(|pod| pod.streams > 0);
+        self.hearing = match (self.hearing, hears) {
+            (Hearing::NotYet, false) => Hearing::NotYet,
+            (_, false) => Hearing::Nobody,
+            (Hearing::Nobody, true) => Hearing::Again(now + RECONNECT),
+            (Hearing::Again(end), true) if now < end => Hearing::Again(end),
+            (_, true) => Hearing::Some,
+        };
+    }
+
+    /// How long a pod may be silent before it is given up. If most pods are, the few that the
+    /// coordinator still hears may be the ones that are cut off, together with it.
+    pub(super) fn give_up_time(&self) -> Duration {
+        let pods =
+            || self.pods.values().filter(|pod| pod.departure.is_none() && pod.has_job_state());
+        let silent = pods().filter(|pod| pod.silent_since.is_some()).count();
+        if self.hearing.is_in_doubt() || 2 * silent > pods().count() {
+            LONG_PEER_TIMEOUT
+        } else {
+            GIVE_UP
+        }
+    }
+
+    /// Whether the loss of any pod ends the job.
+    pub(super) fn is_rigid(&self) -> bool {
+        let shape = &self.shape;
+        shape.spares == Spares::Never
+            && shape.min_pods >= shape.pods
+            && self.restarts >= shape.max_restarts
+    }
+
+    /// For each pod that has a doubt: its number, and the doubted pods that have finished.
+    pub(super) fn answer_doubts(&self) -> BTreeMap<PublicKey, (u64, Vec<PodIndex>)> {
+        let answers = self.pods.iter().filter_map(|(key, pod)| {
+            let doubt = pod.report.doubt.as_ref()?;
+            let doubted = doubt.pods.iter().take(DOUBTED_PODS).copied();
+            Some((
+                *key,
+                (doubt.number, doubted.filter(|pod| self.finished.contains(pod)).collect()),
+            ))
+        });
+        answers.collect()
+    }
+}

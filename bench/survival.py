@@ -19,6 +19,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -153,8 +154,8 @@ def follow(lines: Iterator[Any], seconds: float, kills: int) -> Result:
 
 def compare(what: str, ours: list[Result], theirs: list[Result], target: float | None) -> None:
     measured, equal = (
-        statistics.mean(x[at] for x in ours) / statistics.mean(x[at] for x in theirs)
-        for at in (0, 1)
+        statistics.mean(map(rate, ours)) / statistics.mean(map(rate, theirs))
+        for rate in (attrgetter("steps_a_second"), attrgetter("at_equal_speed"))
     )
     verdict = f" (target {target}: {'met' if equal >= target else 'MISSED'})" if target else ""
     print(f"{what}: {measured:.3f} as measured, {equal:.3f} at equal speed{verdict}")

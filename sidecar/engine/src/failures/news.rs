@@ -1,7 +1,7 @@
 //! What one epoch remembers of failure reports and departures, so that each is passed on once.
 //!
 //! Every rank departs in the end, so telling every pod of each would cost too much. A pod tells its
-//! contacts of its own ranks, and only the epoch's first few departures are flooded. Any other pod
+//! contacts of its own ranks, and only those of the first few pods are flooded. Any other pod
 //! learns of a departure once one of its calls depends on it.
 
 use std::{
@@ -16,16 +16,16 @@ use paceline_protocol::{
     roster::Roster,
 };
 
-/// How many departures a pod floods in one epoch.
-const FLOODED: usize = 8;
+/// For how many pods a pod floods departures in one epoch.
+const FLOODED_PODS: usize = 8;
 /// How many of its own ranks' closes a pod remembers, for pods that still wait in those groups.
 const CLOSES: usize = 1024;
 
 #[derive(Default)]
 pub struct News {
     has_relayed_failure: bool,
-    /// Each rank, and whether it exited or regrouped.
-    flooded: BTreeSet<(Rank, bool)>,
+    /// By pod: each rank, and whether it exited or regrouped.
+    flooded: BTreeMap<PodIndex, BTreeSet<(Rank, bool)>>,
     exited: BTreeMap<PodIndex, BTreeSet<Rank>>,
     closes: VecDeque<Arc<Departure>>,
 }
@@ -41,10 +41,11 @@ impl News {
     }
 
     /// Returns true if the departure is to be passed on to the neighbours.
-    pub fn floods(&mut self, departure: &Departure) -> bool {
-        departure.manner != Manner::Closed
-            && self.flooded.len() < FLOODED
-            && self.flooded.insert((departure.rank, departure.manner.is_final()))
+    pub fn floods(&mut self, roster: &Roster, departure: &Departure) -> bool {
+        let (pod, manner) = (roster.home(departure.rank).index, departure.manner);
+        manner != Manner::Closed
+            && (self.flooded.len() < FLOODED_PODS || self.flooded.contains_key(&pod))
+            && self.flooded.entry(pod).or_default().insert((departure.rank, manner.is_final()))
     }
 
     /// Notes that a rank has exited cleanly. Returns its pod, if that has no other rank left.

@@ -129,7 +129,7 @@ impl World {
         {
             peers.set_left(pod);
         }
-        if self.news.floods(departure) && from != peers.pod() {
+        if self.news.floods(&self.roster, departure) && from != peers.pod() {
             let neighbours = peers.contacts().those(|contact| contact.is_neighbour);
             let others = neighbours.into_iter().filter(|pod| *pod != from);
             peers.send_to_all(others, &Body::Gossip(Gossip::Departure(departure.clone())));

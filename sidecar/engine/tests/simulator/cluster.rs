@@ -14,14 +14,15 @@ use paceline_io::Shared;
 use paceline_protocol::{
     Epoch, Fault, LocalRank, Operation, Reply,
     launch::{Direction, Ending},
-    peer::{Frame, PREAMBLE},
+    peer::{Body, Frame, PREAMBLE},
     roster::{Member, PublicKey, Report, Roster},
 };
-use rand::{SeedableRng, rngs::StdRng};
+use rand::{RngExt, SeedableRng, rngs::StdRng};
 
 use crate::{
     coordinator::{Control, Message, Stream},
     network::{COORDINATOR, Channel, Host, Network, delay},
+    traffic::Traffic,
 };
 
 const LANES: usize = 3;
@@ -49,6 +50,7 @@ pub struct Pod {
     /// The roster that its links follow, if it is on it.
     pub peers: Option<Arc<Roster>>,
     pub stream: Stream,
+    pub traffic: Traffic,
     pub is_paused: bool,
     pub is_dead: bool,
     pub next_tick: Option<Instant>,
@@ -88,6 +90,9 @@ pub struct Cluster {
     pub results: BTreeMap<Ticket, (usize, Result<Reply, Fault>)>,
     pub tickets: u64,
     pub connections: BTreeMap<(Host, Host), u64>,
+    /// A new connection takes up to this long to open. These are the times at which they do.
+    pub longest_handshake: Duration,
+    handshakes: BTreeMap<(Host, Host), Instant>,
     pub steps_this_instant: u64,
 }
 
@@ -136,6 +141,8 @@ impl Cluster {
             results: BTreeMap::new(),
             tickets: 0,
             connections: BTreeMap::new(),
+            longest_handshake: Duration::ZERO,
+            handshakes: BTreeMap::new(),
             steps_this_instant: 0,
         };
         (0..shape.pods).for_each(|index| _ = cluster.add_pod(PodIndex(index)));
@@ -166,6 +173,7 @@ impl Cluster {
             engine: Engine::new(config, self.now),
             peers: None,
             stream: Stream::default(),
+            traffic: Traffic::default(),
             is_paused: false,
             is_dead: false,
             next_tick: None,
@@ -258,7 +266,26 @@ impl Cluster {
 
     fn send(&mut self, from: Host, to: Host, lane: Option<usize>, bytes: Option<Vec<u8>>) {
         let connection = *self.connections.entry(pair(from, to)).or_default();
-        self.later(Channel::Link(from, to, lane), Happening::Frame { from, to, connection, bytes });
+        if let Some(bytes) = &bytes {
+            let traffic = &mut self.pods[from].traffic;
+            (traffic.frames, traffic.bytes) = (traffic.frames + 1, traffic.bytes + bytes.len());
+            if traffic.connect(to) && self.pods[to].traffic.connect(from) && !self.longest_handshake.is_zero() {
+                let time = self.rng.random_range(Duration::ZERO..self.longest_handshake);
+                self.handshakes.insert(pair(from, to), self.now + time);
+            }
+        }
+        let opens = self.handshakes.get(&pair(from, to)).map_or(self.now, |at| self.now.max(*at));
+        let frame = Happening::Frame { from, to, connection, bytes };
+        self.network.push(opens + delay(&mut self.rng), Some(Channel::Link(from, to, lane)), frame);
+    }
+
+    /// Ends a sidecar, which closes its connections.
+    pub fn stop(&mut self, host: Host) {
+        for other in std::mem::take(&mut self.pods[host].traffic.peers) {
+            self.send(host, other, None, None);
+        }
+        self.pods[host].is_dead = true;
+        self.hang_up(host);
     }
 
     pub fn act(&mut self, host: Host, action: impl FnOnce(&mut Engine)) {
@@ -290,6 +317,10 @@ impl Cluster {
                     bytes.extend(frame.payload.to_vec());
                     self.chunk_bytes_sent += frame.payload.len();
                     self.send(host, to, frame.lane(LANES), Some(bytes));
+                    if frame.body == Body::Idle {
+                        self.pods[host].traffic.peers.remove(&to);
+                        self.pods[to].traffic.peers.remove(&host);
+                    }
                 }
                 Event::Output(id, _) | Event::Copy(id, _) | Event::Finished(id, _) => {
                     let rank = id.client.0 as usize;

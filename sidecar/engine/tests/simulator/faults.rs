@@ -233,21 +233,3 @@ fn after_a_partition_the_larger_side_goes_on_and_on_a_tie_the_lowest_index() {
         );
     }
 }
-
-/// `PODS=1024` is the largest that has been run.
-#[test]
-fn a_large_job_loses_pods_and_takes_their_replacements() {
-    let pods = std::env::var("PODS").map_or(64, |pods| pods.parse().expect("a number"));
-    let mut training = steady(0, pods);
-    training.end(pods as usize / 3, Ending::Signal(9));
-    let after_exit = recovery(&mut training);
-    assert_recovers(&mut training, seconds(60));
-    training.kill_pod(0, false);
-    let after_silence = recovery(&mut training);
-    assert_recovers(&mut training, seconds(60));
-    println!(
-        "{pods} pods: a step {after_exit:?} after an exit, and {after_silence:?} after a silent loss"
-    );
-    assert!(after_exit < seconds(3) && after_silence < seconds(9));
-    assert_undisturbed(&mut training, seconds(3));
-}

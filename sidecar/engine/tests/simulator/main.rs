@@ -9,7 +9,9 @@ mod job;
 mod network;
 mod resuming;
 mod run;
+mod scale;
 mod seeds;
+mod traffic;
 mod training;
 mod work;
 

@@ -3,7 +3,7 @@
 //! Every result is checked as it comes: against a plain loop, and against what the other ranks of
 //! its epoch saw.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::{BTreeMap, BTreeSet}, time::Duration};
 
 use paceline_core::{ArraySpec, DType, Op};
 use paceline_protocol::{
@@ -12,7 +12,7 @@ use paceline_protocol::{
 };
 
 use crate::{
-    cluster::Ticket,
+    cluster::{Ticket, host_of},
     job::{CALL_TIMEOUT, GRACE, Job, Program},
     network::Host,
 };
@@ -43,6 +43,8 @@ pub struct Trainers {
     laggards: BTreeMap<Host, Vec<LocalRank>>,
     agreements: BTreeMap<(Epoch, u64), Agreement>,
     counter: u64,
+    /// If set, an error may name only these pods.
+    pub guilty: Option<BTreeSet<Host>>,
 }
 
 fn value(epoch: Epoch, step: u64, rank: u32, index: usize) -> u64 {
@@ -143,7 +145,12 @@ impl Training {
             (Phase::Joining, _, Err(fault)) => {
                 self.end(rank, Ending::Status(i32::from(fault.kind != FaultKind::Dismissed)))
             }
-            (_, _, Err(fault)) => {
+            (_, place, Err(fault)) => {
+                if let Some((guilty, place)) = self.program.guilty.as_ref().zip(place) {
+                    let roster = &self.cluster.control.rosters[&place.epoch];
+                    let mut named = fault.ranks.iter().map(|rank| host_of(roster.home(rank)));
+                    assert!(named.all(|host| guilty.contains(&host)), "rank {rank}: {fault}");
+                }
                 assert!(matches!(fault.kind, FaultKind::PeerLost | FaultKind::Stall), "{fault}");
                 self.errors += 1;
                 self.regroup(rank);

@@ -95,6 +95,18 @@ impl Group {
         callers.iter().map(call).collect()
     }
 
+    pub fn broadcast(&self, cluster: &mut Cluster, root: usize, len: usize) -> Vec<Expected> {
+        let data = values(cluster.rng.random(), root, len);
+        let call = |(at, &rank): (usize, &usize)| {
+            let array = (at == root || cluster.rng.random()).then(|| spec(len));
+            let operation = Operation::Broadcast { root: Rank(root as u32), array };
+            let input = (at == root).then(|| bytes(&data));
+            let ticket = cluster.call(rank, self.id, operation, input, None);
+            Expected { rank, ticket, values: Some(data.clone()) }
+        };
+        self.members.iter().enumerate().map(call).collect()
+    }
+
     /// Starts one collective, or one message, of any kind and size.
     pub fn anything(&self, cluster: &mut Cluster) -> Vec<Expected> {
         let length = |cluster: &mut Cluster| *LENGTHS.choose(&mut cluster.rng).expect("lengths");
@@ -114,13 +126,7 @@ impl Group {
         let everyone = 0..self.members.len();
         match cluster.rng.random_range(0..8) {
             0 => everyone.map(|at| call(cluster, at, Operation::Barrier, None, None)).collect(),
-            1 => everyone
-                .map(|at| {
-                    let array = (at == first || cluster.rng.random()).then(|| spec(len));
-                    let operation = Operation::Broadcast { root: source, array };
-                    call(cluster, at, operation, (at == first).then_some(&data), Some(data.clone()))
-                })
-                .collect(),
+            1 => self.broadcast(cluster, first, len),
             2 => {
                 let blocks: Vec<_> = everyone
                     .clone()

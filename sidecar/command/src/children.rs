@@ -9,7 +9,7 @@ use std::{
     collections::HashMap,
     ffi::OsString,
     fs, io,
-    os::unix::process::CommandExt,
+    os::{fd::OwnedFd, unix::process::CommandExt},
     process::{Command, Stdio},
     rc::Rc,
     thread,
@@ -19,6 +19,8 @@ use std::{
 use paceline_protocol::launch::Ending;
 use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions, WaitOptions};
 use tokio::{
+    net::unix::pipe,
+    runtime,
     signal::unix::{SignalKind, signal},
     sync::{mpsc, oneshot},
     time::{sleep, timeout},
@@ -56,7 +58,9 @@ impl Child {
 #[derive(Clone)]
 pub struct Children {
     waiting: Rc<RefCell<HashMap<Pid, oneshot::Sender<Ending>>>>,
-    /// Each thread that forwards output holds a clone.
+    /// Forwards all children's output. It has a thread of its own, because writing may block.
+    forwarder: runtime::Handle,
+    /// Each task that forwards output holds a clone.
     forwarding: mpsc::Sender<()>,
 }
 
@@ -67,7 +71,10 @@ impl Children {
     pub fn new() -> io::Result<(Self, Sweeper)> {
         process::set_child_subreaper(Some(process::getpid()))?;
         let (forwarding, forwarded) = mpsc::channel(1);
-        let children = Self { waiting: Rc::default(), forwarding };
+        let runtime = runtime::Builder::new_current_thread().enable_io().build()?;
+        let forwarder = runtime.handle().clone();
+        thread::Builder::new().spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+        let children = Self { waiting: Rc::default(), forwarder, forwarding };
         let waiting = children.waiting.clone();
         let mut ended = signal(SignalKind::child())?;
         tokio::task::spawn_local(async move {
@@ -134,17 +141,18 @@ impl Children {
     fn forward(
         &self,
         stream: Stream,
-        pipe: Option<impl io::Read + Send + 'static>,
+        pipe: Option<impl Into<OwnedFd>>,
         tail: Option<Tail>,
     ) -> io::Result<()> {
+        let Some(pipe) = pipe else { return Ok(()) };
+        let _in_forwarder = self.forwarder.enter();
+        let pipe = pipe::Receiver::from_owned_fd(pipe.into())?;
         let forwarding = self.forwarding.clone();
-        let forward = move || {
-            if let Some(pipe) = pipe {
-                stream.forward(pipe, tail.as_ref());
-            }
+        self.forwarder.spawn(async move {
+            stream.forward(pipe, tail.as_ref()).await;
             drop(forwarding);
-        };
-        thread::Builder::new().stack_size(128 << 10).spawn(forward).map(drop)
+        });
+        Ok(())
     }
 }
 

@@ -2,10 +2,14 @@
 
 use std::{
     fmt::Display,
-    io::{self, Read, Write},
+    io::{self, Write},
     sync::{Arc, Mutex, PoisonError},
 };
 
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+/// The least that one read has room for.
+const READ_BYTES: usize = 4 << 10;
 /// A longer line is passed on in pieces.
 const LINE_BYTES: usize = 16 << 20;
 
@@ -31,13 +35,14 @@ impl Stream {
     }
 
     /// Returns at the end of `from`, or once nobody reads our own output.
-    pub fn forward(self, from: impl Read, tail: Option<&Tail>) {
+    pub async fn forward(self, from: impl AsyncRead + Unpin, tail: Option<&Tail>) {
         let _ = by_lines(from, |lines| {
             if let Some(tail) = tail {
                 tail.keep(lines);
             }
             self.write(lines)
-        });
+        })
+        .await;
     }
 }
 
@@ -67,22 +72,20 @@ pub fn say(message: impl Display) {
     let _ = Stream::Err.write(format!("paceline: {message}\n").as_bytes());
 }
 
-fn by_lines(mut from: impl Read, mut write: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
+async fn by_lines(
+    mut from: impl AsyncRead + Unpin,
+    mut write: impl FnMut(&[u8]) -> io::Result<()>,
+) -> io::Result<()> {
     let mut pending = Vec::new();
-    let mut chunk = vec![0; 64 << 10];
     loop {
-        let read = match from.read(&mut chunk) {
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-            read => read?,
-        };
-        if read == 0 {
+        let searched = pending.len().saturating_sub(1);
+        pending.reserve(READ_BYTES);
+        if from.read_buf(&mut pending).await? == 0 {
             if !pending.is_empty() {
                 pending.push(b'\n');
             }
             return write(&pending);
         }
-        let searched = pending.len().saturating_sub(1);
-        pending.extend_from_slice(&chunk[..read]);
         // A progress bar ends its lines with a carriage return. One at the very end is held back,
         // as it may be half of a CRLF.
         let ends_line =
@@ -91,6 +94,7 @@ fn by_lines(mut from: impl Read, mut write: impl FnMut(&[u8]) -> io::Result<()>)
         if let Some(end) = end.or((pending.len() > LINE_BYTES).then_some(pending.len())) {
             write(&pending[..end])?;
             pending.drain(..end);
+            pending.shrink_to(16 * READ_BYTES);
         }
     }
 }
@@ -99,14 +103,15 @@ fn by_lines(mut from: impl Read, mut write: impl FnMut(&[u8]) -> io::Result<()>)
 mod tests {
     use super::*;
 
-    #[test]
-    fn every_write_ends_a_line() {
+    #[tokio::test]
+    async fn every_write_ends_a_line() {
         let input = b"ab".chain(&b"c\nd\r"[..]).chain(&b"\n10%\r20"[..]).chain(&b"%"[..]);
         let mut writes = Vec::new();
         by_lines(input, |lines| {
             writes.push(String::from_utf8(lines.to_vec()).unwrap());
             Ok(())
         })
+        .await
         .unwrap();
         assert_eq!(writes, ["abc\n", "d\r\n10%\r", "20%\n"]);
     }

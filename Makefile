@@ -26,7 +26,7 @@ STATIC := -- -C target-feature=+crt-static -C strip=symbols
 .PHONY: prerequisites licences dist test-dist fuzz demo check test test-local test-rust \
 	test-environment test-python test-transports test-torch-suite test-gpu gpu-kit test-kind lint \
 	lint-rust lint-python format openapi manifests binaries image example-images \
-	cluster cluster-down bench bench-gpu bench-kind soak clean
+	cluster cluster-down bench bench-operator bench-gpu bench-kind soak clean
 
 demo: $(INSTALLED) $(VENV)/group-demo
 	$(VENV)/bin/paceline run -n 4 -- python examples/digits.py
@@ -166,6 +166,10 @@ bench: $(INSTALLED) $(VENV)/group-bench $(DEBIAN)
 	$(VENV)/bin/python bench/recovery.py
 	$(VENV)/bin/python bench/survival.py
 	$(VENV)/bin/python bench/checkpoints.py
+	$(MAKE) bench-operator
+
+bench-operator:
+	cargo bench --locked --profile operator -p paceline-operator --bench many_pods
 
 bench-gpu:
 	tests/on_gpu.sh bench/gpu.py

@@ -6,9 +6,10 @@
 //! CollectiveJobs ──▶ reconcile ◀┘ ──▶ the Indexed Job, and the status
 //! ```
 
-use std::{fmt::Debug, sync::Arc, time::Duration};
+use std::{fmt::Debug, net::SocketAddr, sync::Arc, thread, time::Duration};
 
-use futures_util::{StreamExt, TryFutureExt, stream};
+use anyhow::{Context, anyhow, bail};
+use futures_util::{StreamExt, stream};
 use k8s_openapi::api::{
     batch::v1::{Job, JobSpec},
     core::v1::{Pod, PodSpec},
@@ -24,7 +25,12 @@ use kube::{
 };
 use paceline_identity::Identity;
 use serde::de::DeserializeOwned;
-use tokio::{net::TcpListener, sync::mpsc};
+use tokio::{
+    net::TcpListener,
+    runtime,
+    sync::{mpsc, oneshot},
+    time::sleep,
+};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
 use crate::{
@@ -33,7 +39,12 @@ use crate::{
     coordination::{authenticate::PodAuthenticator, runs::Runs, supervise},
     metrics::Metrics,
     reconciling::reconcile,
-    resources::{job::CollectiveJob, lenient::Lenient, names::SIDECAR_LABEL},
+    resources::{
+        job::{CollectiveJob, MAX_PODS},
+        lenient::Lenient,
+        names::SIDECAR_LABEL,
+        observe,
+    },
 };
 
 /// Changes that come together are handled together.
@@ -42,8 +53,42 @@ const CONCURRENCY: u16 = 16;
 const RETRY: Duration = Duration::from_secs(5);
 /// After a write that was based on a stale cache.
 const RETRY_CONFLICT: Duration = Duration::from_millis(500);
+/// Each pass over a job looks at all its pods, and a reconcile may write a list of them. So the
+/// next pass over the same job waits this long for each pod.
+const SUPERVISE_PAUSE: Duration = Duration::from_micros(100);
+const RECONCILE_PAUSE: Duration = Duration::from_micros(500);
 
+/// Leads until it fails or the future is dropped. The work has a thread of its own, so that a large
+/// job cannot delay the renewal of the Lease, the webhook or the health check.
 pub async fn lead(
+    sidecar: Sidecar,
+    metrics: Arc<Metrics>,
+    address: SocketAddr,
+    identity: Identity,
+) -> anyhow::Result<()> {
+    let start = async move || {
+        // A client's connections are driven by the thread that made them.
+        let client = Client::try_default().await?;
+        let listener = paceline_coordinator::listen(address)
+            .with_context(|| format!("cannot listen on port {}", address.port()))?;
+        work(client, sidecar, metrics, listener, identity).await;
+        bail!("a watch of the Kubernetes API has ended unexpectedly")
+    };
+    let (mut sender, ended) = oneshot::channel();
+    let run = move || match runtime::Builder::new_current_thread().enable_all().build() {
+        Ok(runtime) => runtime.block_on(async {
+            tokio::select! {
+                result = start() => drop(sender.send(result)),
+                () = sender.closed() => {}
+            }
+        }),
+        Err(error) => _ = sender.send(Err(error.into())),
+    };
+    thread::Builder::new().name("leader".into()).spawn(run)?;
+    ended.await.unwrap_or_else(|_| Err(anyhow!("the leader's thread has panicked")))
+}
+
+async fn work(
     client: Client,
     sidecar: Sidecar,
     metrics: Arc<Metrics>,
@@ -93,8 +138,9 @@ pub async fn lead(
         metrics: metrics.clone(),
     };
     let reconciler = reconcile::Context { cluster: cluster.clone(), runs: runs.clone(), sidecar };
-    let authenticator =
-        PodAuthenticator { cluster: cluster.clone(), runs: runs.clone(), metrics: metrics.clone() };
+    let authenticator = PodAuthenticator::new(cluster.clone(), runs.clone(), metrics.clone());
+    let supervise_pause = |job: &Job| SUPERVISE_PAUSE * observe::size(job).min(MAX_PODS);
+    let reconcile_pause = |job: &CollectiveJob| RECONCILE_PAUSE * job.spec.pods.min(MAX_PODS);
     let work = async {
         // A pod that is missing from the cache counts as deleted, so nothing starts before it is full.
         let _ = tokio::join!(
@@ -103,8 +149,8 @@ pub async fn lead(
             cluster.pods.wait_until_ready()
         );
         tokio::select! {
-            () = control(supervisor, &metrics, &cluster.jobs, supervised, supervise::supervise) => {}
-            () = control(reconciler, &metrics, &cluster.collectives, reconciled, reconcile::reconcile) => {}
+            () = control(supervisor, &metrics, &cluster.jobs, supervised, supervise::supervise, supervise_pause) => {}
+            () = control(reconciler, &metrics, &cluster.collectives, reconciled, reconcile::reconcile, reconcile_pause) => {}
             () = paceline_coordinator::serve(listener, identity, authenticator) => {}
         }
     };
@@ -120,18 +166,26 @@ pub async fn lead(
 struct Error(anyhow::Error);
 
 /// Runs a controller that calls `act` on each object that is `due`, and again if that fails.
+/// After each call, the object rests for its `pause`.
 async fn control<C, K, F>(
     context: C,
     metrics: &Arc<Metrics>,
     store: &Store<K>,
     due: mpsc::UnboundedReceiver<ObjectRef<K>>,
     act: fn(Arc<K>, Arc<C>) -> F,
+    pause: fn(&K) -> Duration,
 ) where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
     F: Future<Output = anyhow::Result<Action>> + Send + 'static,
 {
-    let measured = |object, context: Arc<C>| {
-        metrics.clone().measure(K::kind(&()), act(object, context)).map_err(Error)
+    let measured = |object: Arc<K>, context: Arc<C>| {
+        let pause = pause(&object);
+        let acted = metrics.clone().measure(K::kind(&()), act(object, context));
+        async move {
+            let result = acted.await;
+            sleep(pause).await;
+            result.map_err(Error)
+        }
     };
     let retry = |object: Arc<K>, Error(error): &Error, _| {
         if matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found())

@@ -110,6 +110,8 @@ async fn main() -> anyhow::Result<()> {
 
 async fn run(args: Args) -> anyhow::Result<()> {
     tracing_subscriber::fmt().with_max_level(args.log).init();
+    // Each sidecar of each job has a connection.
+    paceline_io::allow_open_files(u64::MAX);
     let mut terminate = signal(SignalKind::terminate())?;
     let client = Client::try_default().await?;
     let name = args.name.as_str();
@@ -175,9 +177,9 @@ async fn run(args: Args) -> anyhow::Result<()> {
         tracing::info!("this replica leads");
         metrics.leader.set(1);
         // Until now the port was closed, so that sidecars would try another replica.
-        let listener = listen(served, COORDINATOR_PORT).await?;
+        let address = (served, COORDINATOR_PORT).into();
         tokio::select! {
-            () = leader::lead(client.clone(), sidecar, metrics.clone(), listener, keys.coordinator) => bail!("a watch of the Kubernetes API has ended unexpectedly"),
+            result = leader::lead(sidecar, metrics.clone(), address, keys.coordinator) => result,
             () = election.hold(since) => bail!("this replica could not renew its lease"),
         }
     };

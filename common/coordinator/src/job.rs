@@ -2,13 +2,13 @@
 
 use std::{
     sync::{Arc, Mutex, PoisonError},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use paceline_protocol::roster::Roster;
 use tokio::{
-    sync::{Notify, watch},
-    time::timeout_at,
+    sync::{Notify, Semaphore, watch},
+    time::{sleep, timeout_at},
 };
 
 use crate::{
@@ -16,10 +16,24 @@ use crate::{
     relay::Relay,
 };
 
+/// How many of a job's streams may be reading a long line.
+const LONG_LINES: usize = 16;
+/// A timer cannot make a shorter pause, so a small job makes none.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
+
+/// Why a roster was not stored.
+pub enum StoreError<E> {
+    /// It can never be stored, so the job fails with this message.
+    Unfit(String),
+    /// It may or may not have been stored.
+    Failed(E),
+}
+
 pub struct Job {
     membership: Mutex<Membership>,
     changed: Notify,
     pub(crate) relay: Relay,
+    pub(crate) long_lines: Semaphore,
     /// `None` once this coordinator has let go of the job.
     view: watch::Sender<Option<Arc<View>>>,
 }
@@ -31,6 +45,7 @@ impl Job {
             membership: Mutex::new(membership),
             changed: Notify::new(),
             relay: Relay::new(),
+            long_lines: Semaphore::new(LONG_LINES),
             view,
         })
     }
@@ -55,16 +70,17 @@ impl Job {
     /// not have been stored, so a new `Job` must start from what the store holds.
     pub async fn drive<E, F>(&self, mut store: impl FnMut(Arc<Roster>) -> F) -> E
     where
-        F: Future<Output = Result<(), E>>,
+        F: Future<Output = Result<(), StoreError<E>>>,
     {
         let _ends_streams = EndsStreams(self);
         loop {
             let now = Instant::now();
             if let Some(roster) = self.with(|membership| membership.decide(now)) {
-                if let Err(error) = store(roster.clone()).await {
-                    return error;
+                match store(roster.clone()).await {
+                    Ok(()) => self.with(|membership| membership.commit(roster, Instant::now())),
+                    Err(StoreError::Unfit(cause)) => self.with(|membership| membership.fail(cause)),
+                    Err(StoreError::Failed(error)) => return error,
                 }
-                self.with(|membership| membership.commit(roster, Instant::now()));
                 continue;
             }
             let (view, deadline) =
@@ -72,9 +88,13 @@ impl Job {
             let view = Some(Arc::new(view));
             self.view.send_if_modified(|old| std::mem::replace(old, view) != *old);
             if let Some(roster) = self.with(Membership::take_milestone_to_store)
-                && let Err(error) = store(roster).await
+                && let Err(StoreError::Failed(error)) = store(roster).await
             {
                 return error;
+            }
+            let pause = self.with(|membership| membership.round_pause());
+            if pause >= SHORTEST_PAUSE {
+                sleep(pause).await;
             }
             match deadline {
                 Some(at) => drop(timeout_at(at.into(), self.changed.notified()).await),

@@ -8,12 +8,14 @@ use std::{
 use paceline_protocol::roster::{Announcement, PublicKey, Question};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
+use crate::line::serialise;
+
 /// How much may be queued for one job. Further messages are dropped, and their pods seem silent.
 const WAITING_BYTES: usize = 64 << 20;
-const OVERHEAD_BYTES: usize = 256;
+const OVERHEAD_BYTES: usize = 64;
 
-/// A message, and its share of `WAITING_BYTES`.
-pub type Queued = (Announcement, OwnedSemaphorePermit);
+/// A line, and its share of `WAITING_BYTES`.
+pub type Queued = (Arc<[u8]>, OwnedSemaphorePermit);
 
 pub struct Relay {
     inboxes: Mutex<BTreeMap<PublicKey, mpsc::UnboundedSender<Queued>>>,
@@ -35,27 +37,31 @@ impl Relay {
         inbox
     }
 
-    pub fn forget_closed(&self) {
-        self.inboxes().retain(|_, inbox| !inbox.is_closed());
+    /// Forgets the sidecar's inbox, unless a newer stream has opened another.
+    pub fn forget_closed(&self, key: PublicKey) {
+        let mut inboxes = self.inboxes();
+        if inboxes.get(&key).is_some_and(|inbox| inbox.is_closed()) {
+            inboxes.remove(&key);
+        }
     }
 
-    fn post(&self, inbox: &mpsc::UnboundedSender<Queued>, message: Announcement, bytes: usize) {
-        if let Ok(room) = self.room.clone().try_acquire_many_owned((bytes + OVERHEAD_BYTES) as u32)
-        {
-            let _ = inbox.send((message, room));
+    fn post(&self, inbox: &mpsc::UnboundedSender<Queued>, line: Arc<[u8]>) {
+        let bytes = (line.len() + OVERHEAD_BYTES) as u32;
+        if let Ok(room) = self.room.clone().try_acquire_many_owned(bytes) {
+            let _ = inbox.send((line, room));
         }
     }
 
     pub fn ask(&self, question: Question) {
+        let line: Arc<[u8]> = serialise(&Announcement::Question(question)).into();
         for (_, inbox) in self.inboxes().iter().filter(|(key, _)| **key != question.asker) {
-            self.post(inbox, Announcement::Question(question), 0);
+            self.post(inbox, line.clone());
         }
     }
 
     pub fn answer(&self, Question { asker, id, .. }: Question, json: String) {
         if let Some(inbox) = self.inboxes().get(&asker) {
-            let bytes = json.len();
-            self.post(inbox, Announcement::Answer { id, json }, bytes);
+            self.post(inbox, serialise(&Announcement::Answer { id, json }).into());
         }
     }
 }

@@ -1,32 +1,37 @@
-//! The roster stream: TLS over TCP, one task for each sidecar.
+//! Accepts sidecars' connections, which use TLS over TCP, and starts a task for each.
 
 use std::{
     io,
-    net::IpAddr,
+    net::{IpAddr, SocketAddr},
     sync::Arc,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use paceline_core::PodIndex;
 use paceline_identity::{Identity, peer_key};
-use paceline_io::{Lines, keep_alive};
+use paceline_io::{Lines, keep_alive, write_line};
 use paceline_protocol::{
     limits,
-    roster::{self, Announcement, Closing, Member, Message, PublicKey, Question, Registration},
+    roster::{self, Announcement, Closing, Member, PublicKey, Registration},
 };
+use socket2::SockRef;
 use tokio::{
-    net::{TcpListener, TcpStream},
+    net::{TcpListener, TcpSocket, TcpStream},
     sync::{OwnedSemaphorePermit, Semaphore},
     task::JoinSet,
     time::{sleep, timeout},
 };
-use tokio_rustls::{TlsAcceptor, server::TlsStream};
+use tokio_rustls::TlsAcceptor;
 
-use crate::job::Job;
+use crate::{announcer::Announcer, job::Job, line::serialise, stream::Stream};
 
 /// Connections that have not yet proved who they are, and how long they have to do so.
 const UNAUTHENTICATED_CONNECTIONS: usize = 512;
 const REGISTRATION_TIME: Duration = Duration::from_secs(10);
+/// All sidecars connect at once when a coordinator takes over.
+const BACKLOG: u32 = 4096;
+/// Without this limit, the kernel would hold a copy of the roster for each slow sidecar.
+const UNSENT_BYTES: u32 = 16 << 10;
 
 /// Who a sidecar is. None of this is taken from what the sidecar claims.
 pub struct Admission {
@@ -58,6 +63,14 @@ pub trait Authenticator: Send + Sync + 'static {
     ) -> impl Future<Output = Result<Admission, Denial>> + Send;
 }
 
+/// Opens a port for [`serve`].
+pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
 /// Serves sidecars until the future is dropped.
 pub async fn serve(listener: TcpListener, identity: Identity, authenticator: impl Authenticator) {
     // Any key may connect. The token identifies the pod, and the handshake proves it has the key.
@@ -86,8 +99,6 @@ pub async fn serve(listener: TcpListener, identity: Identity, authenticator: imp
     }
 }
 
-type Stream = Lines<TlsStream<TcpStream>>;
-
 async fn connection(
     stream: TcpStream,
     acceptor: TlsAcceptor,
@@ -96,6 +107,7 @@ async fn connection(
 ) -> io::Result<()> {
     let from = stream.peer_addr()?.ip().to_canonical();
     keep_alive(&stream)?;
+    SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT_BYTES)?;
     let registration = async {
         let stream = acceptor.accept(stream).await?;
         let key = stream
@@ -104,9 +116,10 @@ async fn connection(
             .peer_certificates()
             .and_then(peer_key)
             .ok_or(io::ErrorKind::InvalidData)?;
-        let mut lines = Lines::new(stream, limits::REPORT_BYTES);
+        let (reader, mut writer) = tokio::io::split(stream);
+        let mut lines = Lines::new(reader, limits::REPORT_BYTES);
         let answer = match register(lines.receive().await?, key, from, authenticator).await {
-            Ok(registered) => return Ok(Some((lines, registered))),
+            Ok(registered) => return Ok(Some((lines, writer, registered))),
             Err(Denial::Later(cause)) => return Err(io::Error::other(cause)),
             Err(Denial::Over(closing)) => Announcement::Over { closing },
             Err(Denial::Refused(reason)) => {
@@ -114,26 +127,13 @@ async fn connection(
                 Announcement::Refused { reason }
             }
         };
-        lines.send(&answer).await.map(|()| None)
+        write_line(&mut writer, &serialise(&answer)).await.map(|()| None)
     };
-    let Some((lines, registered)) = timeout(REGISTRATION_TIME, registration).await?? else {
-        return Ok(());
-    };
+    // The state of the handshake is large, and the box frees it for the rest of the task's life.
+    let registered = timeout(REGISTRATION_TIME, Box::pin(registration)).await??;
+    let Some((lines, writer, (stream, announcer))) = registered else { return Ok(()) };
     drop(permit);
-    stream_roster(lines, &registered).await
-}
-
-/// A registered stream, which the job counts until this is dropped.
-struct Registered {
-    job: Arc<Job>,
-    key: PublicKey,
-}
-
-impl Drop for Registered {
-    fn drop(&mut self) {
-        self.job.relay.forget_closed();
-        self.job.change(|membership| membership.disconnect(self.key));
-    }
+    stream.run(lines, writer, announcer).await
 }
 
 async fn register(
@@ -141,8 +141,9 @@ async fn register(
     key: PublicKey,
     from: IpAddr,
     authenticator: &impl Authenticator,
-) -> Result<Registered, Denial> {
-    let Registration { version, token, ports, address: chosen } = registration;
+) -> Result<(Stream, Announcer), Denial> {
+    let Registration { version, token, ports, address: chosen, compact, roster_epoch } =
+        registration;
     if version != roster::VERSION {
         let versions = [("the sidecar", version), ("the coordinator", roster::VERSION)];
         return Err(Denial::Refused(paceline_protocol::version_mismatch("roster", versions)));
@@ -158,39 +159,6 @@ async fn register(
         ));
     }
     let member = Member { index, name, node, address: chosen.unwrap_or(address), ports, key };
-    job.change(|membership| membership.register(member, Instant::now()))
-        .map_err(Denial::Refused)?;
-    Ok(Registered { job, key })
-}
-
-async fn stream_roster(mut lines: Stream, Registered { job, key }: &Registered) -> io::Result<()> {
-    let mut views = job.watch();
-    let mut inbox = job.relay.open(*key);
-    views.mark_changed();
-    let mut sent_epoch = None;
-    let mut sent_progress = None;
-    loop {
-        tokio::select! {
-            message = lines.receive() => match message? {
-                Message::Report(report) => job.change(|membership| membership.report(*key, *report, Instant::now())),
-                Message::Ask { id, topic } => job.relay.ask(Question { asker: *key, id, topic }),
-                Message::Answer { question, json } => job.relay.answer(question, json),
-                Message::Findings { findings } => job.change(|membership| membership.note_findings(*key, findings)),
-                Message::LastCalls { json } => job.change(|membership| membership.keep_last_calls(*key, json)),
-            },
-            Some((announcement, _room)) = inbox.recv() => lines.send(&announcement).await?,
-            _ = views.changed() => {
-                let Some(view) = views.borrow_and_update().clone() else { return Ok(()) };
-                if let Some(roster) = &view.summary.roster
-                    && sent_epoch.replace(roster.epoch) != Some(roster.epoch)
-                {
-                    lines.send(&Announcement::Roster(roster.clone())).await?;
-                }
-                let progress = view.progress(*key);
-                if sent_progress.replace(progress.clone()).is_none_or(|told| told != progress) {
-                    lines.send(&Announcement::Progress(progress)).await?;
-                }
-            }
-        }
-    }
+    let stream = Stream::register(job, member).map_err(Denial::Refused)?;
+    Ok((stream, Announcer::new(key, compact, roster_epoch)))
 }

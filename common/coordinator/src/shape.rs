@@ -40,6 +40,12 @@ impl Shape {
         self.whole_units(pods).len() >= self.min_pods as usize
     }
 
+    /// Whether enough pods are left after this many losses, even if each breaks another unit.
+    pub(crate) fn can_surely_lose(&self, pods: usize) -> bool {
+        let units = ((self.pods / self.unit_pods) as usize).saturating_sub(pods);
+        units * self.unit_pods as usize >= self.min_pods as usize
+    }
+
     pub(crate) fn indexes(&self) -> impl Iterator<Item = PodIndex> + use<> {
         (0..self.pods).map(PodIndex)
     }

@@ -2,6 +2,7 @@
 //! coordinator have in common. The formats themselves are in `paceline-protocol`.
 
 mod cpu;
+mod files;
 mod keep_alive;
 #[cfg(feature = "lines")]
 mod lines;
@@ -12,9 +13,10 @@ pub mod socket;
 mod spin;
 
 pub use cpu::CpuQuota;
+pub use files::allow_open_files;
 pub use keep_alive::keep_alive;
 #[cfg(feature = "lines")]
-pub use lines::Lines;
+pub use lines::{Lines, to_line, write_line};
 pub use ring::Channel;
 pub use shared::Shared;
 pub use spin::spin_time;

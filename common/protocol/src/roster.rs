@@ -1,7 +1,8 @@
 //! Membership: what a sidecar and the coordinator tell each other.
 //!
 //! A sidecar registers, then repeats its [`Report`] whenever that changes or the stream is made
-//! anew. The coordinator's messages each hold a whole state too, so none is ever missed.
+//! anew. The coordinator's [`Progress`] holds a whole state too, so none is ever missed. A roster
+//! comes whole, or as a [`RosterChange`] if the sidecar has the one before it.
 
 use std::{fmt, net::IpAddr, str::FromStr};
 
@@ -11,6 +12,8 @@ use serde::{Deserialize, Serialize};
 use crate::{Epoch, LocalRank, Malformed, checkpoint::Resumption, insight::Finding, limits};
 
 pub const VERSION: u32 = 3;
+/// About the most pods that a list in [`Progress`] names, whatever the job's size.
+pub const LISTED_PODS: usize = 16;
 
 /// An Ed25519 public key.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -140,6 +143,42 @@ impl Roster {
     }
 }
 
+/// A roster, given by how it differs from an earlier one.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RosterChange {
+    /// The epoch of the earlier roster.
+    pub base: Epoch,
+    /// The indexes whose members have left or been replaced, in order.
+    pub left: Vec<PodIndex>,
+    /// The new roster, without the members that stay.
+    pub next: Roster,
+}
+
+impl RosterChange {
+    pub fn between(base: &Roster, next: &Roster) -> Self {
+        let lacks = |roster: &Roster, member: &Member| roster.member(member.index) != Some(member);
+        let left = base.members.iter().filter(|member| lacks(next, member));
+        let joined = next.members.iter().filter(|member| lacks(base, member));
+        Self {
+            base: base.epoch,
+            left: left.map(|member| member.index).collect(),
+            next: Roster { members: joined.cloned().collect(), ..*next },
+        }
+    }
+
+    /// `held` is the last roster that the sidecar was given.
+    pub fn apply(self, held: Option<&Roster>) -> Result<Roster, Malformed> {
+        let Self { base, left, mut next } = self;
+        let held = held.filter(|held| held.epoch == base).ok_or_else(|| {
+            Malformed(format!("a change to the roster of epoch {base}, which is not the last"))
+        })?;
+        let stays = |member: &&Member| left.binary_search(&member.index).is_err();
+        next.members.extend(held.members.iter().filter(stays).cloned());
+        next.members.sort_by_key(|member| member.index);
+        next.check().map(|()| next)
+    }
+}
+
 /// A sidecar's first line. Its key is the one that it used in the TLS handshake.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Registration {
@@ -150,6 +189,12 @@ pub struct Registration {
     /// Where its links are, if that is not the pod's usual address.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub address: Option<IpAddr>,
+    /// It understands a [`RosterChange`], and lists in [`Progress`] that have been cut short.
+    #[serde(default)]
+    pub compact: bool,
+    /// The epoch of the last roster that it was given, which it need not be sent again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub roster_epoch: Option<Epoch>,
 }
 
 /// Where a pod stands on the next epoch.
@@ -192,6 +237,10 @@ pub struct Report {
     pub failure_report: Option<String>,
     /// Pods that a failure report named.
     pub suspects: Vec<PodIndex>,
+    /// A regroup has timed out while [`Progress::waits_for_many`] was set. So it suspects all the
+    /// pods that the next epoch waits for, without knowing which they are.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub suspects_awaited: bool,
     /// After a failure report, the pods in contact that it does not hear, and those that it does.
     pub silent: Vec<PodIndex>,
     pub heard: Vec<PodIndex>,
@@ -293,22 +342,31 @@ impl Assignment {
     }
 }
 
-/// The coordinator's view of the current epoch, and of what the next one waits for.
+/// What one pod needs to know of the current epoch, and of what the next one waits for.
+///
+/// Every pod is sent one at each change, so for a `compact` sidecar neither the size nor the number
+/// of changes may grow with the job. Up to [`LISTED_PODS`], all lists and counts are exact.
 #[derive(Debug, Default, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Progress {
     pub epoch: Epoch,
-    /// Members whose sidecar is known to be gone, and why.
+    /// Members whose sidecar is known to be gone, and why. Of many, it lists the first that were lost.
     pub gone: Vec<(PodIndex, String)>,
-    /// Members that will be in no later epoch, gone or not.
+    /// Members that will be in no later epoch, gone or not. Of many, it lists the first to retire,
+    /// and any that are in `waiting_for`.
     pub retired: Vec<PodIndex>,
-    /// Pods that the next epoch waits for.
+    /// Pods that the next epoch waits for, in order. Of many, it lists those that have never been
+    /// ready in this epoch, if those are few. It always includes this pod, if that is waited for.
     pub waiting_for: Vec<PodIndex>,
+    /// The next epoch waits for too many pods to list any.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub waits_for_many: bool,
     /// Why there will be no next epoch.
     pub impasse: Option<String>,
-    /// How many pods wait to join, which `agree` tells the ranks.
+    /// How many pods wait to join, which `agree` tells the ranks. Only members are told. A large
+    /// number is rounded down to a power of two.
     pub joiners: u32,
-    /// Members that the job no longer wants, because it has been scaled down.
+    /// This pod, if it is a member that the job no longer wants because it has been scaled down.
     pub surplus: Vec<PodIndex>,
     /// How many consecutive pods the job goes on without if it loses one of them.
     pub unit_pods: u32,
@@ -328,6 +386,7 @@ pub struct Progress {
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Announcement {
     Roster(std::sync::Arc<Roster>),
+    RosterChange(RosterChange),
     Progress(Progress),
     Question(Question),
     Answer {

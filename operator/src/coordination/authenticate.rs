@@ -14,6 +14,7 @@ use paceline_protocol::{
     launch::JOB_HAS_FAILED,
     roster::{Closing, PublicKey},
 };
+use tokio::sync::Semaphore;
 
 use super::runs::Runs;
 use crate::{
@@ -30,11 +31,14 @@ use crate::{
 /// few seconds, which costs the API server less than a second registration would.
 const CACHE_POLL: Duration = Duration::from_millis(25);
 const CACHE_POLLS: u32 = 200;
+/// How many sidecars are identified at a time. Each needs a connection to the API server.
+const REVIEWS: usize = 64;
 
 pub struct PodAuthenticator {
-    pub cluster: Arc<Cluster>,
-    pub runs: Arc<Runs>,
-    pub metrics: Arc<Metrics>,
+    cluster: Arc<Cluster>,
+    runs: Arc<Runs>,
+    metrics: Arc<Metrics>,
+    reviews: Semaphore,
 }
 
 impl Authenticator for PodAuthenticator {
@@ -56,7 +60,12 @@ fn later(cause: impl ToString) -> Denial {
 }
 
 impl PodAuthenticator {
+    pub fn new(cluster: Arc<Cluster>, runs: Arc<Runs>, metrics: Arc<Metrics>) -> Self {
+        Self { cluster, runs, metrics, reviews: Semaphore::new(REVIEWS) }
+    }
+
     async fn identify(&self, token: &str) -> Result<Pod, Denial> {
+        let _turn = self.reviews.acquire().await;
         let client = &self.cluster.client;
         let spec = TokenReviewSpec {
             audiences: Some(vec![TOKEN_AUDIENCE.into()]),
@@ -143,15 +152,12 @@ impl PodAuthenticator {
             .await
             .map_err(later)?
             .ok_or_else(|| over(observe::condition(&job, "Complete").is_some()))?;
-        let summary = run.summary();
-        let is_member = summary
-            .roster
-            .iter()
-            .flat_map(|roster| &roster.members)
-            .any(|member| member.key == key);
-        match summary.outcome {
+        let view = run.view();
+        let member = view.summary.roster.as_ref().and_then(|roster| roster.member(index));
+        let is_member = member.is_some_and(|member| member.key == key);
+        match &view.summary.outcome {
             _ if is_member => {}
-            Some(outcome) => return Err(over(outcome == Outcome::Complete)),
+            Some(outcome) => return Err(over(*outcome == Outcome::Complete)),
             None if observe::is_deleted(pod) => {
                 return Err(Denial::Refused(format!("pod {name} is being deleted")));
             }

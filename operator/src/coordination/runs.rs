@@ -14,7 +14,7 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::Time,
 };
 use kube::{Client, ResourceExt, runtime::reflector::ObjectRef};
-use paceline_coordinator::{Membership, Shape, Summary};
+use paceline_coordinator::{Membership, Shape, Summary, View};
 use paceline_protocol::{Epoch, roster::Roster};
 use tokio::{sync::mpsc, task::AbortHandle};
 
@@ -38,13 +38,13 @@ pub struct Run {
 }
 
 impl Run {
+    /// Once the run has ended, this is empty.
+    pub fn view(&self) -> Arc<View> {
+        self.coordinator.watch().borrow().clone().unwrap_or_default()
+    }
+
     pub fn summary(&self) -> Summary {
-        self.coordinator
-            .watch()
-            .borrow()
-            .as_ref()
-            .map(|view| view.summary.clone())
-            .unwrap_or_default()
+        self.view().summary.clone()
     }
 
     /// When the job's outcome was first seen. Call this only once the job has an outcome.
@@ -54,7 +54,7 @@ impl Run {
 
     /// Tells the coordinator what Kubernetes knows.
     pub fn update(&self, job: &Job, pods: &[Arc<Pod>]) {
-        let roster = self.summary().roster;
+        let roster = self.view().summary.roster.clone();
         self.coordinator.change(|membership| {
             // Only the size can change, since the sidecars were started with the other settings.
             if let Ok(Shape { pods, min_pods, .. }) = shape(job) {
@@ -97,14 +97,14 @@ fn inform(membership: &mut Membership, roster: Option<&Roster>, job: &Job, pods:
     for name in &gone {
         membership.lose(name, "it was deleted");
     }
+    // Of several failures at one index, the first is kept.
+    let by_index: HashMap<_, _> =
+        failures.iter().rev().map(|failure| (observe::index(failure.pod), failure)).collect();
     // An index counts as failed as soon as its pod is deleted, but that pod still has its grace period.
     for index in observe::indexes(status.and_then(|status| status.failed_indexes.as_deref()))
         .filter(|index| !live.contains(index))
     {
-        let reason = match failures
-            .iter()
-            .find(|failure| observe::index(failure.pod) == Some(index))
-        {
+        let reason = match by_index.get(&Some(index)) {
             Some(failure) => format!("pod {} failed: {}", failure.pod.name_any(), failure.reason),
             None => format!("the pod with index {index} was deleted"),
         };

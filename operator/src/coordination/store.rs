@@ -10,6 +10,7 @@ use kube::{
     Api, Client, Resource, ResourceExt,
     api::{ObjectMeta, PostParams},
 };
+use paceline_coordinator::StoreError;
 use paceline_protocol::roster::Roster;
 
 use crate::resources::roster::{CollectiveRoster, StoredRoster};
@@ -45,16 +46,17 @@ impl Store {
         Ok((Self { api, attempt, metadata: metadata.into() }, last))
     }
 
-    pub async fn write(&self, roster: Arc<Roster>) -> anyhow::Result<()> {
+    pub async fn write(&self, roster: Arc<Roster>) -> Result<(), StoreError<kube::Error>> {
         let metadata = || self.metadata.lock().unwrap_or_else(PoisonError::into_inner);
-        let spec = StoredRoster::new(self.attempt.clone(), &roster)?;
+        let spec = StoredRoster::new(self.attempt.clone(), &roster)
+            .map_err(|error| StoreError::Unfit(error.to_string()))?;
         let object = CollectiveRoster { metadata: metadata().clone(), spec };
         let options = PostParams::default();
         let written = match object.metadata.resource_version {
-            Some(_) => self.api.replace(&object.name_any(), &options, &object).await?,
-            None => self.api.create(&options, &object).await?,
+            Some(_) => self.api.replace(&object.name_any(), &options, &object).await,
+            None => self.api.create(&options, &object).await,
         };
-        metadata().resource_version = written.resource_version();
+        metadata().resource_version = written.map_err(StoreError::Failed)?.resource_version();
         Ok(())
     }
 }

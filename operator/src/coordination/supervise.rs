@@ -2,6 +2,7 @@
 //! pods that it has given up on, and stores its trace after a failure.
 
 use std::{
+    collections::BTreeSet,
     sync::{Arc, PoisonError},
     time::Duration,
 };
@@ -136,8 +137,9 @@ async fn delete_lost_pods(
     summary: &Summary,
     pods: &[Arc<Pod>],
 ) -> kube::Result<()> {
+    let given_up: BTreeSet<_> = summary.given_up.iter().map(|member| &member.name).collect();
     let cause = |pod: &Pod| {
-        if summary.given_up.iter().any(|member| member.name == pod.name_any()) {
+        if given_up.contains(&pod.name_any()) {
             return Some("which has stopped answering");
         }
         let index = observe::index(pod).filter(|_| observe::lingers(pod))?;
@@ -161,10 +163,14 @@ async fn store_trace(cluster: &Cluster, job: &Job, trace: String) -> kube::Resul
     api.patch(&job.name_any(), &options, &Patch::Apply(object)).await.map(drop)
 }
 
-/// Such as "; left: digits-1-x7k2p", or nothing.
+/// Such as "; left: digits-1-x7k2p", or nothing. Two of these fit into one Event.
 fn only_in(roster: &Roster, other: &Roster, label: &str) -> String {
+    const SHOWN: usize = 6;
     let members = roster.members.iter();
     let alone = members.filter(|pod| other.member(pod.index).is_none_or(|it| it.name != pod.name));
-    let names = paceline_core::list(alone.map(|pod| &pod.name));
+    let alone: Vec<_> = alone.collect();
+    let more = (alone.len() > SHOWN).then(|| format!("{} more", alone.len() - SHOWN));
+    let names =
+        paceline_core::list(alone.iter().take(SHOWN).map(|pod| pod.name.clone()).chain(more));
     if names.is_empty() { names } else { format!("; {label}: {names}") }
 }

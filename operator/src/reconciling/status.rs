@@ -307,6 +307,15 @@ mod tests {
     }
 
     #[test]
+    fn the_status_of_the_largest_job_leaves_most_of_an_object_to_its_spec() {
+        let roster = Some(crate::resources::roster::tests::largest(4096, 10, 63).into());
+        let job = job("a");
+        let status = find(&job, &child(&job), &[], &Summary { roster, ..Summary::default() }, 1);
+        assert_eq!((status.members, status.pods[0].index), (4096, 0));
+        assert!(serde_json::to_vec(&status).unwrap().len() < 600 << 10);
+    }
+
+    #[test]
     fn a_pod_that_is_only_slow_to_end_gets_more_time_than_one_with_another_container() {
         let summary = &Summary { outcome: Some(Outcome::Complete), ..Summary::default() };
         let job = job("a");

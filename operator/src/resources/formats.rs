@@ -45,7 +45,11 @@ fn open_job(name: &str, version: &str, stored: &Value) {
 fn open_roster(name: &str, version: &str, stored: &Value) {
     let spec = StoredRoster::deserialize(stored).expect(name);
     assert_eq!(spec.format.to_string(), version, "{name}");
-    let roster: Value = stored["roster"].as_str().expect(name).parse().expect(name);
+    // The fixture of a binary format also holds its meaning, as JSON.
+    let roster: Value = match stored.get("meaning") {
+        Some(meaning) => meaning.clone(),
+        None => stored["roster"].as_str().expect(name).parse().expect(name),
+    };
     assert_includes(&json!(spec.read().expect(name)), &roster, name);
 }
 

@@ -11,6 +11,7 @@ pub mod job;
 pub mod lenient;
 pub mod names;
 pub mod observe;
+mod packed;
 pub mod roster;
 pub mod settings;
 pub mod trace;

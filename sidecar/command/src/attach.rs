@@ -112,7 +112,7 @@ async fn lead(
     );
     let (min_pods, spares) = (pods, Spares::Never);
     let shape = Shape { pods, ranks_per_pod, min_pods, unit_pods: 1, max_restarts: 0, spares };
-    coordinator::start(&Job::new(Membership::new(shape, Epoch(0))), address, nodes).await
+    coordinator::start(&Job::new(Membership::new(shape, Epoch(0))), address, nodes)
 }
 
 async fn watch(local_rank: LocalRank, lifeline: UnixListener) -> Exit {

@@ -11,17 +11,20 @@ use std::{
 };
 
 use anyhow::Context;
-use paceline_coordinator::{Admission, Authenticator, Denial, Job};
+use paceline_coordinator::{Admission, Authenticator, Denial, Job, StoreError};
 use paceline_core::PodIndex;
 use paceline_identity::Identity;
+use paceline_io::allow_open_files;
 use paceline_protocol::{LocalRank, launch::rank_socket, limits, roster::PublicKey};
 use ring::rand::{SecureRandom, SystemRandom};
 use serde::{Deserialize, Serialize};
 use subtle::ConstantTimeEq;
 use tempfile::TempDir;
-use tokio::net::TcpListener;
 
 use crate::sidecar;
+
+/// Descriptors that do not belong to any pod.
+pub const OTHER_FILES: u64 = 256;
 
 /// What a pod needs to join.
 #[derive(Clone, Serialize, Deserialize)]
@@ -62,18 +65,17 @@ pub fn private_folder() -> anyhow::Result<TempDir> {
 }
 
 /// Serves the job for as long as the runtime lasts. It has a pod on each of `nodes`.
-pub async fn start(
-    job: &Arc<Job>,
-    bind: IpAddr,
-    nodes: Vec<String>,
-) -> anyhow::Result<Vec<Invitation>> {
-    let listener =
-        TcpListener::bind((bind, 0)).await.with_context(|| format!("cannot listen on {bind}"))?;
+pub fn start(job: &Arc<Job>, bind: IpAddr, nodes: Vec<String>) -> anyhow::Result<Vec<Invitation>> {
+    allow_open_files(OTHER_FILES + 2 * nodes.len() as u64);
+    let listener = paceline_coordinator::listen((bind, 0).into())
+        .with_context(|| format!("cannot listen on {bind}"))?;
     let coordinator = listener.local_addr()?;
     let identity = Identity::generate()?;
     let driven = job.clone();
     // This coordinator is the only one that the job will have, so rosters need no store.
-    tokio::spawn(async move { driven.drive(|_| async { Ok::<_, Infallible>(()) }).await });
+    tokio::spawn(
+        async move { driven.drive(|_| async { Ok::<_, StoreError<Infallible>>(()) }).await },
+    );
     let key = identity.public_key();
     let tokens = Tokens::new(job.clone(), nodes)?;
     let invite = |token: &String| Invitation { coordinator, key, token: token.clone() };
@@ -84,18 +86,19 @@ pub async fn start(
 
 struct Tokens {
     job: Arc<Job>,
+    /// Each begins with its pod's index and a dot.
     secrets: Vec<String>,
     nodes: Vec<String>,
 }
 
 impl Tokens {
     fn new(job: Arc<Job>, nodes: Vec<String>) -> anyhow::Result<Self> {
-        let secret = |_| {
+        let secret = |index| {
             let mut bytes = [0; 32];
             SystemRandom::new()
                 .fill(&mut bytes)
                 .map_err(|_| anyhow::anyhow!("the system has no random numbers"))?;
-            Ok(hex::encode(bytes))
+            Ok(format!("{index}.{}", hex::encode(bytes)))
         };
         let secrets = (0..nodes.len()).map(secret).collect::<anyhow::Result<_>>()?;
         Ok(Self { job, secrets, nodes })
@@ -105,10 +108,8 @@ impl Tokens {
 impl Authenticator for Tokens {
     async fn admit(&self, token: &str, _: PublicKey, from: IpAddr) -> Result<Admission, Denial> {
         let is_token = |secret: &String| secret.as_bytes().ct_eq(token.as_bytes()).into();
-        let index = self
-            .secrets
-            .iter()
-            .position(is_token)
+        let index = (token.split_once('.').and_then(|(index, _)| index.parse::<usize>().ok()))
+            .filter(|index| self.secrets.get(*index).is_some_and(is_token))
             .ok_or_else(|| Denial::Refused("its token is not one of this job's".into()))?;
         Ok(Admission {
             job: self.job.clone(),

@@ -26,7 +26,6 @@ use paceline_protocol::{
     LocalRank,
     launch::{launcher_socket, rank_socket},
 };
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{net::TcpListener, sync::watch, task::JoinSet};
 
 use crate::{command::Command, event_loop::EventLoop, socket::Socket};
@@ -41,8 +40,7 @@ pub mod parsers {
 /// Serves the pod until `stop` completes, then finishes sending what its peers still need.
 pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), Error> {
     // TCP takes two descriptors for each peer and lane.
-    let files = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+    paceline_io::allow_open_files(u64::MAX);
     log::set(config.job.as_deref(), None);
     let identity = Identity::generate()?;
     let address = address::usual(&config)?;
@@ -90,7 +88,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
         was_member: false,
         insight,
         messages,
-        size: 0,
+        roster: None,
     };
     let result = tokio::select! {
         error = stream.follow() => Err(error),

@@ -42,8 +42,8 @@ pub struct Stream<'a> {
     pub was_member: bool,
     pub insight: Arc<Insight>,
     pub messages: mpsc::Receiver<Message>,
-    /// The world size of the newest roster.
-    pub size: u32,
+    /// The newest roster, to which the coordinator may send a change.
+    pub roster: Option<Arc<Roster>>,
 }
 
 enum Failure {
@@ -103,11 +103,15 @@ impl Stream<'_> {
             connector.connect(SERVER_NAME.try_into().map_err(io::Error::other)?, stream).await
         };
         let mut lines = Lines::new(timeout(CONNECT_TIME, connect).await??, limits::LINE_BYTES);
-        let token = token.trim().into();
-        let ports = self.ports.clone();
-        lines
-            .send(&Registration { version: roster::VERSION, token, ports, address: self.address })
-            .await?;
+        let registration = Registration {
+            version: roster::VERSION,
+            token: token.trim().into(),
+            ports: self.ports.clone(),
+            address: self.address,
+            compact: true,
+            roster_epoch: self.roster.as_ref().map(|roster| roster.epoch),
+        };
+        lines.send(&registration).await?;
         self.report.mark_changed();
         let mut recorded = None;
         loop {
@@ -115,8 +119,9 @@ impl Stream<'_> {
                 Ok(()) = self.report.changed() => {
                     let report = self.report.borrow_and_update().clone();
                     if report.failure_report.is_some() && recorded.replace(report.epoch) != Some(report.epoch) {
-                        let most = (LAST_CALLS / self.size.max(1)).clamp(1, 128) as usize;
-                        let json = self.insight.trace_to_send(most).await?;
+                        let size = self.roster.as_ref().map_or(1, |roster| roster.size());
+                        let most = (LAST_CALLS / size).clamp(1, 128) as usize;
+                        let json = self.insight.trace_to_send(most, self.pods()).await?;
                         lines.send(&Message::LastCalls { json }).await?;
                     }
                     lines.send(&Message::Report(report.into())).await?;
@@ -129,11 +134,16 @@ impl Stream<'_> {
                     }
                     Announcement::Refused { reason } => return Err(Failure::Final(Error::Refused(reason))),
                     Announcement::Question(question) => {
-                        let json = self.insight.answer(question.topic).await?;
+                        let json = self.insight.answer(question.topic, self.pods()).await?;
                         lines.send(&Message::Answer { question, json }).await?;
                     }
                     Announcement::Answer { id, json } => self.insight.hear(id, json),
                     Announcement::Roster(roster) => self.apply_roster(roster)?,
+                    Announcement::RosterChange(change) => {
+                        // If this fails, the next registration asks for a whole roster.
+                        let roster = change.apply(self.roster.take().as_deref());
+                        self.apply_roster(roster.map_err(io::Error::other)?.into())?;
+                    }
                     Announcement::Progress(progress) => {
                         self.event_loop.send(Command::Progress(progress));
                         *pause = FIRST_PAUSE;
@@ -141,6 +151,10 @@ impl Stream<'_> {
                 },
             }
         }
+    }
+
+    fn pods(&self) -> usize {
+        self.roster.as_ref().map_or(1, |roster| roster.members.len())
     }
 
     fn apply_roster(&mut self, roster: Arc<Roster>) -> Result<(), Failure> {
@@ -155,7 +169,7 @@ impl Stream<'_> {
         let own = roster.members.iter().find(|member| member.key == self.identity.public_key());
         let pod = own.map(|member| member.index);
         self.was_member |= pod.is_some();
-        self.size = roster.size();
+        self.roster = Some(roster.clone());
         let first = pod.and_then(|pod| roster.rank(pod, LocalRank(0)));
         crate::log::set(
             self.config.job.as_deref(),

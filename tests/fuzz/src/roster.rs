@@ -1,15 +1,18 @@
 //! Lines of the roster stream, in both directions, and the states that pods tell each other through
 //! it. Each line goes to whoever can read it, from each pod in turn, and a second passes after it.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use paceline_coordinator::{Membership, Shape, Spares};
+use paceline_coordinator::{Announcer, Membership, Shape, Spares};
 use paceline_core::{PodIndex, Rank};
 use paceline_engine::Engine;
 use paceline_protocol::{
     Epoch, GroupId, Operation,
     insight::PodState,
-    roster::{Announcement, Member, Message, Registration},
+    roster::{Announcement, Member, Message, Registration, Roster, RosterChange},
 };
 use paceline_sidecar::parsers::diagnose;
 
@@ -29,6 +32,9 @@ fn run(data: &[u8]) -> bool {
     (0..PODS).for_each(|pod| _ = membership.register(job::member(pod), now));
     let mut engine = job::engine(now);
     let mut states = Vec::new();
+    let mut held = job::roster(PODS);
+    let mut announcers =
+        [false, true].map(|compact| Announcer::new(job::member(0).key, compact, None));
     engine.attach_launcher();
     engine.set_roster(job::roster(PODS), Some(PodIndex(0)));
 
@@ -46,7 +52,7 @@ fn run(data: &[u8]) -> bool {
             let _ =
                 membership.register(Member { key: job::member(number + PODS).key, ..member }, now);
         } else if let Ok(announcement) = serde_json::from_slice(line) {
-            heed(&mut engine, announcement, number);
+            heed(&mut engine, &mut held, announcement, number);
         } else if let Ok(state) = serde_json::from_slice::<PodState>(line) {
             states.push(state);
         } else if !line.is_empty() {
@@ -60,19 +66,29 @@ fn run(data: &[u8]) -> bool {
             assert_eq!(roster.check(), Ok(()));
             membership.commit(roster, now);
         }
-        let _ = (membership.view(now).progress(job::member(0).key), membership.next_deadline(now));
+        let (view, _) = (membership.view(now), membership.next_deadline(now));
+        for line in announcers.iter_mut().flat_map(|announcer| announcer.catch_up(&view)) {
+            let read = serde_json::from_slice::<Announcement>(line.bytes());
+            assert_eq!(read.ok().as_ref(), Some(line.announcement()));
+        }
     }
     diagnose(&job::roster(PODS), states);
     !data.is_empty()
 }
 
-fn heed(engine: &mut Engine, announcement: Announcement, number: u32) {
+fn heed(engine: &mut Engine, held: &mut Arc<Roster>, announcement: Announcement, number: u32) {
     match announcement {
+        Announcement::RosterChange(change) => {
+            if let Ok(roster) = change.apply(Some(held)) {
+                return heed(engine, held, Announcement::Roster(roster.into()), number);
+            }
+        }
         Announcement::Roster(roster)
             if roster.check().is_ok() && roster.ranks_per_pod == job::RANKS_PER_POD =>
         {
             let own = roster.members.iter().find(|member| member.key == job::member(0).key);
             engine.set_roster(roster.clone(), own.map(|member| member.index));
+            *held = roster;
         }
         Announcement::Progress(progress) => engine.set_progress(progress),
         Announcement::Over { closing } => engine.close(closing),
@@ -88,7 +104,10 @@ fn seeds() -> Vec<Vec<u8>> {
     let roster = Announcement::Roster(job::roster(PODS));
     let next = serde_json::json!(roster).to_string().replace(r#""epoch":1"#, r#""epoch":2"#);
     let progress = serde_json::json!({"type": "progress", "epoch": Epoch(2), "waiting_for": [1]});
+    let smaller = Roster { epoch: Epoch(2), ..Roster::clone(&job::roster(PODS - 1)) };
+    let change = Announcement::RosterChange(RosterChange::between(&job::roster(PODS), &smaller));
     vec![
+        format!("{}\n{progress}\n\n", serde_json::json!(change)).into(),
         include_bytes!("../../../common/protocol/fixtures/roster-3-message.jsonl").into(),
         include_bytes!("../../../common/protocol/fixtures/roster-3-announcement.jsonl").into(),
         include_bytes!("../../../common/protocol/fixtures/roster-3-state.jsonl").into(),

@@ -21,7 +21,7 @@ impl Membership {
     pub(super) fn track_suspicions(&mut self, now: Instant) {
         let current = self.epoch();
         let active = self.pods.values().filter(|pod| pod.is_active());
-        let mut suspects = BTreeSet::new();
+        let mut suspects = self.unnamed_suspects();
         let mut silent = BTreeSet::new();
         for pod in active {
             // A pod without a stream is ignored, since it could never withdraw its last report.
@@ -156,6 +156,6 @@ impl Membership {
         self.fruitless_epochs = self.fruitless_epochs_with(&roster);
         self.last_epoch = roster.epoch;
         self.first_loss = None;
-        self.roster = Some(roster);
+        self.set_roster(roster);
     }
 }

@@ -13,6 +13,7 @@ const LAST_CALLS_BYTES: usize = 768 << 10;
 pub struct LastCalls {
     pub epoch: Epoch,
     pods: BTreeMap<PodIndex, Arc<str>>,
+    bytes: usize,
 }
 
 impl LastCalls {
@@ -27,12 +28,11 @@ impl LastCalls {
     /// Adds one pod's calls if they fit, and forgets those of any other epoch.
     pub(super) fn add(&mut self, epoch: Epoch, pod: PodIndex, json: String) {
         if self.epoch != epoch {
-            self.epoch = epoch;
-            self.pods.clear();
+            *self = Self { epoch, ..Self::default() };
         }
-        let kept_bytes: usize = self.pods.values().map(|json| json.len()).sum();
-        if kept_bytes + json.len() <= LAST_CALLS_BYTES {
-            self.pods.insert(pod, json.into());
+        if self.bytes + json.len() <= LAST_CALLS_BYTES {
+            self.bytes += json.len();
+            self.bytes -= self.pods.insert(pod, json.into()).map_or(0, |older| older.len());
         }
     }
 }

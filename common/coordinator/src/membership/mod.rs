@@ -2,10 +2,15 @@
 //!
 //! `state` holds what is known, and this file updates it with what the sidecars and the pods' owner
 //! report. From that, `epochs` decides the next roster, `outcome` decides whether a lost pod is
-//! replaced and when the job has ended, and `view` computes what everybody is told.
+//! replaced and when the job has ended, and `view` computes what everybody is told, with the lists
+//! of pods from `lists`.
+//!
+//! One report or loss takes a time that is logarithmic in the number of pods. A *round*, which is
+//! `decide` and then `view`, looks at all pods, so one round serves many reports.
 
 mod epochs;
 mod last_calls;
+mod lists;
 mod milestone;
 mod outcome;
 mod partition;
@@ -13,7 +18,10 @@ mod pod;
 mod state;
 mod view;
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use paceline_core::PodIndex;
 use paceline_protocol::{
@@ -32,6 +40,15 @@ use crate::shape::Shape;
 const STREAMS: u32 = 16;
 /// The most findings that are kept.
 const FINDINGS: usize = 16;
+/// A longer reason in a report is cut off, since it may be repeated to every pod.
+const REASON_BYTES: usize = 8 << 10;
+/// The pause after a round, for each pod. It leaves most of the time to the streams.
+const PAUSE_PER_POD: Duration = Duration::from_micros(25);
+
+fn shorten(reason: &mut String) {
+    reason.truncate(reason.floor_char_boundary(REASON_BYTES));
+    reason.shrink_to_fit();
+}
 
 impl Membership {
     pub fn reshape(&mut self, shape: Shape) {
@@ -50,14 +67,14 @@ impl Membership {
             pod.streams += 1;
             return Ok(());
         }
-        let holds_name = |pod: &Pod| pod.member.name == member.name && pod.departure.is_none();
-        if self.pods.values().any(|pod| holds_name(pod) && pod.streams > 0) {
+        let holds_name = |pod: &Pod| pod.departure.is_none() && pod.streams > 0;
+        if self.named(&member.name).iter().filter_map(|key| self.pods.get(key)).any(holds_name) {
             return Err(format!("another sidecar has registered as pod {}", member.name));
         }
         self.lose(&member.name, "its sidecar was restarted");
         let mut pod = Pod::new(member, false, now);
         pod.streams = 1;
-        self.pods.insert(pod.member.key, pod);
+        self.add_pod(pod);
         Ok(())
     }
 
@@ -66,11 +83,17 @@ impl Membership {
         self.pods.entry(key).and_modify(|pod| pod.streams = pod.streams.saturating_sub(1));
     }
 
-    pub fn report(&mut self, key: PublicKey, report: Report, now: Instant) {
+    pub fn report(&mut self, key: PublicKey, mut report: Report, now: Instant) {
         let current = self.epoch();
         let Some(pod) = self.pods.get_mut(&key).filter(|pod| pod.departure.is_none()) else {
             return;
         };
+        report.failure_report.iter_mut().for_each(shorten);
+        match &mut report.standing {
+            Standing::Finishing { reason } | Standing::Failed { reason } => shorten(reason),
+            Standing::Ready => pod.was_ready_in = Some(report.epoch),
+            _ => {}
+        }
         if pod.report.standing != report.standing {
             pod.since = now;
         }
@@ -92,7 +115,7 @@ impl Membership {
         match pod.report.standing.clone() {
             Standing::Finished => self.depart(key, Departure::Finished),
             Standing::Failed { reason } => self.depart(key, Departure::Failed(reason)),
-            _ => {}
+            _ => self.note_activity(key),
         }
     }
 
@@ -129,10 +152,6 @@ impl Membership {
         self.pods.values().filter(|pod| pod.departure.is_none()).map(|pod| pod.member.name.as_str())
     }
 
-    fn named(&self, name: &str) -> Vec<PublicKey> {
-        self.pods.iter().filter(|(_, pod)| pod.member.name == name).map(|(key, _)| *key).collect()
-    }
-
     /// Keeps findings for people to read. No decision depends on them.
     pub fn note_findings(&mut self, key: PublicKey, mut findings: Vec<Finding>) {
         if self.pods.get(&key).is_some_and(|pod| pod.is_member) {
@@ -162,6 +181,11 @@ impl Membership {
         let roster = self.propose(now)?;
         self.fail_if_fruitless(&roster);
         self.outcome.is_none().then_some(roster)
+    }
+
+    /// How long to wait after a round, before the next one begins.
+    pub fn round_pause(&self) -> Duration {
+        PAUSE_PER_POD * self.shape.pods.max(self.pods.len() as u32)
     }
 
     /// When [`decide`](Self::decide) or the view may next change without any new report.

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, time::Instant};
 use paceline_core::PodIndex;
 use paceline_protocol::{
     limits::FRUITLESS_RESTARTS,
-    roster::{Member, PublicKey, Roster, Standing},
+    roster::{LISTED_PODS, Member, PublicKey, Roster, Standing},
 };
 
 use super::{
@@ -23,6 +23,8 @@ impl Membership {
             return;
         };
         pod.departure = Some(departure.clone());
+        self.note_activity(key);
+        let pod = &self.pods[&key];
         let Member { index, ref name, ref node, .. } = pod.member;
         let cause = match &departure {
             Departure::Finished => {
@@ -38,22 +40,24 @@ impl Membership {
             pod.report.restarts.max(in_epoch.map_or(self.restarts, |roster| roster.restarts));
         let had_job_state = pod.has_job_state();
         let first = self.first_loss.get_or_insert(cause).clone();
-        let survivors = self.pods.values().any(|pod| pod.has_job_state() && pod.is_active());
+        let survivors = || self.pods.values().any(|pod| pod.has_job_state() && pod.is_active());
         let is_free = match self.shape.spares {
             Spares::Never => false,
-            Spares::WhileAnySurvives => survivors || !had_job_state || !self.finished.is_empty(),
+            Spares::WhileAnySurvives => !had_job_state || !self.finished.is_empty() || survivors(),
             Spares::Always => true,
         };
         if is_free {
             return;
         }
-        if restarts < self.shape.max_restarts && self.no_quorum().is_none() {
+        if restarts < self.shape.max_restarts && self.outcome.is_none() && self.has_quorum() {
             self.restarts = self.restarts.max(restarts + 1);
         } else if self.shape.spares == Spares::WhileAnySurvives {
             self.fail(format!("{first}; no pod that holds the job's state is left"));
         } else {
             self.vacate(index, departure.reason());
-            self.decide_outcome();
+            if !self.shape.can_surely_lose(self.vacant.len()) {
+                self.decide_outcome();
+            }
         }
     }
 
@@ -81,11 +85,14 @@ impl Membership {
             .collect();
         past.sort_unstable();
         for (_, key) in past.iter().rev().skip(REMEMBERED) {
-            self.pods.remove(key);
+            self.forget_pod(*key);
         }
     }
 
     pub(super) fn decide_outcome(&mut self) {
+        if self.outcome.is_some() {
+            return;
+        }
         let running = |pod: &Pod| pod.departure.is_none() && pod.report.standing != Standing::Ready;
         // A Job that is resumed has finished pods before its first epoch.
         let ended = self.roster.is_some()
@@ -100,7 +107,7 @@ impl Membership {
             None => self.members().any(has_finished),
         };
         if ended && is_done && self.finished.len() >= self.shape.min_pods as usize {
-            self.outcome.get_or_insert(Outcome::Complete);
+            self.outcome = Some(Outcome::Complete);
         } else if !self.shape.is_enough(possible)
             || (ended && !self.pods.values().any(|pod| running(pod) && !pod.report.awaits_start))
         {
@@ -134,7 +141,7 @@ impl Membership {
         }
     }
 
-    fn fail(&mut self, cause: String) {
+    pub(crate) fn fail(&mut self, cause: String) {
         self.outcome.get_or_insert(Outcome::Failed(match self.restarts {
             0 => cause,
             1 => format!("{cause} (after 1 restart)"),
@@ -142,12 +149,16 @@ impl Membership {
         }));
     }
 
+    fn has_quorum(&self) -> bool {
+        let closed = self.vacant.len() + self.finished.len() + self.finishing.len();
+        self.shape.can_surely_lose(closed) || self.no_quorum().is_none()
+    }
+
     /// If too few pods remain for any further epoch, a message that says why.
     pub(super) fn no_quorum(&self) -> Option<String> {
-        let finishing = self.pods.values().filter_map(|pod| match &pod.report.standing {
-            Standing::Finishing { reason } if pod.departure.is_none() => {
-                Some((pod.member.index, reason.as_str()))
-            }
+        let finishing = self.finishing.iter().filter_map(|key| self.pods.get(key));
+        let finishing = finishing.filter_map(|pod| match &pod.report.standing {
+            Standing::Finishing { reason } => Some((pod.member.index, reason.as_str())),
             _ => None,
         });
         let closed: Vec<(PodIndex, &str)> = (self.vacant.iter())
@@ -155,15 +166,27 @@ impl Membership {
             .chain(self.finished.iter().map(|index| (*index, Departure::Finished.reason())))
             .chain(finishing)
             .collect();
-        let (index, reason) = closed.first()?;
+        let mut example = closed.first()?;
         let taken: BTreeSet<_> = closed.iter().map(|(index, _)| *index).collect();
         let open = self.shape.indexes().filter(|index| !taken.contains(index));
         let needed = self.shape.min_pods;
         let left = self.shape.whole_units(open).len();
-        (left < needed as usize).then(|| {
-            let loss = self.first_loss.clone().filter(|_| !self.vacant.is_empty());
-            let cause = loss.unwrap_or_else(|| format!("in pod {index}, {reason}"));
-            format!("the job needs {needed} pods and has {left} left; {cause}")
-        })
+        if left >= needed as usize {
+            return None;
+        }
+        let mut left = left.to_string();
+        // Every pod is told this text, so it must stop changing while the pods end one by one.
+        if taken.len() > LISTED_PODS {
+            left = "fewer".into();
+            let retired = self.members().filter(|pod| taken.contains(&pod.member.index));
+            let first =
+                retired.filter_map(|pod| Some((pod.retired_after?, pod.member.index))).min();
+            let is_first = |(index, _): &&(PodIndex, _)| first.is_some_and(|(_, it)| it == *index);
+            example = closed.iter().find(is_first).unwrap_or(example);
+        }
+        let (index, reason) = example;
+        let loss = self.first_loss.clone().filter(|_| !self.vacant.is_empty());
+        let cause = loss.unwrap_or_else(|| format!("in pod {index}, {reason}"));
+        Some(format!("the job needs {needed} pods and has {left} left; {cause}"))
     }
 }

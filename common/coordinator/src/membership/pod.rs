@@ -55,6 +55,10 @@ pub struct Pod {
     pub departure: Option<Departure>,
     /// When it registered, or its standing last changed.
     pub since: Instant,
+    /// The last epoch in which it has asked for the next one.
+    pub was_ready_in: Option<Epoch>,
+    /// How many pods had stopped being active before it did.
+    pub retired_after: Option<u64>,
     pub suspected_since: Option<Instant>,
     pub silent_since: Option<Instant>,
     pub quarantined_until: Option<Instant>,
@@ -70,6 +74,8 @@ impl Pod {
             streams: 0,
             departure: None,
             since,
+            was_ready_in: None,
+            retired_after: None,
             suspected_since: None,
             silent_since: None,
             quarantined_until: None,

@@ -1,7 +1,7 @@
 //! Everything that the coordinator knows about one job.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
     sync::Arc,
     time::Instant,
 };
@@ -11,11 +11,11 @@ use paceline_protocol::{
     Epoch,
     checkpoint::Resumption,
     insight::Finding,
-    roster::{Member, Milestone, PublicKey, Roster},
+    roster::{Milestone, PublicKey, Roster},
 };
 
 use super::{last_calls::LastCalls, pod::Pod};
-use crate::shape::Shape;
+use crate::{line::RosterLines, shape::Shape};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Outcome {
@@ -29,7 +29,14 @@ pub struct Membership {
     pub(super) shape: Shape,
     /// One index can have several pods: a member that is leaving, and its replacement.
     pub(super) pods: BTreeMap<PublicKey, Pod>,
+    /// The keys in `pods`, by the pod's name. A sidecar that restarts has a new key.
+    pub(super) keys: BTreeMap<String, BTreeSet<PublicKey>>,
+    /// The pods that have not departed, but of which a rank has finished.
+    pub(super) finishing: BTreeSet<PublicKey>,
+    /// How many pods have stopped being active.
+    pub(super) retirements: u64,
     pub(super) roster: Option<Arc<Roster>>,
+    pub(super) roster_lines: Option<RosterLines>,
     /// The epoch of the last roster, even if that belonged to an earlier run of the job.
     pub(super) last_epoch: Epoch,
     pub(super) restarts: u32,
@@ -59,7 +66,11 @@ impl Membership {
         Self {
             shape,
             pods: BTreeMap::new(),
+            keys: BTreeMap::new(),
+            finishing: BTreeSet::new(),
+            retirements: 0,
             roster: None,
+            roster_lines: None,
             last_epoch,
             restarts: 0,
             finished: BTreeSet::new(),
@@ -79,12 +90,51 @@ impl Membership {
 
     /// Takes over a running job. All but the roster comes back as its sidecars register again.
     pub fn restore(shape: Shape, roster: Arc<Roster>, now: Instant) -> Self {
-        let pod = |member: &Member| (member.key, Pod::new(member.clone(), true, now));
-        Self {
-            pods: roster.members.iter().map(pod).collect(),
-            restarts: roster.restarts,
-            roster: Some(roster.clone()),
-            ..Self::new(shape, roster.epoch).with_milestone(roster.milestone)
+        let mut membership = Self::new(shape, roster.epoch).with_milestone(roster.milestone);
+        for member in &roster.members {
+            membership.add_pod(Pod::new(member.clone(), true, now));
+        }
+        membership.restarts = roster.restarts;
+        membership.set_roster(roster);
+        membership
+    }
+
+    pub(super) fn set_roster(&mut self, roster: Arc<Roster>) {
+        self.roster_lines = Some(RosterLines::new(self.roster.as_deref(), &roster));
+        self.roster = Some(roster);
+    }
+
+    pub(super) fn add_pod(&mut self, pod: Pod) {
+        self.keys.entry(pod.member.name.clone()).or_default().insert(pod.member.key);
+        self.pods.insert(pod.member.key, pod);
+    }
+
+    pub(super) fn forget_pod(&mut self, key: PublicKey) {
+        if let Some(pod) = self.pods.remove(&key)
+            && let Entry::Occupied(mut keys) = self.keys.entry(pod.member.name)
+        {
+            keys.get_mut().remove(&key);
+            if keys.get().is_empty() {
+                keys.remove();
+            }
+        }
+    }
+
+    pub(super) fn named(&self, name: &str) -> Vec<PublicKey> {
+        self.keys.get(name).into_iter().flatten().copied().collect()
+    }
+
+    /// Call this when a pod's standing or departure has changed.
+    pub(super) fn note_activity(&mut self, key: PublicKey) {
+        let Some(pod) = self.pods.get_mut(&key) else { return };
+        if !pod.is_active() && pod.retired_after.is_none() {
+            pod.retired_after = Some(self.retirements);
+            self.retirements += 1;
+        }
+        if !pod.is_active() && pod.departure.is_none() {
+            self.finishing.insert(key);
+        } else {
+            self.finishing.remove(&key);
         }
     }
 

@@ -11,15 +11,18 @@ use paceline_protocol::{
     Epoch,
     insight::Finding,
     launch::JOB_HAS_FAILED,
-    roster::{Assignment, Closing, Member, Progress, PublicKey, Roster, Standing, Wait},
+    roster::{
+        Assignment, Closing, LISTED_PODS, Member, Progress, PublicKey, Roster, Standing, Wait,
+    },
 };
 
 use super::{
     last_calls::LastCalls,
+    lists::Lists,
     pod::{Departure, Pod},
     state::{Membership, Outcome},
 };
-use crate::shape::Spares;
+use crate::{line::RosterLines, shape::Spares};
 
 /// How long all pods have to report their waits, before those who have none are named.
 const STALL_QUERY_TIME: Duration = Duration::from_secs(2);
@@ -47,42 +50,88 @@ pub struct Summary {
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
 pub struct View {
     pub summary: Summary,
+    pub(crate) roster_lines: Option<RosterLines>,
+    /// What is the same for all pods, apart from the lists.
     shared: Progress,
-    starts: BTreeMap<PublicKey, Assignment>,
-    closings: BTreeMap<PublicKey, Closing>,
+    whole_lists: Lists,
+    short_lists: Lists,
+    own: BTreeMap<PublicKey, Own>,
+}
+
+/// The part of a view that concerns only one pod.
+#[derive(Debug, Clone, PartialEq, Eq)]
+struct Own {
+    index: PodIndex,
+    is_member: bool,
+    is_surplus: bool,
+    departure: Option<Departure>,
+    start: Option<Assignment>,
 }
 
 impl View {
-    pub fn progress(&self, pod: PublicKey) -> Progress {
-        let start = self.starts.get(&pod).copied();
-        let closing = self.closings.get(&pod).cloned();
-        Progress { start, closing, ..self.shared.clone() }
+    /// What this pod is told. If it is `compact`, neither the size of that nor the time to make it
+    /// grows with the job. It is called for every stream after every round.
+    pub fn progress(&self, pod: PublicKey, compact: bool) -> Progress {
+        let Lists { gone, retired, waiting_for, waits_for_many } =
+            if compact { &self.short_lists } else { &self.whole_lists }.clone();
+        let mut progress =
+            Progress { gone, retired, waiting_for, waits_for_many, ..self.shared.clone() };
+        let Some(own) = self.own.get(&pod) else { return progress };
+        if self.whole_lists.waiting_for.binary_search(&own.index).is_ok()
+            && own.departure.is_none()
+            && let Err(position) = progress.waiting_for.binary_search(&own.index)
+        {
+            progress.waiting_for.insert(position, own.index);
+        }
+        if !own.is_member {
+            progress.joiners = 0;
+        } else if compact && progress.joiners as usize > LISTED_PODS {
+            progress.joiners = 1 << progress.joiners.ilog2();
+        }
+        progress.surplus.extend(own.is_surplus.then_some(own.index));
+        Progress { start: own.start, closing: self.closing(own), ..progress }
+    }
+
+    fn closing(&self, pod: &Own) -> Option<Closing> {
+        match (&pod.departure, &self.summary.outcome) {
+            (Some(Departure::Drained), _) => Some(Closing::Drained),
+            (Some(departure @ (Departure::Gone(_) | Departure::GivenUp)), _) => {
+                Some(Closing::Failed(format!(
+                    "the job has given up on this pod: {}",
+                    departure.reason()
+                )))
+            }
+            (_, Some(Outcome::Failed(cause))) => {
+                Some(Closing::Failed(format!("{JOB_HAS_FAILED}: {cause}")))
+            }
+            (None, Some(Outcome::Complete)) => Some(Closing::Finished),
+            _ => None,
+        }
+    }
+}
+
+/// Merges halves, since adding the sets one by one would sort a growing list each time.
+fn union(sets: &[&RankSet]) -> RankSet {
+    match sets {
+        [] => RankSet::default(),
+        [set] => RankSet::clone(set),
+        _ => {
+            let (first, second) = sets.split_at(sets.len() / 2);
+            let mut all = union(first);
+            all.add(&union(second));
+            all
+        }
     }
 }
 
 impl Membership {
     pub fn view(&self, now: Instant) -> View {
-        let gone = |pod: &Pod| match &pod.departure {
-            Some(departure @ (Departure::Gone(_) | Departure::GivenUp)) => {
-                Some(departure.reason().to_owned())
-            }
-            _ => None,
-        };
+        let (whole_lists, short_lists) = self.lists();
         let staying = self.members().any(|pod| pod.is_active() && !pod.report.leaving);
         let shared = Progress {
             epoch: self.epoch(),
-            gone: self.members().filter_map(|pod| Some((pod.member.index, gone(pod)?))).collect(),
-            retired: self
-                .members()
-                .filter(|pod| !pod.is_active())
-                .map(|pod| pod.member.index)
-                .collect(),
-            waiting_for: self.waiting_for(),
             impasse: self.no_quorum(),
             joiners: self.joiners(now),
-            surplus: (self.members().map(|pod| pod.member.index))
-                .filter(|index| index.0 >= self.shape.pods)
-                .collect(),
             unit_pods: if self.shape.min_pods < self.shape.pods { self.shape.unit_pods } else { 1 },
             resumption: self.resumption,
             drains: staying && self.shape.spares == Spares::WhileAnySurvives,
@@ -94,7 +143,7 @@ impl Membership {
             roster: self.roster.clone(),
             restarts: self.restarts,
             joiners: outside.map(|pod| pod.member.name.clone()).collect(),
-            wait_reason: self.wait_reason(&shared),
+            wait_reason: self.wait_reason(&whole_lists.waiting_for),
             failure_report: self.failure_report.clone(),
             stall: self.stall(now),
             given_up: self
@@ -111,59 +160,26 @@ impl Membership {
             },
             last_calls: self.last_calls.clone(),
         };
-        let closings = self.pods.iter().filter_map(|(key, pod)| Some((*key, self.closing(pod)?)));
-        View { summary, shared, starts: self.starts(), closings: closings.collect() }
-    }
-
-    fn closing(&self, pod: &Pod) -> Option<Closing> {
-        match (&pod.departure, &self.outcome) {
-            (Some(Departure::Drained), _) => Some(Closing::Drained),
-            (Some(departure @ (Departure::Gone(_) | Departure::GivenUp)), _) => {
-                Some(Closing::Failed(format!(
-                    "the job has given up on this pod: {}",
-                    departure.reason()
-                )))
-            }
-            (_, Some(Outcome::Failed(cause))) => {
-                Some(Closing::Failed(format!("{JOB_HAS_FAILED}: {cause}")))
-            }
-            (None, Some(Outcome::Complete)) => Some(Closing::Finished),
-            _ => None,
-        }
-    }
-
-    /// Whether the job is between two epochs. Joiners alone do not make it so.
-    fn is_regrouping(&self) -> bool {
-        let current = self.epoch();
-        let moves_on = |pod: &Pod| {
-            pod.current_report(current).is_some_and(|report| {
-                matches!(report.standing, Standing::Ready | Standing::Starting)
-            })
+        let starts = self.starts();
+        let own = |pod: &Pod| Own {
+            index: pod.member.index,
+            is_member: pod.is_member,
+            is_surplus: pod.is_member && pod.member.index.0 >= self.shape.pods,
+            departure: pod.departure.clone(),
+            start: starts.get(&pod.member.key).copied(),
         };
-        let mut members = self.members().filter(|pod| pod.is_active()).peekable();
-        members.peek().is_none() || members.any(moves_on)
+        View {
+            summary,
+            roster_lines: self.roster_lines.clone(),
+            shared,
+            whole_lists,
+            short_lists,
+            own: self.pods.iter().map(|(key, pod)| (*key, own(pod))).collect(),
+        }
     }
 
-    /// The pods that the next epoch waits for. A running job lists none, so it causes no traffic.
-    fn waiting_for(&self) -> Vec<PodIndex> {
-        if !self.is_regrouping() {
-            return Vec::new();
-        }
-        let current = self.epoch();
-        let candidates = self.candidates();
-        let members = self.members().filter(|pod| pod.is_active() && !pod.is_ready(current));
-        let mut lagging: BTreeSet<_> = members.map(|pod| pod.member.index).collect();
-        let is_ready =
-            |index: &PodIndex| candidates.get(index).is_some_and(|pod| pod.is_ready(current));
-        if lagging.is_empty() || !self.shape.is_enough(candidates.keys().copied()) {
-            lagging.extend(self.shape.indexes().filter(|index| !is_ready(index)));
-        }
-        lagging.into_iter().collect()
-    }
-
-    fn wait_reason(&self, progress: &Progress) -> Option<String> {
+    fn wait_reason(&self, waiting_for: &[PodIndex]) -> Option<String> {
         const SHOWN: usize = 16;
-        let waiting_for = &progress.waiting_for;
         if self.roster.is_some() && !self.finished.is_empty() {
             return None;
         }
@@ -247,12 +263,8 @@ impl Membership {
     fn stall(&self, now: Instant) -> Option<String> {
         let roster =
             self.roster.as_ref().filter(|_| self.stall_shows_at().is_some_and(|at| at <= now))?;
-        let mut waiting = RankSet::default();
-        let mut awaited = RankSet::default();
-        for wait in self.waits() {
-            waiting.add(&wait.ranks);
-            awaited.add(&wait.awaited);
-        }
+        let waiting = union(&Vec::from_iter(self.waits().map(|wait| &wait.ranks)));
+        let awaited = union(&Vec::from_iter(self.waits().map(|wait| &wait.awaited)));
         let call = self.waits().filter_map(|wait| wait.overlong.as_ref()).min()?;
         let absent = awaited.without(&waiting);
         if absent.is_empty() {

@@ -104,6 +104,10 @@ impl Args {
 
 pub async fn run(args: Args, log: LevelFilter) -> anyhow::Result<ExitCode> {
     let shape = args.shape()?;
+    // A pod has its streams and the pipes of its sidecar and standby. A rank has pipes, and may
+    // have those of its predecessor.
+    let files = u64::from(shape.pods * (8 + 4 * shape.ranks_per_pod));
+    paceline_io::allow_open_files(coordinator::OTHER_FILES + files);
     let signals = stop_signals()?;
     let folder = coordinator::private_folder()?;
     let job = Job::new(Membership::new(shape, Epoch(0)));
@@ -131,7 +135,7 @@ async fn prepare(
     job: &Arc<Job>,
 ) -> anyhow::Result<Vec<Pod>> {
     let node = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let invitations = coordinator::start(job, args.bind, vec![node; args.pods as usize]).await?;
+    let invitations = coordinator::start(job, args.bind, vec![node; args.pods as usize])?;
     let master_port = TcpListener::bind((args.bind, 0)).await?.local_addr()?.port();
     // As under torchrun: with every rank on one machine, a full thread pool in each would thrash.
     let crowded = args.pods * args.job.ranks_per_pod > 1;

@@ -12,7 +12,9 @@ use paceline_protocol::{
     Epoch, Fault, FaultKind, LocalRank, Operation,
     launch::Direction,
     limits,
-    roster::{Assignment, Closing, Milestone, Progress, Report, Roster, Standing, Wait},
+    roster::{
+        Assignment, Closing, LISTED_PODS, Milestone, Progress, Report, Roster, Standing, Wait,
+    },
 };
 
 use self::renewal::Renewal;
@@ -109,6 +111,8 @@ pub struct Lifecycle {
     absent: Option<Vec<PodIndex>>,
     /// The ranks that a timeout of `regroup` has blamed, and the epoch in which it did.
     overdue: (Epoch, RankSet),
+    /// That timeout came while too many pods were absent for the coordinator to list them.
+    many_are_overdue: bool,
     /// The last milestone that a rank has saved, and the epoch in which it did.
     milestone: Option<(Epoch, Milestone)>,
     renewal: Renewal,
@@ -351,6 +355,7 @@ impl Lifecycle {
         let waiting_for = &self.progress.waiting_for;
         match &mut self.absent {
             _ if self.waiting.is_empty() || waiting_for.is_empty() => self.absent = None,
+            _ if self.progress.waits_for_many => self.absent = None,
             Some(absent) if absent.iter().any(|pod| waiting_for.binary_search(pod).is_ok()) => {
                 absent.retain(|pod| waiting_for.binary_search(pod).is_ok());
             }
@@ -500,6 +505,7 @@ impl Lifecycle {
             report.suspects = ranks.map(|rank| world.roster().home(rank).index).collect();
             report.suspects.sort_unstable();
             report.suspects.dedup();
+            report.suspects_awaited = overdue.is_some() && self.many_are_overdue;
         }
         if world.fault().is_some() {
             (report.silent, report.heard) = contacts.survey();
@@ -517,6 +523,7 @@ impl Lifecycle {
         }
         let (at_fault, cause) = self.explain_delay(world.filter(|_| self.is_on_roster()));
         self.overdue = (self.latest, at_fault.clone());
+        self.many_are_overdue = self.progress.waits_for_many;
         for open in self.waiting.extract_if(.., |open| open.deadline <= now) {
             let detail =
                 format!("{} timed out after {:?}: {cause}", open.call.operation, open.timeout);
@@ -543,8 +550,10 @@ impl Lifecycle {
             }
         }
         let has_begun = self.latest != Epoch(0);
-        let cause = if !absent.is_empty() {
-            let state = if has_begun { "are not ready" } else { "have not started" };
+        let state = if has_begun { "are not ready" } else { "have not started" };
+        let cause = if self.progress.waits_for_many {
+            format!("more than {LISTED_PODS} pods {state}")
+        } else if !absent.is_empty() {
             format!("these pods {state}: {}", paceline_core::list(absent))
         } else if has_begun && self.progress.epoch == self.latest && !self.is_on_roster() {
             "the running pods have not regrouped to let this one in".into()

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use paceline_coordinator::Membership;
+use paceline_coordinator::{Announcer, Membership};
 use paceline_engine::Engine;
 use paceline_protocol::{Epoch, roster::Announcement};
 
@@ -28,6 +28,7 @@ impl Cluster {
     }
 
     fn plan_round(&mut self, at: Instant) {
+        let at = at.max(self.control.paused_until.unwrap_or(at));
         if self.control.next_round.is_none_or(|planned| at < planned) {
             self.control.next_round = Some(at);
             self.network.push(at, None, Happening::Control(Message::Decide));
@@ -68,13 +69,7 @@ impl Cluster {
                 let key = self.pods[host].member.key;
                 self.change(|membership| membership.report(key, *report, now));
             }
-            Message::Down(host, _, announcement) => match *announcement {
-                Announcement::Roster(roster) => self.set_roster(host, roster),
-                Announcement::Progress(progress) => {
-                    self.act(host, |engine| engine.set_progress(progress))
-                }
-                other => unreachable!("{other:?}"),
-            },
+            Message::Down(host, _, line) => self.hear(host, line.announcement()),
             Message::Connect => {
                 (0..self.pods.len()).for_each(|host| self.tend_stream(host));
                 self.network.push(now + RECONNECT, None, Happening::Control(Message::Connect));
@@ -82,6 +77,23 @@ impl Cluster {
             Message::Decide if self.control.next_round.is_some_and(|at| at <= now) => self.decide(),
             Message::Decide => {}
         }
+    }
+
+    fn hear(&mut self, host: Host, announcement: &Announcement) {
+        let stream = &mut self.pods[host].stream;
+        let roster = match announcement {
+            Announcement::Roster(roster) => roster.clone(),
+            Announcement::RosterChange(change) => {
+                assert_eq!(stream.roster_epoch, Some(change.base), "a change to another roster");
+                self.control.rosters[&change.next.epoch].clone()
+            }
+            Announcement::Progress(progress) => {
+                return self.act(host, |engine| engine.set_progress(progress.clone()));
+            }
+            other => unreachable!("{other:?}"),
+        };
+        stream.roster_epoch = Some(roster.epoch);
+        self.set_roster(host, roster);
     }
 
     fn tend_stream(&mut self, host: Host) {
@@ -97,7 +109,7 @@ impl Cluster {
         } else if !(stream.is_open || blocked || pod.is_paused) && self.control.membership.is_some()
         {
             stream.is_open = true;
-            stream.told = Default::default();
+            stream.announcer = Some(Announcer::new(pod.member.key, true, stream.roster_epoch));
             let member = pod.member.clone();
             let report = stream.report.clone();
             self.change(|membership| {
@@ -111,10 +123,11 @@ impl Cluster {
         let now = self.now;
         let control = &mut self.control;
         control.next_round = None;
-        let Some(membership) = &mut control.membership else { return };
+        let Some(mut membership) = control.membership.take() else { return };
         while let Some(roster) = membership.decide(now) {
             let last = control.stored.replace(roster.clone()).map_or(0, |last| last.epoch.0);
             assert_eq!(roster.epoch.0, last + 1, "two rosters have one epoch");
+            control.keep(&roster);
             if control.dies_storing {
                 return self.stop_operator();
             }
@@ -123,25 +136,22 @@ impl Cluster {
         control.stored = membership.take_milestone_to_store().or(control.stored.take());
         let view = membership.view(now);
         let deadline = membership.next_deadline(now);
+        control.paused_until = Some(now + membership.round_pause());
+        control.membership = Some(membership);
         control.summary = view.summary.clone();
         if let Some(at) = deadline {
             self.plan_round(at);
         }
         for host in 0..self.pods.len() {
-            let pod = &mut self.pods[host];
-            let Stream { is_open: true, number, told, lag, .. } = &mut pod.stream else { continue };
-            let roster = (view.summary.roster.clone())
-                .filter(|roster| told.0.replace(roster.epoch) != Some(roster.epoch));
-            let progress = Some(view.progress(pod.member.key))
-                .filter(|progress| told.1.as_ref() != Some(progress));
-            told.1 = progress.clone().or(told.1.take());
-            for announcement in roster
-                .map(Announcement::Roster)
-                .into_iter()
-                .chain(progress.map(Announcement::Progress))
-            {
+            let Stream { is_open: true, number, announcer: Some(announcer), sent, lag, .. } =
+                &mut self.pods[host].stream
+            else {
+                continue;
+            };
+            for line in announcer.catch_up(&view) {
+                sent.count(&line);
                 let at = now + *lag + delay(&mut self.rng);
-                let message = Happening::Control(Message::Down(host, *number, announcement.into()));
+                let message = Happening::Control(Message::Down(host, *number, line));
                 self.network.push(at, Some(Channel::Link(COORDINATOR, host, None)), message);
             }
         }

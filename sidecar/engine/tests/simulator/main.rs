@@ -7,6 +7,7 @@ mod coordinator;
 mod faults;
 mod job;
 mod network;
+mod regrouping;
 mod resuming;
 mod run;
 mod seeds;

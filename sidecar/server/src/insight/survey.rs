@@ -23,11 +23,14 @@ use crate::{
     queue::Sender,
 };
 
-/// How long the other pods have to answer.
+/// How long the other pods have to answer. All their answers pass through one stream.
 const PATIENCE: Duration = Duration::from_secs(3);
+const PATIENCE_PER_POD: Duration = Duration::from_millis(1);
 const SURVEYS: usize = 4;
 /// Leaves room for the message around it.
 const ANSWER_BYTES: usize = limits::REPORT_BYTES - 1024;
+/// The traces of all pods together. The coordinator can queue twice as much.
+const ALL_TRACES_BYTES: usize = 32 << 20;
 /// The time between the first pod's periodic surveys, for every 64 pods of the job.
 const WATCH_PERIOD: Duration = Duration::from_secs(5);
 
@@ -78,22 +81,24 @@ impl Insight {
         answer.await.unwrap_or_default()
     }
 
-    /// As JSON, cut down until it fits into a line, where it is quoted once more.
-    pub async fn trace_to_send(&self, mut most: usize) -> serde_json::Result<String> {
+    /// As JSON, cut down until it fits into a line, where it is quoted once more, and into the
+    /// share of one of `pods` pods.
+    pub async fn trace_to_send(&self, mut most: usize, pods: usize) -> serde_json::Result<String> {
+        let room_bytes = ANSWER_BYTES.min(ALL_TRACES_BYTES / pods);
         loop {
             let trace = self.own_trace(most).await;
             let json = serde_json::to_string(&trace)?;
-            if most == 0 || serde_json::to_string(&json)?.len() < ANSWER_BYTES {
+            if most == 0 || serde_json::to_string(&json)?.len() < room_bytes {
                 return Ok(json);
             }
             most = most.min(trace.calls.len()) / 2;
         }
     }
 
-    pub async fn answer(&self, topic: Topic) -> serde_json::Result<String> {
+    pub async fn answer(&self, topic: Topic, pods: usize) -> serde_json::Result<String> {
         match topic {
             Topic::State => serde_json::to_string(&self.snapshot().await.state),
-            Topic::Trace => self.trace_to_send(usize::MAX).await,
+            Topic::Trace => self.trace_to_send(usize::MAX, pods).await,
         }
     }
 
@@ -120,7 +125,7 @@ impl Insight {
             *last_id
         };
         let mut answers = Vec::new();
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + PATIENCE + PATIENCE_PER_POD * others as u32;
         if others > 0 && self.messages.try_send(Message::Ask { id, topic }).is_ok() {
             while answers.len() < others
                 && let Ok(Some(json)) = timeout_at(deadline, inbox.recv()).await

@@ -1,12 +1,12 @@
 //! What the coordinator makes of silence, which may be its own network's fault.
 
-use std::{
-    collections::BTreeMap,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use paceline_core::PodIndex;
-use paceline_protocol::{limits::LONG_PEER_TIMEOUT, roster::PublicKey};
+use paceline_protocol::{
+    limits::LONG_PEER_TIMEOUT,
+    roster::{Doubt, LISTED_PODS},
+};
 
 use super::state::Membership;
 use crate::shape::Spares;
@@ -15,8 +15,6 @@ use crate::shape::Spares;
 const RECONNECT: Duration = Duration::from_secs(6);
 /// After this long without a sign of life, a pod is given up, so that it can be replaced.
 const GIVE_UP: Duration = Duration::from_secs(10);
-/// The most pods that one doubt is answered for.
-const DOUBTED_PODS: usize = 64;
 
 /// Whether the coordinator has streams to its sidecars.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -73,16 +71,9 @@ impl Membership {
             && self.restarts >= shape.max_restarts
     }
 
-    /// For each pod that has a doubt: its number, and the doubted pods that have finished.
-    pub(super) fn answer_doubts(&self) -> BTreeMap<PublicKey, (u64, Vec<PodIndex>)> {
-        let answers = self.pods.iter().filter_map(|(key, pod)| {
-            let doubt = pod.report.doubt.as_ref()?;
-            let doubted = doubt.pods.iter().take(DOUBTED_PODS).copied();
-            Some((
-                *key,
-                (doubt.number, doubted.filter(|pod| self.finished.contains(pod)).collect()),
-            ))
-        });
-        answers.collect()
+    /// Returns the doubt's number, and those of its pods that have finished.
+    pub(super) fn answer(&self, doubt: &Doubt) -> (u64, Vec<PodIndex>) {
+        let doubted = doubt.pods.iter().take(LISTED_PODS).copied();
+        (doubt.number, doubted.filter(|pod| self.finished.contains(pod)).collect())
     }
 }

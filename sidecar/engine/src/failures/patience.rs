@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use paceline_protocol::{
     limits::{LINGER, LONG_PEER_TIMEOUT, PEER_TIMEOUT},
-    roster::{Doubt, Progress},
+    roster::{Doubt, LISTED_PODS, Progress},
 };
 
 use crate::peers::contacts::{Contact, Contacts, beats};
@@ -14,8 +14,6 @@ const TIMEOUTS_TO_CONNECT: u32 = 6;
 const LONGEST_TO_CONNECT: Duration = Duration::from_secs(30);
 /// The coordinator counts as unreachable if it has not answered for this long.
 const ANSWER_BEATS: u32 = beats(Duration::from_secs(2));
-/// The most pods that the coordinator is asked about at a time.
-const DOUBTED_PODS: usize = 16;
 
 #[derive(Default)]
 pub struct Patience {
@@ -78,7 +76,7 @@ impl Patience {
         if waited == 0 {
             // A pod that has just finished may still be delivering its last frames.
             let mut pods = contacts.those(|contact| contact.is_silent_for_over(beats(LINGER)));
-            pods.truncate(DOUBTED_PODS);
+            pods.truncate(LISTED_PODS);
             self.questions += 1;
             self.doubt = Some(Doubt { number: self.questions, pods });
         }

@@ -269,7 +269,10 @@ impl Cluster {
         if let Some(bytes) = &bytes {
             let traffic = &mut self.pods[from].traffic;
             (traffic.frames, traffic.bytes) = (traffic.frames + 1, traffic.bytes + bytes.len());
-            if traffic.connect(to) && self.pods[to].traffic.connect(from) && !self.longest_handshake.is_zero() {
+            if traffic.connect(to)
+                && self.pods[to].traffic.connect(from)
+                && !self.longest_handshake.is_zero()
+            {
                 let time = self.rng.random_range(Duration::ZERO..self.longest_handshake);
                 self.handshakes.insert(pair(from, to), self.now + time);
             }

@@ -130,7 +130,8 @@ fn cause(training: &mut Training, fault: u32) {
         1 => training.kill_pod(host, false),
         2 => {
             // A node with several pods.
-            guilty = live.iter().copied().filter(|other| (host..host + 3).contains(other)).collect();
+            guilty =
+                live.iter().copied().filter(|other| (host..host + 3).contains(other)).collect();
             guilty.iter().for_each(|host| training.kill_pod(*host, false));
         }
         3 => drop(training.cluster.network.isolated.insert(host)),
@@ -216,7 +217,8 @@ fn after_a_blackout_that_fails_its_calls_the_job_goes_on_with_the_same_pods() {
 #[test]
 fn a_job_that_cannot_go_on_outlasts_a_pause_but_names_a_pod_that_is_gone_at_once() {
     let (unit_pods, spares) = (1, Spares::Never);
-    let shape = Shape { pods: 4, ranks_per_pod: 1, min_pods: 4, unit_pods, max_restarts: 0, spares };
+    let shape =
+        Shape { pods: 4, ranks_per_pod: 1, min_pods: 4, unit_pods, max_restarts: 0, spares };
     let cluster = &mut Cluster::of(0, shape);
     let world = Group::world(cluster);
     cluster.run_for(seconds(1));

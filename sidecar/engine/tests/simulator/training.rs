@@ -3,7 +3,10 @@
 //! Every result is checked as it comes: against a plain loop, and against what the other ranks of
 //! its epoch saw.
 
-use std::{collections::{BTreeMap, BTreeSet}, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use paceline_core::{ArraySpec, DType, Op};
 use paceline_protocol::{

@@ -12,7 +12,7 @@ unexport MAKEFLAGS MFLAGS
 
 # Tests use Cargo's dev profile, which builds much faster and checks for overflows. `PROFILE=release`
 # runs them on what users get.
-TESTS := check test test-local test-python test-transports test-torch-suite test-kind openapi manifests
+TESTS := check test test-local test-python test-large test-transports test-torch-suite test-kind openapi manifests
 export PROFILE ?= $(if $(filter $(TESTS),$(MAKECMDGOALS)),dev,release)
 OPERATOR_PROFILE := $(PROFILE:release=operator)
 # The operator uses none of the code that the dev profile optimizes.
@@ -24,7 +24,7 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml setup.py \
 STATIC := -- -C target-feature=+crt-static -C strip=symbols
 
 .PHONY: prerequisites licences dist test-dist fuzz demo check test test-local test-rust \
-	test-environment test-python test-transports test-torch-suite test-gpu gpu-kit test-kind lint \
+	test-environment test-python test-large test-transports test-torch-suite test-gpu gpu-kit test-kind lint \
 	lint-rust lint-python format openapi manifests binaries image example-images \
 	cluster cluster-down bench bench-operator bench-gpu bench-kind soak clean
 
@@ -57,6 +57,10 @@ test-environment: $(VENV)/group-test $(DEBIAN)
 test-python: $(INSTALLED) $(VENV)/group-test $(DEBIAN)
 	$(VENV)/bin/pytest --numprocesses 3 --dist worksteal --durations 20 -m 'not alone'
 	$(VENV)/bin/pytest -m alone
+
+test-large: $(INSTALLED) $(VENV)/group-test
+	LARGE=1 $(VENV)/bin/pytest tests/test_scale.py -m alone
+	cargo test --locked -p paceline-engine --test simulator -- --ignored --nocapture
 
 test-transports: $(INSTALLED) $(VENV)/group-test $(DEBIAN)
 	for transport in tcp tcp-plain; do \

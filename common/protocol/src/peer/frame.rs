@@ -1,6 +1,6 @@
 //! The frames that sidecars send to each other.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use paceline_core::{ArraySpec, Method, PodIndex, Rank, RankSet, number};
@@ -249,8 +249,8 @@ impl Tally {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum StatusMessage {
-    /// The collective has timed out in some pod. This is flooded.
-    Query,
+    /// The collective has timed out in some pod, after this long. This is flooded.
+    Query(Duration),
     /// The answer of the sender's subtree, for its parent.
     Reply(StatusReply),
     /// What was found. This is flooded.
@@ -266,7 +266,7 @@ pub struct StatusReply {
     pub stopped: RankSet,
     /// Ranks whose sidecar has stopped answering.
     pub mute: RankSet,
-    /// Every pod has answered.
+    /// All of the pods have answered, and every rank that is not named has made the call.
     pub is_whole: bool,
     /// An absent rank, and the other call that it is in.
     pub elsewhere: Option<(Rank, String)>,

@@ -16,7 +16,11 @@ use paceline_protocol::{
 };
 
 use super::Overlay;
-use crate::{calls::Clients, groups::Group, peers::Peers};
+use crate::{
+    calls::{Clients, Open},
+    groups::Group,
+    peers::Peers,
+};
 
 /// A client gives up on its sidecar 10 s after a call's deadline, so a query must end before that.
 const LONGEST_PATIENCE: Duration = Duration::from_secs(6);
@@ -48,13 +52,13 @@ impl StatusQuery {
     pub fn join(
         peers: &mut Peers,
         group: &Group,
-        seq: Seq,
+        (seq, waited): (Seq, Duration),
         reply: StatusReply,
         (began, patience): (Instant, Duration),
     ) -> Self {
         let (patience, unanswered) = (patience.min(LONGEST_PATIENCE), overlay(group).children());
         let mut query = Self { seq, began, patience, unanswered, reply, result: None };
-        query.send(peers, group, overlay(group).neighbours(), &StatusMessage::Query);
+        query.send(peers, group, overlay(group).neighbours(), &StatusMessage::Query(waited));
         query.pass_up(peers, group);
         query
     }
@@ -72,7 +76,7 @@ impl StatusQuery {
             Some(pod) => {
                 self.send(peers, group, vec![pod], &StatusMessage::Reply(self.reply.clone()))
             }
-            None => self.end(peers, group, StatusReply { is_whole: true, ..self.reply.clone() }),
+            None => self.end(peers, group, self.reply.clone()),
         }
     }
 
@@ -96,11 +100,12 @@ impl StatusQuery {
                 self.unanswered.retain(|pod| *pod != from);
                 self.reply.absent.add(&reply.absent);
                 self.reply.stopped.add(&reply.stopped);
+                self.reply.is_whole &= reply.is_whole;
                 self.reply.elsewhere = self.reply.elsewhere.take().or(reply.elsewhere);
                 self.pass_up(peers, group);
             }
             StatusMessage::Result(result) => self.end(peers, group, result),
-            StatusMessage::Query | StatusMessage::Reply(_) => {}
+            StatusMessage::Query(_) | StatusMessage::Reply(_) => {}
         }
     }
 
@@ -114,7 +119,7 @@ impl StatusQuery {
     /// pods that are known to have stopped.
     pub fn tick(&mut self, peers: &mut Peers, group: &Group, now: Instant, mute: &[PodIndex]) {
         if has_findings(&self.reply) && now >= self.began + self.patience / 2 {
-            self.end(peers, group, self.reply.clone());
+            self.end(peers, group, StatusReply { is_whole: false, ..self.reply.clone() });
         } else if !mute.is_empty() && now >= self.began + self.patience {
             let ranks = mute.iter().flat_map(|pod| group.members.placement.ranks_in(*pod));
             let mute = group.members.to_world(ranks.copied());
@@ -126,14 +131,16 @@ impl StatusQuery {
         now >= self.began + self.patience + FLOOD_TIME
     }
 
-    /// Returns the error of a call that has timed out, once that is known. If all ranks have made
-    /// the call, it gets a little longer to finish.
-    pub fn failure_report(&self, now: Instant, group: &Group, subject: &str) -> Option<Fault> {
+    /// Returns the error of a call that has timed out, once that is known. If no rank is at
+    /// fault, the call gets a little longer to finish.
+    pub fn failure_report(&self, now: Instant, group: &Group) -> Option<Fault> {
+        let Overdue { seq, oldest, timeout } =
+            overdue(group, now).filter(|call| call.seq == self.seq)?;
         let unknown = StatusReply::default();
         let result = self.result.as_ref().or(self.is_over(now).then_some(&unknown))?;
         let StatusReply { absent, stopped, mute, elsewhere, is_whole } = result;
         let found = has_findings(result);
-        if *is_whole && !found && now < self.began + self.patience / 2 {
+        if !found && mute.is_empty() && now < self.began + self.patience / 2 {
             return None;
         }
         let findings = [
@@ -153,35 +160,45 @@ impl StatusQuery {
             (false, false, _) => "check that pod's load and network, or raise the timeout",
             (false, true, true) => "every rank made the call, but it needs more time",
             (false, true, false) => {
-                "no rank is known to be late, but not all pods answered in time; check their load \
-                 and the network, or raise the timeout"
+                "no rank is known to be late, but some pods were held up; check their load and the network, or raise the timeout"
             }
         };
         causes.push(advice.into());
-        let detail = format!("{subject}: {}", causes.join("; "));
+        let (operation, remarks) = (&oldest.call.operation, &oldest.call.remarks);
+        let (call, causes) = (group.members.name_call(seq), causes.join("; "));
+        let detail = format!("{operation}{remarks}, {call}, timed out after {timeout:?}: {causes}");
         Some(Fault::new(FaultKind::Stall, at_fault, detail))
     }
 }
 
-/// If a collective's time is up, returns the oldest unfinished one, since any later call waits
-/// behind that. Also returns the start of its error, such as
-/// "allreduce(...), collective 4 of the world, timed out after 30s".
-pub fn overdue(group: &Group, now: Instant) -> Option<(Seq, String)> {
+/// A collective whose time is up.
+pub struct Overdue<'a> {
+    /// The oldest unfinished one, since any later call waits behind that.
+    pub seq: Seq,
+    oldest: &'a Open,
+    pub timeout: Duration,
+}
+
+pub fn overdue(group: &Group, now: Instant) -> Option<Overdue<'_>> {
     let (_, late) = group.collective_calls().find(|(_, open)| open.deadline <= now)?;
     let (seq, oldest) = group.collective_calls().next()?;
-    let (call, name) = (&oldest.call, group.members.name_call(seq));
-    let (operation, remarks) = (&call.operation, &call.remarks);
-    Some((seq, format!("{operation}{remarks}, {name}, timed out after {:?}", late.timeout)))
+    Some(Overdue { seq, oldest, timeout: late.timeout })
 }
 
 /// Answers a status query: which of this pod's ranks have not done their part in a collective.
 pub fn status_of<'a>(
     clients: &Clients,
     group: &Group,
-    seq: Seq,
+    (seq, waited): (Seq, Duration),
     all_groups: impl Iterator<Item = &'a Group>,
 ) -> StatusReply {
-    let absent = group.absent_from(seq);
+    let mut absent = group.absent_from(seq);
+    // A rank is not late if an earlier collective has kept it for most of the time that others waited.
+    let since = clients.now().checked_sub(waited / 2);
+    let is_excused = !absent.is_empty() && since.is_some_and(|since| group.was_held_up(seq, since));
+    if is_excused {
+        absent = RankSet::default();
+    }
     let stopped = group.calls().filter(|open| clients.has_stopped(open)).map(|open| open.rank);
     let mut calls = all_groups.flat_map(|other| other.calls().map(move |open| (other, open)));
     let elsewhere = calls.find_map(|(other, open)| {
@@ -190,5 +207,5 @@ pub fn status_of<'a>(
         absent.contains(rank).then(|| (rank, call()))
     });
     let stopped = group.members.to_world(stopped);
-    StatusReply { absent, stopped, elsewhere, ..StatusReply::default() }
+    StatusReply { absent, stopped, elsewhere, mute: RankSet::default(), is_whole: !is_excused }
 }

@@ -7,6 +7,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
+    time::Instant,
 };
 
 use paceline_core::{PodIndex, Progression, Rank, RankSet};
@@ -52,6 +53,8 @@ pub struct Group {
     collectives: BTreeMap<Seq, Collective>,
     /// The first collective that has not begun.
     waiting: Seq,
+    /// When a collective last finished.
+    last_ended: Option<Instant>,
     mailbox: Mailbox,
     departures: Departures,
     fault: Option<Fault>,
@@ -67,6 +70,7 @@ impl Group {
             members,
             collectives: BTreeMap::new(),
             waiting: Seq(0),
+            last_ended: None,
             mailbox: Mailbox::default(),
             departures: Departures::default(),
             fault: None,
@@ -124,6 +128,11 @@ impl Group {
     pub fn absent_from(&self, seq: Seq) -> RankSet {
         let absent = self.local_members.iter().filter(|(_, member)| member.next <= seq);
         self.members.to_world(absent.map(|(rank, _)| *rank))
+    }
+
+    /// Whether a collective before `seq` still runs here, or did so after this time.
+    pub fn was_held_up(&self, seq: Seq, since: Instant) -> bool {
+        self.running().any(|(other, _)| *other < seq) || self.last_ended > Some(since)
     }
 
     /// Returns the error of a send or a receive that has timed out, if there is one.
@@ -272,6 +281,7 @@ impl Group {
             collective.advance(clients, peers, &self.members, seq, &mut self.new_groups)?;
         if advance == Advance::Done {
             self.collectives.remove(&seq);
+            self.last_ended = Some(clients.now());
         }
         Ok(advance != Advance::Blocked)
     }

@@ -13,7 +13,7 @@ use crate::{
     calls::Clients,
     failures::{
         detection::Detector,
-        status_query::{StatusQuery, overdue, status_of},
+        status_query::{Overdue, StatusQuery, overdue, status_of},
         wording::{self, Loss},
     },
     peers::{Peers, contacts::BEAT},
@@ -119,8 +119,8 @@ impl World {
             let Some(group) = self.groups.get(&id) else { continue };
             if let Some(fault) = group.stalled_message(clients) {
                 self.abort_group(clients, peers, id, fault);
-            } else if let Some((seq, _)) = overdue(group, clients.now()) {
-                self.join_query(clients, peers, (id, seq), detector.answer_time());
+            } else if let Some(Overdue { seq, timeout, .. }) = overdue(group, clients.now()) {
+                self.join_query(clients, peers, detector, (id, seq), timeout);
             }
         }
         self.run_queries(clients, peers, detector);
@@ -130,12 +130,19 @@ impl World {
         &mut self,
         clients: &Clients,
         peers: &mut Peers,
+        detector: &Detector,
         key @ (id, seq): (GroupId, Seq),
-        patience: Duration,
+        waited: Duration,
     ) {
         if let Some(group) = self.groups.get(&id).filter(|_| !self.queries.contains_key(&key)) {
-            let reply = status_of(clients, group, seq, self.groups());
-            let query = StatusQuery::join(peers, group, seq, reply, (clients.now(), patience));
+            let reply = status_of(clients, group, (seq, waited), self.groups());
+            let query = StatusQuery::join(
+                peers,
+                group,
+                (seq, waited),
+                reply,
+                (clients.now(), detector.answer_time()),
+            );
             self.queries.insert(key, query);
         }
     }
@@ -150,8 +157,11 @@ impl World {
     ) {
         // If no local rank has used the group yet, this sets it up to report them as absent.
         let is_usable = self.group(id).is_some_and(|group| group.fault().is_none());
-        if is_usable && message == StatusMessage::Query && self.queries.len() < QUERIES {
-            self.join_query(clients, peers, key, detector.answer_time());
+        if let StatusMessage::Query(waited) = message
+            && is_usable
+            && self.queries.len() < QUERIES
+        {
+            self.join_query(clients, peers, detector, key, waited);
         }
         if let Some((query, group)) = self.queries.get_mut(&key).zip(self.groups.get(&id)) {
             query.receive(peers, group, from, message);
@@ -180,9 +190,7 @@ impl World {
     /// Only a pod whose own call has timed out, and still waits, fails the group.
     fn conclude_query(&mut self, clients: &mut Clients, peers: &mut Peers, key: (GroupId, Seq)) {
         if let Some((query, group)) = self.queries.get(&key).zip(self.groups.get(&key.0))
-            && let Some((_, subject)) =
-                overdue(group, clients.now()).filter(|(seq, _)| *seq == key.1)
-            && let Some(fault) = query.failure_report(clients.now(), group, &subject)
+            && let Some(fault) = query.failure_report(clients.now(), group)
         {
             self.abort_group(clients, peers, key.0, fault);
         }

@@ -4,10 +4,11 @@ use std::{
     os::fd::{AsFd, OwnedFd},
     path::Path,
     sync::{Arc, MutexGuard},
+    time::Instant,
 };
 
 use paceline_core::RankSet;
-use paceline_io::{Shared, socket};
+use paceline_io::{Shared, newly_starved, socket};
 use paceline_protocol::{
     limits,
     session::{CallRequest, Place, Request},
@@ -102,6 +103,7 @@ impl Session {
         }
         state.calls.insert(number, entry);
         self.progress_loop.send(&mut state, &Request::Call(Box::new(request)));
+        state.channel.add_starved(newly_starved(Instant::now()));
         Ok(number)
     }
 

@@ -10,6 +10,7 @@ mod ring;
 mod shared;
 pub mod socket;
 mod spin;
+mod starvation;
 
 pub use cpu::CpuQuota;
 pub use keep_alive::keep_alive;
@@ -18,3 +19,4 @@ pub use lines::Lines;
 pub use ring::Channel;
 pub use shared::Shared;
 pub use spin::spin_time;
+pub use starvation::newly_starved;

@@ -3,11 +3,14 @@
 //! Each side keeps its own positions in private memory and trusts nothing in the shared memory. It
 //! checks the other side's positions, and copies bytes out of the ring before it parses them.
 
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::{
+    sync::atomic::{AtomicU64, Ordering::SeqCst},
+    time::Duration,
+};
 
 use paceline_protocol::{
     Malformed,
-    session::layout::{MAX_MESSAGE_BYTES, RING_BYTES, Side, WORDS_BYTES, Word},
+    session::layout::{MAX_MESSAGE_BYTES, RING_BYTES, STARVED_OFFSET, Side, WORDS_BYTES, Word},
 };
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -160,6 +163,18 @@ impl Channel {
 
     pub fn woke(&self) {
         self.ours(Word::Asleep).store(0, SeqCst);
+    }
+
+    /// For the client, whose calling thread has waited this long for a core.
+    pub fn add_starved(&self, waited: Duration) {
+        if !waited.is_zero() {
+            self.words.at(STARVED_OFFSET).fetch_add(waited.as_micros() as u64, SeqCst);
+        }
+    }
+
+    /// For the sidecar: what the client has added since the last time.
+    pub fn take_starved(&self) -> Duration {
+        Duration::from_micros(self.words.at(STARVED_OFFSET).swap(0, SeqCst))
     }
 }
 

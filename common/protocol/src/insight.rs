@@ -14,6 +14,10 @@ pub const THROTTLED: f64 = 0.05;
 pub const PERIODS: usize = 4;
 pub const PERIOD_SECONDS: [u64; 3] = [1, 8, 64];
 
+/// The milliseconds for which a thread was ready to run and had no core: for each length of period,
+/// in the last whole periods.
+pub type Starvation = [[u32; PERIODS]; PERIOD_SECONDS.len()];
+
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub struct PodState {
     /// Set while it is on the roster.
@@ -24,6 +28,9 @@ pub struct PodState {
     pub ranks: Vec<RankState>,
     pub links: Vec<LinkState>,
     pub setup: Setup,
+    /// Of the sidecar's event loop.
+    #[serde(default)]
+    pub starved_ms: Starvation,
 }
 
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
@@ -36,6 +43,9 @@ pub struct RankState {
     pub made: Vec<(GroupId, Seq)>,
     /// For each length, the last whole periods.
     pub periods: [[Period; PERIODS]; PERIOD_SECONDS.len()],
+    /// Of the threads that make its calls through a client library.
+    #[serde(default)]
+    pub starved_ms: Starvation,
 }
 
 /// One rank's calls that ended in a period.
@@ -47,6 +57,9 @@ pub struct Period {
     pub long_calls: u64,
     #[serde(rename = "held_seconds")]
     pub blocked_seconds: f64,
+    /// How long the other calls blocked it in all.
+    #[serde(default)]
+    pub brief_seconds: f64,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -63,7 +76,7 @@ pub struct OpenCall {
     pub has_stopped: bool,
 }
 
-/// One pod's view of its first lane to another, over the last 10 to 20 seconds.
+/// One pod's view of its first lane to another, over the last 20 seconds.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub struct LinkState {
     pub from: PodIndex,
@@ -72,6 +85,10 @@ pub struct LinkState {
     pub failure: Option<String>,
     /// The least round-trip time of the last seconds, which excludes queues and busy cores.
     pub rtt_seconds: f64,
+    /// The connection is too new for that, and `rtt_seconds` is only an upper bound.
+    #[serde(default)]
+    pub is_rtt_provisional: bool,
+    /// These leave out the two seconds with the most losses, and losses that do not persist.
     pub sent_packets: u64,
     pub lost_packets: u64,
     /// The largest IP packet that arrives, once that has been searched for, and the interface's.
@@ -102,6 +119,8 @@ pub enum FindingKind {
     SmallBuffer,
     Throttled,
     Nccl,
+    /// Sidecars do not send this to the coordinator, since an older operator could not read it.
+    Starved,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -131,8 +150,11 @@ pub struct Status {
     pub size: u32,
     /// Ranks that an open call waits for.
     pub waiting_for: Vec<Rank>,
-    /// Ranks that keep arriving late.
+    /// Ranks that keep arriving late, and would also with enough cores.
     pub stragglers: Vec<Rank>,
+    /// Ranks that are late only because they or their sidecars wait for a core.
+    #[serde(default)]
+    pub starved: Vec<Rank>,
     pub waits: Vec<Waiting>,
     pub ranks: Vec<RankRow>,
     pub links: Vec<LinkState>,

@@ -9,7 +9,7 @@ use std::{
 };
 
 use paceline_engine::{CallId, ClientId, Engine, Event};
-use paceline_io::{CpuQuota, spin_time};
+use paceline_io::{CpuQuota, newly_starved, spin_time};
 use paceline_protocol::{
     Fault, Reply,
     insight::{PodTrace, Setup},
@@ -24,7 +24,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use crate::{
     Config,
     command::{Command, Snapshot, new_client},
-    insight::RecentLinks,
+    insight::{RecentLinks, RecentStarvation},
     link::{LinkEvent, Links},
     queue::{self, Receiver, Sender},
     session::{Ended, Session},
@@ -37,6 +37,7 @@ const SOCKET_CHECK: Duration = Duration::from_millis(2);
 const CALL_SPINS: u32 = 10;
 /// How long a stopping sidecar keeps sending.
 const LINGER: Duration = Duration::from_secs(5);
+const SECOND: Duration = Duration::from_secs(1);
 
 pub struct EventLoop {
     engine: Engine,
@@ -51,6 +52,8 @@ pub struct EventLoop {
     /// This pod's, on the last roster that it was on.
     name: String,
     recent_links: RecentLinks,
+    recent_starvation: RecentStarvation,
+    second_ends: Instant,
     /// Epochs that this pod was in, and those that had a failure report.
     epochs: (u64, u64),
 }
@@ -75,7 +78,6 @@ impl EventLoop {
         );
         let (sender, commands) = queue::queue()?;
         let (done, ended) = oneshot::channel();
-        let recent_links = RecentLinks::new(Instant::now());
         let event_loop = Self {
             engine,
             links,
@@ -87,7 +89,9 @@ impl EventLoop {
             stopping: false,
             roster: None,
             name: String::new(),
-            recent_links,
+            recent_links: RecentLinks::default(),
+            recent_starvation: RecentStarvation::new(ranks_per_pod),
+            second_ends: Instant::now() + SECOND,
             epochs: (0, 0),
         };
         thread::Builder::new().name("event-loop".into()).spawn(move || {
@@ -125,8 +129,8 @@ impl EventLoop {
     /// Returns true if anything happened.
     fn turn(&mut self, now: Instant) -> bool {
         self.engine.tick(now);
-        if now >= self.recent_links.period_ends {
-            self.recent_links.begin_period(now, self.links.states());
+        if now >= self.second_ends {
+            self.end_second(now);
         }
         let mut busy = self.serve_sessions();
         while let Some(command) = self.commands.take() {
@@ -153,6 +157,18 @@ impl EventLoop {
             busy |= self.dispatch();
         }
         busy | self.links.transmit(if busy { Instant::now() } else { now })
+    }
+
+    /// After a pause each turn ends one of the seconds that were missed, as in the engine's recorder.
+    fn end_second(&mut self, now: Instant) {
+        self.second_ends += SECOND;
+        for session in self.sessions.values() {
+            self.recent_starvation.add(session.rank, session.take_starved());
+        }
+        self.recent_starvation.end_second(newly_starved(now));
+        if now < self.second_ends {
+            self.recent_links.end_period(&self.links.states());
+        }
     }
 
     fn serve_sessions(&mut self) -> bool {
@@ -235,6 +251,7 @@ impl EventLoop {
         let mut state = self.engine.state();
         state.setup = Setup { udp: self.links.udp(), throttled: CpuQuota::throttled() };
         state.links = self.recent_links.recent(state.pod.unwrap_or_default(), self.links.states());
+        self.recent_starvation.describe(&mut state);
         Snapshot {
             state,
             roster: self.roster.clone(),

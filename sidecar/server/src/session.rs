@@ -7,6 +7,7 @@ use std::{
         unix::net::UnixStream,
     },
     sync::Arc,
+    time::Duration,
 };
 
 use paceline_engine::{Call, CallId, ClientId, Engine, Input, Memory, Output, Region};
@@ -258,6 +259,11 @@ impl Session {
         self.channel.as_ref().is_none_or(|channel| {
             channel.prepare_to_sleep() || channel.backlog_bytes() >= BACKLOG_BYTES
         })
+    }
+
+    /// How long the client says that it has waited for a core, since the last call of this.
+    pub fn take_starved(&self) -> Duration {
+        self.channel.as_ref().map(Channel::take_starved).unwrap_or_default()
     }
 
     pub fn woke(&self) {

@@ -7,6 +7,9 @@
 use paceline_core::schedule::CHUNK_BYTES;
 
 pub const WORDS_BYTES: usize = 4096;
+/// A word after both sides' [`Word`]s. The client adds the microseconds for which its calling threads
+/// waited for a core, and the sidecar takes them. Either side may ignore it.
+pub const STARVED_OFFSET: usize = 1024;
 pub const RING_BYTES: usize = 128 << 10;
 pub const MAX_MESSAGE_BYTES: usize = 1 << 20;
 pub const STAGING_OFFSET: usize = WORDS_BYTES + 2 * RING_BYTES;

@@ -15,7 +15,7 @@ use super::{
     status,
 };
 
-/// How long to wait for a new job's links to connect and to find their MTU.
+/// How long to wait for a new job's links to connect and to find their MTU and round trip.
 const SETTLING: Duration = Duration::from_secs(4);
 const NCCL_SHARED_BYTES: u64 = 256 << 20;
 
@@ -27,18 +27,18 @@ pub fn run(status::Args { target, json }: &status::Args) -> anyhow::Result<ExitC
     let began = Instant::now();
     let status = loop {
         let status: Status = target.get("/v1/status")?;
-        let is_settled =
-            !status.links.is_empty() && status.links.iter().all(|link| link.mtus.is_some());
+        let is_settled = !status.links.is_empty()
+            && status.links.iter().all(|link| link.mtus.is_some() && !link.is_rtt_provisional);
         if is_settled || began.elapsed() > SETTLING {
             break status;
         }
         thread::sleep(Duration::from_millis(250));
     };
-    let of_the_network = |finding: &&Finding| {
-        use FindingKind::{LossyLink, Silent, SlowLink, Unreachable};
-        matches!(finding.kind, Silent | Unreachable | SlowLink | LossyLink)
+    let of_links_or_nodes = |finding: &&Finding| {
+        use FindingKind::{LossyLink, Silent, SlowLink, Starved, Unreachable};
+        matches!(finding.kind, Silent | Unreachable | SlowLink | LossyLink | Starved)
     };
-    let findings = status.findings.iter().filter(of_the_network).chain(&status.advice).cloned();
+    let findings = status.findings.iter().filter(of_links_or_nodes).chain(&status.advice).cloned();
     let findings: Vec<_> = findings.chain(this_container()).collect();
     if *json {
         print_json(

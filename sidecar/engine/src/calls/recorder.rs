@@ -159,13 +159,15 @@ impl Recorder {
         let log = &mut self.ranks[open.call.local_rank.index()];
         // Time in which several calls were open counts only once.
         let blocked = now - log.last_end.replace(now).map_or(began, |end| end.max(began));
-        let is_long = blocked >= LONG_CALL && !open.call.operation.is_private();
+        let blocked = if open.call.operation.is_private() { Duration::ZERO } else { blocked };
         for period in &mut log.running {
             period.calls += 1;
             period.bytes = period.bytes.wrapping_add(bytes);
-            if is_long {
+            if blocked >= LONG_CALL {
                 period.long_calls += 1;
                 period.blocked_seconds += blocked.as_secs_f64();
+            } else {
+                period.brief_seconds += blocked.as_secs_f64();
             }
         }
         if log.records.len() == kept {
@@ -180,8 +182,13 @@ impl Recorder {
             if now >= *end {
                 *end += Duration::from_secs(PERIOD_SECONDS[scale]);
                 for log in &mut self.ranks {
+                    let mut period = std::mem::take(&mut log.running[scale]);
+                    // With all their digits, the periods of many ranks would not fit into a message.
+                    for seconds in [&mut period.blocked_seconds, &mut period.brief_seconds] {
+                        *seconds = (*seconds * 1e3).round() / 1e3;
+                    }
                     log.periods[scale].rotate_left(1);
-                    log.periods[scale][PERIODS - 1] = std::mem::take(&mut log.running[scale]);
+                    log.periods[scale][PERIODS - 1] = period;
                 }
             }
         }

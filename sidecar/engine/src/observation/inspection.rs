@@ -38,6 +38,7 @@ pub fn state(clients: &Clients, lifecycle: &Lifecycle, world: &World, pod: PodIn
             open,
             made: made.take(GROUPS_SHOWN / clients.ranks().len()).collect(),
             periods: clients.recorder().ranks()[local.index()].periods,
+            ..RankState::default()
         }
     });
     let failure_report = world.faults().next().map(|fault| fault.detail.clone());

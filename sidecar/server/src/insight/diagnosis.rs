@@ -6,7 +6,11 @@ use paceline_protocol::{
     roster::Roster,
 };
 
-use super::{links, stragglers, waits};
+use super::{
+    links, starvation,
+    stragglers::{self, Cause},
+    waits,
+};
 
 /// Less than this slows large calls down on a busy network.
 const AMPLE_BUFFER_BYTES: usize = 1 << 20;
@@ -18,7 +22,7 @@ pub fn diagnose(roster: &Roster, mut pods: Vec<PodState>) -> Status {
     let ranks: Vec<&RankState> = pods.iter().flat_map(|state| &state.ranks).collect();
     let links: Vec<_> = pods.iter().flat_map(|state| state.links.iter().cloned()).collect();
     let waits = waits::find(&ranks);
-    let lateness = stragglers::measure(&ranks);
+    let lateness = stragglers::measure(&pods);
 
     let mut findings = Vec::new();
     if let Some(failure_report) = pods.iter().find_map(|state| state.failure_report.clone()) {
@@ -37,6 +41,7 @@ pub fn diagnose(roster: &Roster, mut pods: Vec<PodState>) -> Status {
     }
     findings.extend(waits::judge(roster, &waits, &ranks));
     findings.extend(stragglers::judge(roster, &ranks, &lateness));
+    findings.extend(starvation::judge(roster, &pods, &lateness));
     findings.extend(links::judge(roster, &links));
 
     let row = |(state, late): (&&RankState, &stragglers::Lateness)| {
@@ -55,12 +60,16 @@ pub fn diagnose(roster: &Roster, mut pods: Vec<PodState>) -> Status {
     };
     let awaited: RankSet = waits.iter().flat_map(|wait| wait.waiting_for.iter().copied()).collect();
     let late = findings.iter().filter(|finding| finding.kind == FindingKind::Straggler);
+    let starved = ranks.iter().zip(&lateness).filter_map(|(state, late)| {
+        matches!(late.cause?, Cause::StarvedRank | Cause::StarvedSidecar).then_some(state.rank)
+    });
     Status {
         version: insight::VERSION,
         epoch: roster.epoch,
         size: roster.size(),
         waiting_for: awaited.iter().collect(),
         stragglers: late.flat_map(|finding| finding.ranks.iter().copied()).collect(),
+        starved: starved.collect(),
         ranks: ranks.iter().zip(&lateness).map(row).collect(),
         advice: advise(roster, &pods).chain(links::advise(roster, &links)).collect(),
         waits,
@@ -123,7 +132,7 @@ mod tests {
     use paceline_core::Rank;
     use paceline_protocol::{
         Epoch,
-        insight::LinkState,
+        insight::{LinkState, Period},
         roster::{Member, PublicKey},
     };
 
@@ -131,6 +140,19 @@ mod tests {
 
     /// The kinds and ranks of what is found in three pods, of which `change` alters the second.
     fn found(change: impl Fn(&mut PodState)) -> Vec<(FindingKind, Vec<u32>)> {
+        let Status { findings, advice, .. } = status(change);
+        let brief =
+            |finding: Finding| (finding.kind, finding.ranks.iter().map(|rank| rank.0).collect());
+        findings.into_iter().chain(advice).map(brief).collect()
+    }
+
+    /// Each second, the rank makes ten calls that block it for so long in all.
+    fn block(rank: &mut RankState, blocked_seconds: f64, brief_seconds: f64) {
+        let period = Period { calls: 10, bytes: 0, long_calls: 10, blocked_seconds, brief_seconds };
+        rank.periods[0] = [period; PERIODS];
+    }
+
+    fn status(change: impl Fn(&mut PodState)) -> Status {
         let pods = || (0..3).map(PodIndex);
         let member = |index: PodIndex| Member {
             index,
@@ -154,11 +176,61 @@ mod tests {
             ..PodState::default()
         };
         let mut states: Vec<_> = pods().map(state).collect();
+        states.iter_mut().for_each(|state| block(&mut state.ranks[0], 0.8, 0.0));
         change(&mut states[1]);
-        let Status { findings, advice, .. } = diagnose(&roster, states);
-        let brief =
-            |finding: Finding| (finding.kind, finding.ranks.iter().map(|rank| rank.0).collect());
-        findings.into_iter().chain(advice).map(brief).collect()
+        diagnose(&roster, states)
+    }
+
+    /// Takes milliseconds of each second: the rank's lateness, its waits, and its sidecar's.
+    fn late(late_ms: u32, rank_ms: u32, sidecar_ms: u32) -> impl Fn(&mut PodState) {
+        move |pod| {
+            block(&mut pod.ranks[0], 0.8 - f64::from(late_ms) / 1e3, 0.0);
+            pod.ranks[0].starved_ms[0] = [rank_ms; PERIODS];
+            pod.starved_ms[0] = [sidecar_ms; PERIODS];
+        }
+    }
+
+    #[test]
+    fn a_late_rank_is_a_straggler_only_if_waiting_for_cores_does_not_explain_it() {
+        let [straggler, starved] =
+            [FindingKind::Straggler, FindingKind::Starved].map(|kind| (kind, vec![1]));
+        assert_eq!(found(late(700, 20, 20)), std::slice::from_ref(&straggler));
+        assert_eq!(found(late(700, 300, 20)), [straggler, starved]);
+        assert_eq!(found(late(120, 20, 20)), []);
+        for (rank_ms, sidecar_ms, subject) in [(150, 20, "rank 1"), (20, 150, "the sidecar of")] {
+            let Status { findings, stragglers, starved, .. } =
+                status(late(200, rank_ms, sidecar_ms));
+            assert_eq!((findings.len(), stragglers, starved), (1, vec![], vec![Rank(1)]));
+            let detail = &findings[0].detail;
+            assert!(detail.starts_with(subject) && detail.contains("up to 15%"), "{detail}");
+        }
+    }
+
+    #[test]
+    fn waiting_that_makes_nobody_late_is_reported_only_if_it_is_severe_and_lasts() {
+        assert_eq!(found(late(0, 200, 200)), []);
+        assert_eq!(found(|pod| pod.starved_ms[0] = [0, 900, 900, 900]), []);
+        assert_eq!(found(late(0, 0, 300)), [(FindingKind::Starved, vec![1])]);
+    }
+
+    #[test]
+    fn calls_that_are_only_just_brief_make_no_straggler() {
+        assert_eq!(found(|pod| block(&mut pod.ranks[0], 0.0, 0.75)), []);
+    }
+
+    #[test]
+    fn a_long_round_trip_is_reported_once_it_is_known_even_of_a_starved_sidecar() {
+        let distant = |is_rtt_provisional| {
+            found(|pod| {
+                late(0, 0, 900)(pod);
+                let near = LinkState { from: PodIndex(1), ..LinkState::default() };
+                let to = PodIndex(2);
+                let far = LinkState { to, rtt_seconds: 0.152, is_rtt_provisional, ..near.clone() };
+                pod.links = vec![near, far];
+            })
+        };
+        assert_eq!(distant(true), [(FindingKind::Starved, vec![1])]);
+        assert_eq!(distant(false)[1..], [(FindingKind::SlowLink, vec![1, 2])]);
     }
 
     #[test]

@@ -1,9 +1,6 @@
 //! Links that are slow, lossy or blocked.
 
-use std::{
-    collections::BTreeMap,
-    time::{Duration, Instant},
-};
+use std::collections::BTreeMap;
 
 use paceline_core::PodIndex;
 use paceline_protocol::{
@@ -11,9 +8,6 @@ use paceline_protocol::{
     roster::Roster,
 };
 
-const PERIOD: Duration = Duration::from_secs(10);
-/// How many of its links a pod reports, worst first.
-const SHOWN: usize = 32;
 /// The most findings of one kind.
 const NAMED: usize = 8;
 const SLOW_RTT_SECONDS: f64 = 0.01;
@@ -25,50 +19,16 @@ const FEWEST_LOSSES: u64 = 10;
 /// The search for an MTU stops within this of the true one.
 const MTU_SLACK_BYTES: u32 = 40;
 
-/// Turns counts from a connection's start into those of the last one or two periods.
-pub struct RecentLinks {
-    /// Packets sent and lost, at the start of the period before and of this one.
-    counts: [BTreeMap<PodIndex, (u64, u64)>; 2],
-    pub period_ends: Instant,
-}
-
-impl RecentLinks {
-    pub fn new(now: Instant) -> Self {
-        Self { counts: Default::default(), period_ends: now + PERIOD }
-    }
-
-    pub fn begin_period(&mut self, now: Instant, links: Vec<LinkState>) {
-        self.counts.swap(0, 1);
-        self.counts[1] =
-            links.iter().map(|link| (link.to, (link.sent_packets, link.lost_packets))).collect();
-        self.period_ends = now + PERIOD;
-    }
-
-    /// The worst come first.
-    pub fn recent(&self, from: PodIndex, mut links: Vec<LinkState>) -> Vec<LinkState> {
-        for link in &mut links {
-            // Lower counts are those of a new connection.
-            let before =
-                self.counts[0].get(&link.to).filter(|(sent, _)| *sent <= link.sent_packets);
-            let (sent, lost) = before.copied().unwrap_or_default();
-            link.from = from;
-            link.sent_packets -= sent;
-            link.lost_packets = link.lost_packets.saturating_sub(lost);
-        }
-        let badness = |link: &LinkState| {
-            (link.failure.is_some(), is_lossy(link), (link.rtt_seconds * 1e6) as u64)
-        };
-        links.sort_by_key(|link| std::cmp::Reverse(badness(link)));
-        links.truncate(SHOWN);
-        links
-    }
+/// `None` if it is not known yet.
+pub fn rtt_seconds(link: &LinkState) -> Option<f64> {
+    (link.failure.is_none() && !link.is_rtt_provisional).then_some(link.rtt_seconds)
 }
 
 pub fn loss(link: &LinkState) -> f64 {
     link.lost_packets as f64 / link.sent_packets.max(1) as f64
 }
 
-fn is_lossy(link: &LinkState) -> bool {
+pub fn is_lossy(link: &LinkState) -> bool {
     link.lost_packets >= FEWEST_LOSSES && loss(link) >= LOSSY
 }
 
@@ -94,8 +54,7 @@ fn name(
 }
 
 pub fn judge(roster: &Roster, links: &[LinkState]) -> Vec<Finding> {
-    let mut rtts: Vec<f64> =
-        links.iter().filter(|link| link.failure.is_none()).map(|link| link.rtt_seconds).collect();
+    let mut rtts: Vec<f64> = links.iter().filter_map(rtt_seconds).collect();
     rtts.sort_by(f64::total_cmp);
     // If all links are equally slow, none is reported. Two pods have no other link to compare with.
     let usual =
@@ -109,7 +68,7 @@ pub fn judge(roster: &Roster, links: &[LinkState]) -> Vec<Finding> {
         ))
     });
     let slow = name(roster, links, FindingKind::SlowLink, |link| {
-        let ms = link.rtt_seconds * 1e3;
+        let ms = rtt_seconds(link)? * 1e3;
         let is_slow = link.rtt_seconds > SLOW_RTT_SECONDS.max(SLOWER * usual);
         is_slow.then(|| format!("has a round trip of {ms:.0} ms, and every call is delayed by at least half of that; place the pods closer together"))
     });

@@ -10,18 +10,21 @@ use axum::{
 };
 use hyper::server::conn::http1;
 use hyper_util::{rt::TokioIo, service::TowerToHyperService};
+use paceline_core::Rank;
 use paceline_engine::Totals;
 use prometheus::{CounterVec, GaugeVec, Registry, TEXT_FORMAT, TextEncoder, opts};
 use tokio::{net::TcpListener, task::JoinSet, time};
 
 use super::{
-    links,
+    links, starvation,
     survey::{Insight, lock},
 };
 use crate::command::Snapshot;
 
 /// Only this many of a pod's links get a series, so that the count stays linear in the job's size.
 const LINKS: usize = 4;
+/// The most ranks that get a series for each cause of lateness.
+const LATE_RANKS: usize = 8;
 const SCRAPERS: usize = 16;
 const SCRAPE_TIME: Duration = Duration::from_secs(10);
 
@@ -96,7 +99,8 @@ impl Insight {
         one("verdicts_total", "Membership epochs in which calls failed", epochs.1 as f64)?;
 
         let worst = || state.links.iter().filter(|link| link.failure.is_none()).take(LINKS);
-        let rtts = worst().map(|link| (link.to.to_string(), link.rtt_seconds));
+        let rtts =
+            worst().filter_map(|link| Some((link.to.to_string(), links::rtt_seconds(link)?)));
         page.add(
             "link_rtt_seconds",
             "The shortest round-trip time seen recently to the pod with this index",
@@ -106,9 +110,15 @@ impl Insight {
         let losses = worst().map(|link| (link.to.to_string(), links::loss(link)));
         page.add(
             "link_loss_ratio",
-            "The share of recent packets to the pod with this index that were lost",
+            "The share of recent packets to the pod with this index that the network steadily lost",
             "peer",
             losses,
+        )?;
+
+        one(
+            "sidecar_starved_ratio",
+            "The share of the last seconds in which the sidecar waited for a core",
+            starvation::share(&state.starved_ms, 0),
         )?;
 
         let watched = lock(&self.watched);
@@ -117,13 +127,21 @@ impl Insight {
             "Ranks that keep arriving late at collectives; only the first pod reports them",
             watched.stragglers.len() as f64,
         )?;
-        let late = watched.ranks.iter().filter(|row| watched.stragglers.contains(&row.rank));
-        let late = late.map(|row| (row.rank.to_string(), row.lateness));
+        let costs = |ranks: &[Rank]| -> Vec<_> {
+            let late = watched.ranks.iter().filter(|row| ranks.contains(&row.rank));
+            late.take(LATE_RANKS).map(|row| (row.rank.to_string(), row.lateness)).collect()
+        };
         page.add(
             "straggler_cost_ratio",
             "The share of the job's time that is spent waiting for this rank",
             "rank",
-            late,
+            costs(&watched.stragglers),
+        )?;
+        page.add(
+            "starvation_cost_ratio",
+            "The share of the job's time that is spent waiting for this rank, which lacks a core",
+            "rank",
+            costs(&watched.starved),
         )?;
         TextEncoder::new().encode_to_string(&page.0.gather())
     }

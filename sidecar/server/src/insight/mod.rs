@@ -7,10 +7,12 @@
 mod diagnosis;
 mod links;
 pub mod metrics;
+mod recent_links;
+mod starvation;
 mod stragglers;
 mod survey;
 mod waits;
 
 #[cfg(feature = "fuzz")]
 pub use self::diagnosis::diagnose;
-pub use self::{links::RecentLinks, survey::Insight};
+pub use self::{recent_links::RecentLinks, starvation::RecentStarvation, survey::Insight};

@@ -93,6 +93,10 @@ impl Congestion {
         self.facts.is_backlogged.store(is_backlogged, Relaxed);
     }
 
+    pub fn has_unsent(&self) -> bool {
+        self.facts.unsent_bytes.load(Relaxed) > 0
+    }
+
     pub fn note_sent(&self, bytes: usize) {
         let unsent_bytes = &self.facts.unsent_bytes;
         unsent_bytes.store(unsent_bytes.load(Relaxed).saturating_sub(bytes as u64), Relaxed);
@@ -117,6 +121,7 @@ impl ControllerFactory for Congestion {
         Box::new(Tolerant {
             cubic: Cubic::new(Arc::new(config), now, self.datagram_bytes),
             signs: Signs::new(mtu, now),
+            newest_sent: None,
             ample_bytes: self.ample_bytes,
             datagram_bytes: self.datagram_bytes.into(),
             facts: self.facts.clone(),
@@ -124,9 +129,10 @@ impl ControllerFactory for Congestion {
     }
 }
 
-/// Returns the least round-trip time of the last few seconds.
-pub fn least_rtt(controller: &dyn Controller) -> Option<Duration> {
-    controller.clone_box().into_any().downcast::<Tolerant>().ok()?.signs.least_rtt()
+/// Returns a time that the path's round trip has not exceeded in the last few seconds.
+pub fn rtt_bound(controller: &dyn Controller) -> Option<Duration> {
+    let bounds = controller.clone_box().into_any().downcast::<Tolerant>().ok()?.signs.rtt_bounds;
+    bounds.into_iter().min().filter(|rtt| *rtt < Duration::MAX)
 }
 
 #[derive(Clone)]
@@ -135,6 +141,9 @@ struct Signs {
     rtt: Duration,
     /// In this period, and in the one before.
     least_rtts: [Duration; 2],
+    /// The same by the clock itself. The time that quinn is given is that of the turn's start, so
+    /// its round trips are too short if the sidecar has lost its core since.
+    rtt_bounds: [Duration; 2],
     period_began: Instant,
     /// Lost bytes, less the share of later acknowledged ones that may be lost.
     excess_bytes: u64,
@@ -144,7 +153,7 @@ impl Signs {
     fn new(mtu: u16, now: Instant) -> Self {
         let rtt = Duration::ZERO;
         let least_rtts = [Duration::MAX; 2];
-        Self { mtu, rtt, least_rtts, period_began: now, excess_bytes: 0 }
+        Self { mtu, rtt, least_rtts, rtt_bounds: least_rtts, period_began: now, excess_bytes: 0 }
     }
 
     fn least_rtt(&self) -> Option<Duration> {
@@ -165,6 +174,7 @@ impl Signs {
         if is_over {
             self.period_began = now;
             self.least_rtts = [self.rtt, recent];
+            self.rtt_bounds = [Duration::MAX, self.rtt_bounds[0]];
         }
         is_over && recent.saturating_sub(older) > QUEUE_DELAY.max(older / 2)
     }
@@ -186,6 +196,8 @@ impl Signs {
 struct Tolerant {
     cubic: Cubic,
     signs: Signs,
+    /// When the newest packet of the acknowledgement that is being handled was sent.
+    newest_sent: Option<Instant>,
     ample_bytes: u64,
     datagram_bytes: u64,
     facts: Arc<Facts>,
@@ -210,6 +222,7 @@ impl Controller for Tolerant {
         rtt: &RttEstimator,
     ) {
         self.signs.acknowledged(bytes, now - sent);
+        self.newest_sent = Some(sent);
         // The receiver allows no more than this, and a loss must still be able to slow us down.
         let is_idle = app_limited && !self.facts.is_backlogged.load(Relaxed);
         if is_idle || self.cubic.window() > self.ample_bytes.min(self.allowed_bytes()) {
@@ -226,6 +239,9 @@ impl Controller for Tolerant {
         self.facts.committed_bytes.store(committed_bytes, Relaxed);
         if self.signs.tick(now) && self.cubic.window() > INITIAL_WINDOW_BYTES {
             self.cubic.on_congestion_event(now, now, false, 0);
+        }
+        if let Some(sent) = self.newest_sent.take() {
+            self.signs.rtt_bounds[0] = self.signs.rtt_bounds[0].min(sent.elapsed());
         }
     }
 

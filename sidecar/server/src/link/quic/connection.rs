@@ -78,17 +78,22 @@ impl Connection {
     }
 
     pub fn state(&self, peer: SocketAddr) -> LinkState {
-        let path = self.quic.stats().path;
         let headers = if peer.is_ipv4() { 28 } else { 48 };
-        let mtus = [self.path.mtu.bytes(), settings::largest_payload(peer)]
-            .map(|bytes| u32::from(bytes) + headers);
+        let path_bytes = self.path.mtu.bytes();
+        // Asking for the route takes a socket, and matters only if the path seems to be too narrow.
+        let is_narrow = path_bytes < self.path.congestion.datagram_bytes;
+        let interface_bytes = if is_narrow { settings::largest_payload(peer) } else { path_bytes };
+        let mtus = [path_bytes, interface_bytes].map(|bytes| u32::from(bytes) + headers);
+        // This includes busy cores, but has far more samples with which to miss our own queues.
+        let acknowledged = congestion::rtt_bound(self.quic.congestion_state());
+        let most_seconds = acknowledged.unwrap_or_else(|| self.quic.rtt()).as_secs_f64();
+        let gauged_seconds = self.path.gauge.rtt_seconds();
+        let (sent_packets, lost_packets) = self.path.gauge.counts();
         LinkState {
-            rtt_seconds: congestion::least_rtt(self.quic.congestion_state())
-                .unwrap_or(path.rtt)
-                .as_secs_f64(),
-            // A lost packet usually lacks one datagram, so the two give the network's rate of loss.
-            sent_packets: self.path.sent_datagrams,
-            lost_packets: path.lost_packets,
+            rtt_seconds: gauged_seconds.unwrap_or(most_seconds).min(most_seconds),
+            is_rtt_provisional: gauged_seconds.is_none(),
+            sent_packets,
+            lost_packets,
             mtus: self.path.mtu.has_searched().then_some(mtus.into()),
             ..LinkState::default()
         }

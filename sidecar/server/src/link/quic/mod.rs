@@ -14,6 +14,7 @@
 mod congestion;
 mod connection;
 pub mod fragments;
+mod gauge;
 mod packet_size;
 mod path;
 mod path_mtu;
@@ -329,7 +330,7 @@ impl QuicLane {
         }
         let Some(connection) = self.connections.get_mut(&handle) else { return };
         connection.dirty = true;
-        connection.path.observe(&mut connection.quic, now);
+        connection.path.observe(&mut connection.quic, &self.socket, now);
         // Frames that came before a close still count.
         if std::mem::take(&mut connection.unread)
             && let Some(pod) = connection.pod

@@ -12,9 +12,10 @@ use serde::{Deserialize, Serialize};
 use super::{
     congestion::Congestion,
     fragments::{self, Run, Token},
+    gauge::{Arrival, Gauge, Reading},
     packet_size::PacketSize,
     path_mtu::PathMtu,
-    socket::Socket,
+    socket::{Socket, wall_clock_us},
 };
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -23,6 +24,7 @@ pub enum Note {
     Probed(u16),
     /// The receiver of the note may fill this many bytes of the sender's socket buffer.
     Room(u32),
+    Reading(Reading),
 }
 
 impl Note {
@@ -50,7 +52,7 @@ pub struct Path {
     pub congestion: Arc<Congestion>,
     runs: u16,
     lost_packets: u64,
-    pub sent_datagrams: u64,
+    pub gauge: Gauge,
 }
 
 impl Path {
@@ -62,7 +64,7 @@ impl Path {
             congestion,
             runs: 0,
             lost_packets: 0,
-            sent_datagrams: 0,
+            gauge: Gauge::default(),
         }
     }
 
@@ -79,11 +81,16 @@ impl Path {
     }
 
     /// Takes the peer's notes and quinn's losses, after packets have arrived or a timer has run.
-    pub fn observe(&mut self, quic: &mut Connection, now: Instant) {
+    pub fn observe(&mut self, quic: &mut Connection, socket: &Socket, now: Instant) {
         while let Some(bytes) = quic.datagrams().recv() {
             match paceline_protocol::decode(&bytes) {
                 Ok(Note::Probed(bytes)) => self.mtu.arrived(bytes, now),
                 Ok(Note::Room(bytes)) => self.congestion.set_room(bytes),
+                Ok(Note::Reading(reading)) => {
+                    let (at_us, socket_drops) = (socket.last_arrival_us(), socket.drops());
+                    let packets = quic.stats().udp_rx.datagrams;
+                    self.gauge.hear(reading, Arrival { at_us, packets, socket_drops });
+                }
                 Err(_) => {}
             }
         }
@@ -112,6 +119,13 @@ impl Path {
                 Some(Transmit { destination, size, ecn: None, segment_size: None, src_ip: None })
             });
         }
+        // A reading shares a packet with data, so that it keeps no idle connection awake.
+        if self.token.is_some()
+            && self.congestion.has_unsent()
+            && let Some(reading) = self.gauge.poll(wall_clock_us())
+        {
+            Note::Reading(reading).send(quic);
+        }
         let packet_bytes = quic.current_mtu();
         let packets = if packet_bytes > self.mtu.bytes() { 1 } else { socket.batch(packet_bytes) };
         socket.send(|buffer| {
@@ -129,7 +143,8 @@ impl Path {
 
     /// Cuts a packet that is too large for one datagram.
     fn fit(&mut self, mut transmit: Transmit, buffer: &mut Vec<u8>) -> Transmit {
-        let stride = self.mtu.bytes();
+        let count = |batch: &Transmit| batch.segment_size.map_or(1, |n| batch.size.div_ceil(n));
+        let (stride, packets) = (self.mtu.bytes(), count(&transmit));
         self.size.sent(transmit.size);
         self.congestion.note_sent(transmit.size);
         if let Some(token) = self.token
@@ -141,8 +156,7 @@ impl Path {
             Run { token, number: self.runs, stride, packet_bytes }.cut(buffer);
             (transmit.size, transmit.segment_size) = (buffer.len(), Some(stride.into()));
         }
-        self.sent_datagrams +=
-            transmit.segment_size.map_or(1, |n| transmit.size.div_ceil(n)) as u64;
+        self.gauge.count_sent(packets, count(&transmit));
         transmit
     }
 }

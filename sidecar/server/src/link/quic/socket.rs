@@ -6,6 +6,7 @@ use std::{
     io::{self, IoSliceMut},
     net::{IpAddr, SocketAddr, UdpSocket},
     os::fd::AsRawFd,
+    time::UNIX_EPOCH,
 };
 
 use bytes::BytesMut;
@@ -21,6 +22,13 @@ const SEND_BYTES: usize = 65_507;
 const RECEIVE_BYTES: usize = 1 << 16;
 /// The most receive buffers that are kept for reuse. They take 8 MiB.
 const SPARE_BUFFERS: usize = 64;
+/// Asks when the last datagram that was read had arrived, as two `long`s: seconds and microseconds.
+const SIOCGSTAMP: libc::Ioctl = 0x8906;
+
+/// The clock of [`Socket::last_arrival_us`].
+pub fn wall_clock_us() -> u64 {
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64
+}
 
 pub struct Route {
     pub source: IpAddr,
@@ -112,6 +120,24 @@ impl Socket {
         result.ok().map(|_| (meta[0], self.incoming.split()))
     }
 
+    /// When the kernel got the last batch that was received, or the present if it does not say.
+    pub fn last_arrival_us(&self) -> u64 {
+        let mut time: [libc::c_long; 2] = [0; 2];
+        // SAFETY: the descriptor is open, and the kernel writes two `long`s.
+        let result = unsafe { libc::ioctl(self.socket.as_raw_fd(), SIOCGSTAMP, &raw mut time) };
+        if result == 0 { time[0] as u64 * 1_000_000 + time[1] as u64 } else { wall_clock_us() }
+    }
+
+    /// How often the kernel has dropped what arrived for this socket, as it does when that is full.
+    pub fn drops(&self) -> u32 {
+        let mut counts = [0u32; libc::SK_MEMINFO_DROPS as usize + 1];
+        let mut len = size_of_val(&counts) as libc::socklen_t;
+        let (fd, target) = (self.socket.as_raw_fd(), counts.as_mut_ptr().cast());
+        // SAFETY: the descriptor is open, and the kernel writes at most `len` bytes.
+        unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_MEMINFO, target, &mut len) };
+        counts[libc::SK_MEMINFO_DROPS as usize]
+    }
+
     fn change_buffer(&mut self) {
         let free = self.spare.iter_mut().rposition(|spare| spare.try_reclaim(2 * RECEIVE_BYTES));
         let next = free.and_then(|at| self.spare.remove(at));
@@ -182,6 +208,29 @@ mod tests {
     use std::net::Ipv4Addr;
 
     use super::*;
+
+    #[test]
+    fn the_kernel_says_when_a_datagram_arrived_and_how_many_it_dropped() {
+        let mut socket = Socket::bind(Ipv4Addr::LOCALHOST.into(), 4096).unwrap();
+        let sender = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        sender.connect((Ipv4Addr::LOCALHOST, socket.port)).unwrap();
+        // The kernel begins to take timestamps a moment after the first socket has asked for them.
+        let began = std::time::Instant::now();
+        loop {
+            let sent_us = wall_clock_us();
+            sender.send(&[7]).unwrap();
+            rustix::event::poll(&mut [socket.descriptor()], None).unwrap();
+            let readable_us = wall_clock_us();
+            socket.receive().unwrap();
+            if (sent_us..readable_us).contains(&socket.last_arrival_us()) {
+                break;
+            }
+            assert!(began.elapsed().as_secs() < 20, "arrivals have no timestamps");
+        }
+        assert_eq!(socket.drops(), 0);
+        (0..100).for_each(|_| drop(sender.send(&[7; 1200])));
+        assert!((1..100).contains(&socket.drops()));
+    }
 
     #[test]
     fn a_batch_keeps_its_ecn_mark() {

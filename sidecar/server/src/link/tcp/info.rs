@@ -15,9 +15,11 @@ pub fn read(stream: &TcpStream) -> Option<LinkState> {
         (libc::getsockopt(socket, libc::IPPROTO_TCP, libc::TCP_INFO, target, &mut len), info)
     };
     (status == 0).then(|| LinkState {
+        // The kernel answered the handshake itself, so a busy sidecar adds nothing to this.
         rtt_seconds: f64::from(info.tcpi_min_rtt) / 1e6,
         sent_packets: info.tcpi_data_segs_out.into(),
-        lost_packets: info.tcpi_total_retrans.into(),
+        // The receiver reports each segment that came twice, and so had only been late.
+        lost_packets: info.tcpi_total_retrans.saturating_sub(info.tcpi_dsack_dups).into(),
         ..LinkState::default()
     })
 }

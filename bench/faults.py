@@ -1,7 +1,9 @@
 """Faults that a rank can cause in its own pod. Those of the network need `network.inside()`."""
 
+import contextlib
 import fcntl
 import functools
+import itertools
 import json
 import os
 import queue
@@ -11,11 +13,14 @@ import struct
 import subprocess
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import network
 
 _TUNSETIFF, _IFF_TUN, _IFF_NO_PI = 0x400454CA, 0x0001, 0x1000
+# How many packets pass one that is reordered. QUIC and TCP take three for a sign of loss.
+_OVERTAKERS = 5
 
 
 @functools.cache
@@ -24,6 +29,29 @@ def sidecar_pid() -> int:
         connection.connect(os.environ["PACELINE_SOCKET"])
         credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
     return int(struct.unpack("3i", credentials)[0])
+
+
+@contextlib.contextmanager
+def crowd(thread: int, loops: int) -> Iterator[None]:
+    """Confines a thread to one core, at a lower priority than the busy loops that run there."""
+    core = {max(os.sched_getaffinity(0))}
+    # A loop ends by itself if this process is killed.
+    script = f"while kill -0 {os.getpid()}; do :; done"
+    busy = [subprocess.Popen(["sh", "-c", script]) for _ in range(loops)]
+    try:
+        for each in thread, *(loop.pid for loop in busy):
+            os.sched_setaffinity(each, core)
+        os.setpriority(os.PRIO_PROCESS, thread, os.getpriority(os.PRIO_PROCESS, thread) + 9)
+        yield
+    finally:
+        for loop in busy:
+            loop.kill()
+            loop.wait()
+
+
+def event_loop_thread() -> int:
+    threads = Path(f"/proc/{sidecar_pid()}/task").iterdir()
+    return next(int(each.name) for each in threads if (each / "comm").read_text() == "event-loop\n")
 
 
 def ip(words: str) -> None:
@@ -62,8 +90,8 @@ def lose_packets(share: float) -> None:
     subprocess.run(["nft", f"table ip loss {{ {chain}; }}"], check=True)
 
 
-def impair(pod: int, *, delay_seconds: float = 0, loss: float = 0) -> None:
-    """Delays and drops what this pod sends to others, until the process ends.
+def impair(pod: int, *, delay_seconds: float = 0, loss: float = 0, reordering: float = 0) -> None:
+    """Delays, drops and reorders what this pod sends to others, until the process ends.
 
     Not every kernel has netem, so packets take a detour through a TUN device and two threads.
     """
@@ -75,9 +103,18 @@ def impair(pod: int, *, delay_seconds: float = 0, loss: float = 0) -> None:
 
     def take() -> None:
         chance = random.Random(pod)
-        while packet := os.read(tunnel, 1 << 16):
+        # Packets that wait to be overtaken, by the count at which each goes on.
+        held: dict[int, bytes] = {}
+        for count in itertools.count():
+            packet = os.read(tunnel, 1 << 16)
+            due = time.monotonic() + delay_seconds
             if packet[0] >> 4 == 4 and chance.random() >= loss:
-                on_the_way.put((time.monotonic() + delay_seconds, packet))
+                if chance.random() < reordering:
+                    held[count + _OVERTAKERS] = packet
+                else:
+                    on_the_way.put((due, packet))
+            if count in held:
+                on_the_way.put((due, held.pop(count)))
 
     def deliver() -> None:
         while True:

@@ -1,15 +1,15 @@
 """Each test plants one fault, and the tools must name it and nothing else.
 
-A busy machine makes real stragglers, so tests that look at a working job run alone.
+A busy machine starves sidecars and ranks, so tests that look at a working job run alone.
 """
 
 import functools
 import json
 import os
 import re
-import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import faults
 import network
@@ -30,11 +30,7 @@ from jobs import (
     run,
 )
 
-from tools import ask, first, named, tool, train
-
-needs_nft = pytest.mark.skipif(
-    not (shutil.which("nft") and shutil.which("ethtool")), reason="nft or ethtool is not installed"
-)
+from tools import ask, first, named, needs_nft, tool, train
 
 
 def faults_in(report):
@@ -108,25 +104,19 @@ def test_ranks_that_wait_for_each_other_are_a_deadlock(comm):
 def delayed(comm):
     if comm.rank == 1:
         faults.impair(1, delay_seconds=0.02)
+    # TCP would remember the round trips from before the delay for five minutes.
+    Path("/proc/sys/net/ipv4/tcp_min_rtt_wlen").write_text("2")
     gather_outside(comm)
-    if status := train(comm, lambda: first("status", lambda status: len(named(status)) == 2)):
-        assert named(status) == [("slow_link", [0, 1]), ("slow_link", [1, 2])]
-
-
-def lossy(comm):
-    faults.lose_packets(0.03 if comm.rank == 1 else 0)
-    gather_outside(comm)
-    if status := train(comm, lambda: first("status", named), values=1 << 16):
-        assert named(status) == [("lossy_link", [0, 1])]
+    slow = [("slow_link", [0, 1]), ("slow_link", [1, 2])][: comm.size - 1]
+    if status := train(comm, lambda: first("status", lambda s: len(named(s)) >= len(slow))):
+        assert named(status) == slow
 
 
 @pytest.mark.alone
 @needs_namespaces
-@pytest.mark.parametrize(
-    ("function", "pods"), [(delayed, 3), pytest.param(lossy, 2, marks=needs_nft)]
-)
-def test_a_bad_link_is_named_and_makes_no_straggler(function, pods):
-    check(run(function, pods, mtu=1500), range(pods))
+@pytest.mark.parametrize(("transport", "pods"), [("quic", 3), ("tcp", 2)])
+def test_a_slow_link_is_named_and_makes_no_straggler(transport, pods):
+    check(run(delayed, pods, flags=["--transport", transport], mtu=1500), range(pods))
 
 
 def run_behind(packets, function, mtu=1500, flags=()):

@@ -7,6 +7,8 @@ tests:
       - {series: 'paceline_oldest_collective_age_seconds{namespace="n",job_name="b"}', values: 20x30}
       - {series: 'paceline_straggler_cost_ratio{namespace="n",job_name="a",rank="3"}', values: 0.25x30}
       - {series: 'paceline_straggler_cost_ratio{namespace="n",job_name="b",rank="1"}', values: 0.25x2 stale}
+      - {series: 'paceline_starvation_cost_ratio{namespace="n",job_name="a",rank="2"}', values: 0.5x30}
+      - {series: 'paceline_starvation_cost_ratio{namespace="n",job_name="b",rank="1"}', values: 0.5x2 stale}
       - {series: 'paceline_link_loss_ratio{namespace="n",job_name="a",pod="a-0",peer="1"}', values: 0.02x30}
       - {series: 'paceline_link_loss_ratio{namespace="n",job_name="b",pod="b-0",peer="1"}', values: 0.001x30}
       - {series: 'paceline_verdicts_total{namespace="n",job_name="a"}', values: 0+1x30}
@@ -27,6 +29,12 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, namespace: "n", job_name: a, rank: "3"}
             exp_annotations: {summary: Job a spends 25% of its time waiting for rank 3.}
+      - eval_time: 11m
+        alertname: PacelineStarved
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: "n", job_name: a, rank: "2"}
+            exp_annotations:
+              summary: Job a spends 50% of its time waiting for rank 2, whose pod gets too little CPU time.
       - eval_time: 11m
         alertname: PacelineLinkLoss
         exp_alerts:

@@ -16,6 +16,14 @@ groups:
           summary: >-
             Job {{ $labels.job_name }} spends {{ $value | humanizePercentage }} of its time waiting
             for rank {{ $labels.rank }}.
+      - alert: PacelineStarved
+        expr: max by (namespace, job_name, rank) (paceline_starvation_cost_ratio) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Job {{ $labels.job_name }} spends {{ $value | humanizePercentage }} of its time waiting
+            for rank {{ $labels.rank }}, whose pod gets too little CPU time.
       - alert: PacelineLinkLoss
         expr: max by (namespace, job_name, pod, peer) (paceline_link_loss_ratio) > 0.01
         for: 10m

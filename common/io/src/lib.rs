@@ -11,6 +11,7 @@ mod ring;
 mod shared;
 pub mod socket;
 mod spin;
+mod starvation;
 
 pub use cpu::CpuQuota;
 pub use files::allow_open_files;
@@ -20,3 +21,4 @@ pub use lines::{Lines, to_line, write_line};
 pub use ring::Channel;
 pub use shared::Shared;
 pub use spin::spin_time;
+pub use starvation::newly_starved;

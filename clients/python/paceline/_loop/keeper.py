@@ -6,12 +6,15 @@ Unless steps are long, a vote runs in the background and is counted a step or mo
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import logging
 import math
 import os
 import statistics
 import time
 from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -215,8 +218,12 @@ class Keeper:
         step = position["step"]
         store = self._store if in_memory and self._in_memory != step else None
         folder = self._folder if in_folder and self._in_folder != step else None
-        if not (store or folder):
-            return
+        if store or folder:
+            with _without_collections():
+                self._write(position, store, folder)
+
+    def _write(self, position: dict[str, Any], store: Store | None, folder: Folder | None) -> None:
+        step = position["step"]
         if store:
             self._finish_copying()
         _confirm_collectives()
@@ -287,6 +294,18 @@ class Keeper:
             self._folder.wait()
         if self._store and self._copying is not None:
             self._store.is_full(wait=True)
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A snapshot's many short-lived objects would bring on a full collection, which is slow."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _confirm_collectives() -> None:

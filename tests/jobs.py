@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -55,11 +54,6 @@ def run(function, pods, ranks_per_pod=1, flags=(), arguments=(), mtu=None):
 def passed(job):
     """The ranks that got to the end of their function."""
     return sorted(int(line[7:]) for line in job.stdout.splitlines() if line.startswith("passed "))
-
-
-def without_load(output):
-    """Without the slow links and stragglers that tests make of each other by sharing cores."""
-    return re.sub(r"(?m)^paceline: .* (has a round trip of|keeps arriving) \d+ ms.*\n", "", output)
 
 
 def check(job, ranks, status=0):

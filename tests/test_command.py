@@ -24,7 +24,7 @@ def shell(flags, script, **options):
 def test_ranks_get_torchruns_variables_and_no_secret(tmp_path):
     script = 'echo $RANK $WORLD_SIZE $LOCAL_RANK $LOCAL_WORLD_SIZE $PACELINE_RESTART_COUNT $MASTER_ADDR; test -S "$PACELINE_SOCKET" && test $MASTER_PORT -gt 0 && ! env | grep -f "${PACELINE_SOCKET%/*}/token"'  # noqa: E501
     job = shell("-n 3 --ranks-per-pod 2", script, env={**os.environ, "TMPDIR": str(tmp_path)})
-    assert (job.returncode, jobs.without_load(job.stderr)) == (0, "")
+    assert (job.returncode, job.stderr) == (0, "")
     assert sorted(job.stdout.splitlines()) == [f"{r} 6 {r % 2} 2 0 127.0.0.1" for r in range(6)]
     assert list(tmp_path.iterdir()) == []
 
@@ -40,15 +40,13 @@ def test_lines_of_different_ranks_do_not_mix():
     output = subprocess.check_output(
         jobs.command(chatter, 2, 2), stderr=subprocess.STDOUT, text=True
     )
-    lines = [
-        line for line in jobs.without_load(output).splitlines() if not line.startswith("passed")
-    ]
+    lines = [line for line in output.splitlines() if not line.startswith("passed")]
     assert sorted(lines) == [f"<{str(rank) * 9000}>" for rank in range(4) for _ in range(50)]
 
 
 def test_a_failure_ends_the_rest_after_the_grace_and_is_reported():
     job = shell("-n 3 --grace 0.2", '[ $RANK = 1 ] && exit 7; trap "" TERM; sleep 600')
-    assert (job.returncode, jobs.without_load(job.stderr)) == (
+    assert (job.returncode, job.stderr) == (
         7,
         "paceline: rank 1 failed first: it exited with status 7\n",
     )

@@ -18,7 +18,6 @@ from jobs import (
     marker,
     on_ranks,
     run,
-    without_load,
 )
 from numpy.testing import assert_array_equal
 from paceline.elastic import Training
@@ -49,7 +48,7 @@ def loses_a_unit(comm):
 def test_a_lost_pod_takes_its_unit_along_whose_rest_ends_with_the_job():
     job = run(loses_a_unit, 6, flags=["--min-pods", "2", "--group", "pair=2", "--group", "data=:2"])
     check(job, [0, 1, 4, 5])
-    assert "rank 3" not in without_load(job.stderr)
+    assert "rank 3" not in job.stderr
 
 
 def gradient(state, step, rows):

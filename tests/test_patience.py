@@ -9,7 +9,7 @@ import time
 import faults
 import numpy as np
 import pytest
-from jobs import check, needs_namespaces, on_ranks, run, without_load
+from jobs import check, needs_namespaces, on_ranks, run
 
 # Twice the peer timeout.
 SECONDS = 10
@@ -33,8 +33,7 @@ def late(comm):
 def test_a_rank_may_be_late_for_longer_than_the_peer_timeout_and_is_named_meanwhile():
     job = run(late, 4)
     check(job, range(4))
-    assert "keeps arriving" not in job.stderr
-    [line] = without_load(job.stderr).splitlines()
+    [line] = job.stderr.splitlines()
     assert "the job is stalled" in line and '"late"' in line and "waiting for rank 2 (" in line
 
 

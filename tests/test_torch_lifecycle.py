@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch_ranks
-from jobs import PACELINE, ROOT, expect, finish, is_gone, needs_namespaces, wait_until, without_load
+from jobs import PACELINE, ROOT, expect, finish, is_gone, needs_namespaces, wait_until
 from torch_ranks import SIZE, initialize
 
 REAL_PROCESSES = True
@@ -137,7 +137,7 @@ def test_a_script_with_forked_workers_and_no_teardown_exits_0(launcher, tmp_path
     (script := tmp_path / "script.py").write_text(CARELESS)
     job = finish([*launcher, script])
     assert (job.returncode, job.stdout.count("gradient 2.0 ")) == (0, 2), job.stdout + job.stderr
-    assert "paceline" not in without_load(job.stderr)
+    assert "paceline" not in job.stderr
     sidecars = " ".join(re.findall(r"children (.*)", job.stdout)).split()
     assert len(sidecars) == (launcher[0] != PACELINE)
     wait_until(lambda: all(map(is_gone, sidecars)))

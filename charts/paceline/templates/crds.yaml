@@ -473,7 +473,9 @@ spec:
                 minimum: 0.0
                 type: integer
               roster:
-                description: The membership epoch and its member pods, as JSON.
+                description: >-
+                  The membership epoch and its member pods. Format 1 is JSON, and format 2 is
+                  compressed.
                 type: string
             required:
             - attempt

@@ -111,3 +111,40 @@ impl Drop for EndsStreams<'_> {
         self.0.view.send_replace(None);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use paceline_core::PodIndex;
+    use paceline_protocol::{
+        Epoch,
+        roster::{Member, PublicKey, Report},
+    };
+
+    use super::*;
+    use crate::{Outcome, Shape, Spares};
+
+    #[tokio::test]
+    async fn a_roster_that_can_never_be_stored_fails_the_job_and_is_not_announced() {
+        let spares = Spares::Never;
+        let shape =
+            Shape { pods: 1, ranks_per_pod: 1, min_pods: 1, unit_pods: 1, max_restarts: 0, spares };
+        let (mut membership, key) = (Membership::new(shape, Epoch(0)), PublicKey([1; 32]));
+        let (name, node, address) = ("a".into(), "n".into(), Ipv4Addr::LOCALHOST.into());
+        let member = Member { index: PodIndex(0), name, node, address, ports: vec![1], key };
+        membership.register(member, Instant::now()).unwrap();
+        membership.report(key, Report { awaits_start: true, ..Report::default() }, Instant::now());
+        let job = Job::new(membership);
+        let mut views = job.watch();
+        let summary = tokio::select! {
+            () = job.drive(|_| async { Err(StoreError::Unfit("too large".into())) }) => panic!("it let go"),
+            summary = async {
+                views.changed().await.unwrap();
+                views.borrow().as_ref().unwrap().summary.clone()
+            } => summary,
+        };
+        assert_eq!(summary.outcome, Some(Outcome::Failed("too large".into())));
+        assert_eq!(summary.roster, None);
+    }
+}

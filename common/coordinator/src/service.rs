@@ -28,6 +28,9 @@ use crate::{announcer::Announcer, job::Job, line::serialise, stream::Stream};
 /// Connections that have not yet proved who they are, and how long they have to do so.
 const UNAUTHENTICATED_CONNECTIONS: usize = 512;
 const REGISTRATION_TIME: Duration = Duration::from_secs(10);
+/// The authenticator's time is separate. If a slow API server made the whole queue time out, the
+/// sidecars would only join it again.
+const ADMISSION_TIME: Duration = Duration::from_secs(60);
 /// All sidecars connect at once when a coordinator takes over.
 const BACKLOG: u32 = 4096;
 /// Without this limit, the kernel would hold a copy of the roster for each slow sidecar.
@@ -108,7 +111,7 @@ async fn connection(
     let from = stream.peer_addr()?.ip().to_canonical();
     keep_alive(&stream)?;
     SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT_BYTES)?;
-    let registration = async {
+    let introduction = async {
         let stream = acceptor.accept(stream).await?;
         let key = stream
             .get_ref()
@@ -116,24 +119,27 @@ async fn connection(
             .peer_certificates()
             .and_then(peer_key)
             .ok_or(io::ErrorKind::InvalidData)?;
-        let (reader, mut writer) = tokio::io::split(stream);
+        let (reader, writer) = tokio::io::split(stream);
         let mut lines = Lines::new(reader, limits::REPORT_BYTES);
-        let answer = match register(lines.receive().await?, key, from, authenticator).await {
-            Ok(registered) => return Ok(Some((lines, writer, registered))),
-            Err(Denial::Later(cause)) => return Err(io::Error::other(cause)),
-            Err(Denial::Over(closing)) => Announcement::Over { closing },
-            Err(Denial::Refused(reason)) => {
-                tracing::info!(%from, ?reason, "refused a sidecar");
-                Announcement::Refused { reason }
-            }
-        };
-        write_line(&mut writer, &serialise(&answer)).await.map(|()| None)
+        io::Result::Ok((lines.receive().await?, key, lines, writer))
     };
-    // The state of the handshake is large, and the box frees it for the rest of the task's life.
-    let registered = timeout(REGISTRATION_TIME, Box::pin(registration)).await??;
-    let Some((lines, writer, (stream, announcer))) = registered else { return Ok(()) };
-    drop(permit);
-    stream.run(lines, writer, announcer).await
+    // These two futures are large, and the boxes free them for the rest of the task's life.
+    let (registration, key, lines, mut writer) =
+        timeout(REGISTRATION_TIME, Box::pin(introduction)).await??;
+    let admission = Box::pin(register(registration, key, from, authenticator));
+    let answer = match timeout(ADMISSION_TIME, admission).await? {
+        Ok((stream, announcer)) => {
+            drop(permit);
+            return stream.run(lines, writer, announcer).await;
+        }
+        Err(Denial::Later(cause)) => return Err(io::Error::other(cause)),
+        Err(Denial::Over(closing)) => Announcement::Over { closing },
+        Err(Denial::Refused(reason)) => {
+            tracing::info!(%from, ?reason, "refused a sidecar");
+            Announcement::Refused { reason }
+        }
+    };
+    timeout(REGISTRATION_TIME, write_line(&mut writer, &serialise(&answer))).await?
 }
 
 async fn register(

@@ -27,7 +27,7 @@ use self::{
 };
 
 const JOB: &str = "pretraining";
-const STEP_TIME: Duration = Duration::from_secs(100);
+const STEP_TIME: Duration = Duration::from_secs(400);
 
 struct Pod {
     key: PublicKey,

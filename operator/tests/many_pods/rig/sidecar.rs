@@ -12,7 +12,7 @@ use serde_json::json;
 use tokio::{
     io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, BufReader},
     net::TcpStream,
-    sync::{mpsc, watch},
+    sync::{Semaphore, mpsc, watch},
     time::{sleep, timeout},
 };
 use tokio_rustls::TlsConnector;
@@ -22,6 +22,10 @@ const CONNECT_TIME: Duration = Duration::from_secs(3);
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 const PIECE_BYTES: u64 = 16 << 10;
+
+/// All sidecars share one thread. If thousands made their handshakes at once, that thread alone
+/// would make them time out.
+static HANDSHAKES: Semaphore = Semaphore::const_new(128);
 
 #[derive(Default, Clone)]
 pub struct Heard {
@@ -68,7 +72,9 @@ impl Sidecar {
             let connector = TlsConnector::from(Arc::new(self.identity.client(key)));
             connector.connect(SERVER_NAME.try_into().expect("a name"), stream).await
         };
+        let turn = HANDSHAKES.acquire().await;
         let (reader, writer) = tokio::io::split(timeout(CONNECT_TIME, connect).await??);
+        drop(turn);
         tokio::select! {
             result = self.write(writer, outbox) => result,
             result = self.read(BufReader::new(reader)) => result,

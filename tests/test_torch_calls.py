@@ -206,14 +206,15 @@ def test_a_callback_may_wait_for_a_later_future(rank):
 
 
 @on_ranks
-def test_split_sizes_that_do_not_fit_fail_their_work(rank):
-    rows = [SIZE, 0, 0, 0] if rank == 1 else [1] * SIZE
-    work = dist.all_to_all_single(torch.empty(SIZE), data(rank, SIZE), rows, async_op=True)
+def test_split_sizes_that_do_not_fit_fail_their_work_and_move_nothing(rank):
+    # Rank 1 expects the right total, but from the wrong senders.
+    group, rows = dist.new_group(), [1, 1, 2, 0] if rank == 1 else None
+    out = torch.zeros(SIZE)
+    work = dist.all_to_all_single(out, data(rank, SIZE), rows, group=group, async_op=True)
     wait_until(work.is_completed)
-    if rank == 1:
-        expect(paceline.MismatchError, [0, 1], work.wait, "sent 1 elements, and rank 1 expected 4")
-    else:
-        assert work.wait()
+    text = "input split sizes of ranks 2, 3 differ from the output split sizes of rank 1"
+    expect(paceline.MismatchError, [1, 2, 3], work.wait, text)
+    same(out, torch.zeros(SIZE))
 
 
 @on_ranks

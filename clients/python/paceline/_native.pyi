@@ -80,6 +80,10 @@ class Request:
     @staticmethod
     def alltoall(x: _Operand, out: _Operand | None, counts: list[int] | None) -> Request: ...
     @staticmethod
+    def exchange(
+        x: _Operand, out: _Operand | None, sent: list[int], expected: list[int]
+    ) -> Request: ...
+    @staticmethod
     def redistribute(
         x: _Operand, out: _Operand | None, from_axis: int, to_axis: int
     ) -> Request: ...

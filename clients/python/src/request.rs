@@ -2,7 +2,7 @@
 
 use paceline::{
     DType, Error, Method, Rank,
-    raw::{self, ArraySpec, Destination, Movement, Operand, Operation, Target, View, Work},
+    raw::{self, ArraySpec, Counts, Destination, Movement, Operand, Operation, Target, View, Work},
 };
 use pyo3::{prelude::*, pybacked::PyBackedStr};
 
@@ -184,6 +184,17 @@ impl Request {
     #[staticmethod]
     fn alltoall(x: Given<'_>, out: Option<Given<'_>>, counts: Option<Vec<u64>>) -> PyResult<Self> {
         movement(Some(x), out, |_| Ok(Movement::Alltoall { counts }))
+    }
+
+    /// An all-to-all in which the caller also knows how many rows it gets from each rank.
+    #[staticmethod]
+    fn exchange(
+        x: Given<'_>,
+        out: Option<Given<'_>>,
+        sent: Vec<u64>,
+        expected: Vec<u64>,
+    ) -> PyResult<Self> {
+        movement(Some(x), out, |_| Ok(Movement::Exchange(Counts { sent, expected })))
     }
 
     #[staticmethod]

@@ -48,8 +48,8 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub mod raw {
     pub use paceline_core::{ArraySpec, Element, Layout, Shape, schedule::Piece};
     pub use paceline_protocol::{
-        GroupInfo, Handover, Movement, Operation, Resolved, Target, checkpoint, rank_argument,
-        timeout_from_seconds,
+        Counts, GroupInfo, Handover, Movement, Operation, Resolved, Target, checkpoint,
+        rank_argument, timeout_from_seconds,
     };
 
     pub use crate::{

@@ -16,6 +16,7 @@ mod arguments;
 mod bounded;
 mod call;
 pub mod checkpoint;
+mod counts;
 mod encoding;
 mod fault;
 pub mod insight;
@@ -33,6 +34,7 @@ pub use call::{
     Agreement, Epoch, GroupId, GroupInfo, Handover, LocalRank, Remarks, Reply, Seq, Subgroup,
     ranks_per_pod, timeout_from_seconds,
 };
+pub use counts::{Counts, CountsDigest};
 pub use encoding::{decode, encode};
 pub use fault::{Fault, FaultKind};
 pub use malformed::{Malformed, version_mismatch};

@@ -12,7 +12,7 @@ use paceline_core::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Fault,
+    Counts, Fault,
     arguments::{check_counts, rank_argument},
     limits,
 };
@@ -38,6 +38,8 @@ pub enum Movement {
     Reshape {
         shape: Vec<i64>,
     },
+    /// An all-to-all whose receivers know their counts too. Between pods it needs no shards.
+    Exchange(Counts),
 }
 
 /// What one rank brings to a movement, apart from its data.
@@ -78,7 +80,7 @@ impl Movement {
             Self::Allgather => "allgather",
             Self::Gather { .. } => "gather",
             Self::Scatter { .. } => "scatter",
-            Self::Alltoall { .. } => "alltoall",
+            Self::Alltoall { .. } | Self::Exchange(_) => "alltoall",
             Self::Redistribute { .. } => "redistribute",
             Self::Reshape { .. } => "reshape",
         }
@@ -87,6 +89,7 @@ impl Movement {
     pub fn arguments(&self) -> Option<String> {
         match self {
             Self::Allgather | Self::Alltoall { .. } => None,
+            Self::Exchange(_) => Some("with expected counts".into()),
             Self::Gather { root } | Self::Scatter { root } => Some(format!("root={root}")),
             Self::Redistribute { from_axis, to_axis } => {
                 Some(format!("from_axis={from_axis}, to_axis={to_axis}"))
@@ -108,6 +111,9 @@ impl Movement {
     ) -> (Self, Option<ArraySpec>, Shard) {
         let (shared, counts) = match self {
             Self::Alltoall { counts } => (Self::Alltoall { counts: None }, counts.clone()),
+            Self::Exchange(counts) => {
+                (Self::Exchange(Counts::default()), Some(counts.sent.clone()))
+            }
             other => (other.clone(), None),
         };
         let array = array.map(|array| array.row().stacked(array.rows()));
@@ -150,6 +156,11 @@ impl Movement {
             }
             Self::Alltoall { counts: Some(ref counts) } => {
                 check_counts(counts, array.rows(), size).map(|()| [0, 0])?
+            }
+            Self::Exchange(Counts { ref sent, ref expected }) => {
+                check_counts(sent, array.rows(), size)?;
+                let out = out.ok_or_else(|| Fault::usage("expected counts need an output"))?;
+                check_counts(expected, out.rows(), size).map(|()| [0, 0])?
             }
             Self::Alltoall { counts: None } if !array.rows().is_multiple_of(size.into()) => {
                 let rows = array.rows();
@@ -207,7 +218,7 @@ impl Movement {
                 slabs(&whole, (0, have), (0, want.collect()))
             }
             Self::Scatter { .. } => slabs(&whole, (0, have), (0, blocks(rows).collect())),
-            Self::Alltoall { .. } => by_counts(template, shards)?,
+            Self::Alltoall { .. } | Self::Exchange(_) => by_counts(template, shards)?,
             Self::Redistribute { from_axis, to_axis } => {
                 let len = whole.shape[to_axis];
                 let chosen = |shard: &Shard| shard.out.as_ref()?.shape.get(to_axis).copied();

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from paceline._errors import Error, MismatchError, UsageError
+from paceline._arguments import lengths
+from paceline._errors import Error, UsageError
 from paceline._failures import Failure
 from paceline._native import Request
 from paceline._requests import producing
@@ -292,32 +292,32 @@ class Calls:
 
     def alltoall(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> Work:
         sent, parts = (Parts(each, self.group.comm.size, tensors[0]) for each in (tensors, outputs))
-        return self._exchange(sent.join(), sent.counts, None, parts.counts, parts.fill, opts)
+        return self._exchange(
+            sent.join(), sent.counts, parts.empty(), parts.counts, parts.fill, opts
+        )
 
     def _exchange(
         self,
         x: Tensor,
         sent: list[int],
-        out: Tensor | None,
+        out: Tensor,
         expected: list[int],
         finish: Finish,
         opts: Any,
     ) -> Work:
-        """Our own call lets senders decide the counts, so a second one has receivers check them."""
-        comm, ranks, how = self.group.comm, self.group.ranks, self._how(opts)
-        if not len(sent) == len(expected) == comm.size:
-            raise UsageError(f"split sizes need an entry for each of {comm.size} ranks")
+        comm, how = self.group.comm, self._how(opts)
 
-        def check(counts: Any, joined: Tensor) -> list[Tensor]:
-            for sender, count, room in zip(ranks, counts, expected, strict=True):
-                if count != room:
-                    own = ranks[comm.rank]
-                    detail = f"rank {sender} sent {count} elements, and rank {own} expected {room}"
-                    raise MismatchError(f"in all_to_all, {detail}", sorted({sender, own}))
-            return finish(joined)
+        def prepare() -> Prepared:
+            if not len(sent) == len(expected) == comm.size:
+                raise UsageError(f"split sizes need an entry for each of {comm.size} ranks")
+            if sum(expected) != len(out):
+                raise UsageError(
+                    f"the output's split sizes make {sum(expected)} elements, but it has {len(out)}"
+                )
+            counts = (lengths("split sizes", each) for each in (sent, expected))
+            return producing(x, out, Request.exchange, *counts)
 
-        counts = comm.alltoall(np.array(sent), timeout=how["timeout"], async_op=True)
-        return self._work([x], check, counts, comm.alltoall(x, counts=sent, out=out, **how))
+        return self._work([x], finish, comm._call(prepare, None, **how))
 
     def barrier(self, opts: Any = None) -> Work:
         """As with Gloo, all earlier collectives have their results once this has."""

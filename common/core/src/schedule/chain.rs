@@ -10,7 +10,7 @@ use super::{
 use crate::{PodIndex, Rank};
 
 /// The root's pod starts, and each pod passes chunks on around the ring as they arrive.
-pub fn broadcast(
+pub fn chain_broadcast(
     placement: &Placement,
     pod: PodIndex,
     root: Rank,

@@ -1,36 +1,34 @@
-//! Allreduce of one chunk by recursive doubling.
+//! Allreduce of one chunk by recursive doubling on the [cube](super::cube).
 //!
-//! In round k, pods whose positions differ in bit k swap what they have and both combine it. If
-//! the number of pods is no power of two, each extra pod first hands its values to a partner, and
-//! gets the result back at the end. The signature check runs on this pattern too.
+//! In round k, corners that differ in bit k swap what they have and both combine it. Each extra pod
+//! first hands its values to its corner, and gets the result back at the end. The signature check
+//! runs on this pattern too.
 
 use super::{
+    cube::Cube,
     placement::Placement,
-    step::{Part, Step},
+    step::{Part, Span, Step},
 };
 use crate::PodIndex;
 
 pub fn doubling(placement: &Placement, pod: PodIndex, elements: u64) -> Vec<Step> {
-    let position = placement.position(pod);
-    let pods = placement.pods().len() as u64;
-    let paired = 1 << pods.ilog2();
-    let blank = Step { elements, ..Step::default() };
+    let cube = Cube::new(placement, pod);
+    let blank = || Step { elements, ..Step::default() };
     let whole = Some(Part::all(0));
-    if position >= paired {
-        let partner = Some(placement.at(position - paired));
+    if cube.proxy.is_some() {
         return vec![
-            Step { read: whole, send: partner, ..blank },
-            Step { receive: partner, write: whole, ..blank },
+            Step { read: whole, send: cube.proxy, ..blank() },
+            Step { receive: cube.proxy, write: whole, ..blank() },
         ];
     }
-    let extra = (position + paired < pods).then(|| placement.at(position + paired));
     let mut steps = Vec::new();
-    let mut step = Step { receive: extra, read: whole, ..blank };
-    for bit in 0..pods.ilog2() {
-        let partner = Some(placement.at(position ^ (1 << bit)));
-        steps.push(Step { send: partner, ..step });
-        step = Step { receive: partner, carry: true, ..blank };
+    let mut step = Step { receive: cube.extra, read: whole, ..blank() };
+    for bit in 0..cube.dimensions {
+        let partner = Some(cube.partner(bit));
+        let recall = vec![Span { chunk: Some(steps.len()), start: 0, elements }];
+        steps.push(Step { send: partner, keep: Some(elements), ..step });
+        step = Step { receive: partner, recall, ..blank() };
     }
-    steps.push(Step { finish: true, send: extra, write: whole, ..step });
+    steps.push(Step { finish: true, send: cube.extra, write: whole, ..step });
     steps
 }

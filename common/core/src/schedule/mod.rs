@@ -7,24 +7,35 @@
 
 mod chain;
 mod choice;
+mod cost;
+mod cube;
 mod cutting;
 mod doubling;
 mod exchange;
+mod halving;
 mod ordered;
 mod placement;
+mod relay;
 mod ring;
+mod routes;
+mod script;
 mod step;
+mod tree;
 
 pub use self::{
-    chain::{broadcast, local, message},
-    choice::reduce,
+    chain::{chain_broadcast, local, message},
+    choice::{allgather, broadcast, rearrange, reduce},
     cutting::{
         CHUNK_BYTES, CREDIT_CHUNKS, LINK_CHUNKS, PIPELINE_CHUNK_BYTES, block, chains, end_to_end,
     },
     doubling::doubling,
-    exchange::{Piece, Routes, Shards, exchange, exchange_chunk_bytes},
+    exchange::exchange,
+    halving::{doubling_allgather, halving_allreduce, halving_reduce_scatter},
     ordered::ordered,
     placement::Placement,
-    ring::{allgather, reduce_scatter, ring},
-    step::{Part, Step, Steps},
+    relay::relay,
+    ring::{ring, ring_allgather, ring_reduce_scatter},
+    routes::{Piece, Routes, Shards},
+    step::{Part, Span, Step, Steps},
+    tree::{tree_broadcast, tree_reduce},
 };

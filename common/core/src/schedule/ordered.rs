@@ -59,8 +59,8 @@ pub fn ordered(
     let count: u64 =
         owners.iter().map(|(_, range)| (range.end - range.start).div_ceil(chunk)).sum();
     let mut streams: Vec<_> = (stages.iter())
-        .map(|&(_, template)| {
-            let placement = placement.clone();
+        .map(|(_, template)| {
+            let (placement, template) = (placement.clone(), template.clone());
             let all = owners.clone().into_iter().flat_map(move |(owner, range)| {
                 chunks(range.end - range.start, chunk)
                     .map(move |(offset, elements)| (owner, range.start, offset, elements))
@@ -72,7 +72,7 @@ pub fn ordered(
                     elements,
                     read,
                     write: template.write.map(|_| Part::all(offset)),
-                    ..template
+                    ..template.clone()
                 };
                 if let (Some(owner), Some(_)) = (owner, step.write) {
                     let home = placement.pod_of(owner);

@@ -51,6 +51,15 @@ impl Placement {
         self.pods.binary_search(&pod).map_or(&[], |position| &self.ranks_at_position[position])
     }
 
+    pub(super) fn ranks(&self) -> impl Iterator<Item = Rank> + use<> {
+        (0..self.size()).map(Rank)
+    }
+
+    /// Empty for a position past the last.
+    pub(super) fn ranks_at(&self, position: u64) -> &[Rank] {
+        self.ranks_at_position.get(position as usize).map_or(&[], Vec::as_slice)
+    }
+
     pub(super) fn position(&self, pod: PodIndex) -> u64 {
         self.pods.binary_search(&pod).expect("schedules are made for members only") as u64
     }

@@ -37,11 +37,11 @@ pub fn ring(placement: &Placement, pod: PodIndex, elements: u64, chunk: u64) -> 
         Step {
             elements: range.end - range.start,
             receive: (hop > 0).then_some(previous),
-            carry: false,
             read: (hop < pods).then_some(part),
             finish: hop == pods - 1,
             send: (hop < hops).then_some(next),
             write: (hop >= pods - 1).then_some(part),
+            ..Step::default()
         }
     };
     let steps = (0..=laps * hops).flat_map(move |beat| {
@@ -57,7 +57,12 @@ pub fn ring(placement: &Placement, pod: PodIndex, elements: u64, chunk: u64) -> 
 
 /// Allgather, in which each rank's input is its block of the result. Each chunk starts at its own
 /// pod.
-pub fn allgather(placement: &Placement, pod: PodIndex, blocks: &[Range<u64>], chunk: u64) -> Steps {
+pub fn ring_allgather(
+    placement: &Placement,
+    pod: PodIndex,
+    blocks: &[Range<u64>],
+    chunk: u64,
+) -> Steps {
     around(placement, pod, blocks, chunk, 0, |step, rank, start, offset| Step {
         read: step.receive.is_none().then_some(Part::of(rank, offset)),
         write: Some(Part::all(start + offset)),
@@ -67,7 +72,7 @@ pub fn allgather(placement: &Placement, pod: PodIndex, blocks: &[Range<u64>], ch
 
 /// Reduction into one block for each rank. Each chunk starts just after its own pod, and so ends
 /// there. With one block that is not empty, this is a reduction to a root.
-pub fn reduce_scatter(
+pub fn ring_reduce_scatter(
     placement: &Placement,
     pod: PodIndex,
     blocks: &[Range<u64>],

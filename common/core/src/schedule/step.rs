@@ -5,13 +5,13 @@ use crate::{PodIndex, Rank, Stripes};
 pub type Steps = Box<dyn Iterator<Item = Step> + Send>;
 
 /// One chunk's way through one pod: its sources are combined, and the result goes to its sinks.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Default, Clone, PartialEq, Eq)]
 pub struct Step {
     pub elements: u64,
     /// Source: the next chunk from this pod.
     pub receive: Option<PodIndex>,
-    /// Source: the result of the step before.
-    pub carry: bool,
+    /// Source: parts of results that earlier steps have kept, end to end.
+    pub recall: Vec<Span>,
     /// Source: inputs of ranks in this pod.
     pub read: Option<Part>,
     /// The sources hold every rank's input, so the reduction ends here.
@@ -20,12 +20,23 @@ pub struct Step {
     pub send: Option<PodIndex>,
     /// Sink: outputs of ranks in this pod.
     pub write: Option<Part>,
+    /// Sink: the sidecar's memory, until later steps have recalled so many elements of it in all.
+    pub keep: Option<u64>,
+}
+
+/// A part of a kept result.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Span {
+    /// Counts the steps that keep their result. `None` stands for padding, which is bytes of zero.
+    pub chunk: Option<usize>,
+    pub start: u64,
+    pub elements: u64,
 }
 
 impl Step {
-    /// Whether the step computes. If not, it passes a finished chunk on.
+    /// Whether the step computes. If not, it passes a chunk on, which is finished if it was received.
     pub fn combines(&self) -> bool {
-        self.carry || self.read.is_some() || self.finish
+        self.read.is_some() || self.finish || (self.receive.is_some() && !self.recall.is_empty())
     }
 }
 
@@ -54,6 +65,10 @@ impl Part {
 
     pub(super) fn within(self, stripes: Stripes) -> Self {
         Self { stripes, ..self }
+    }
+
+    pub(super) fn after(self, elements: u64) -> Self {
+        Self { offset_elements: self.offset_elements + elements, ..self }
     }
 
     pub fn includes(&self, rank: Rank) -> bool {

@@ -173,7 +173,6 @@ fn fill(buffer: &mut Vec<u8>, len: usize, piece: &mut &[u8]) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use paceline_core::Rank;
     use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 
     use super::*;
@@ -245,8 +244,9 @@ mod tests {
     #[test]
     fn a_check_with_more_notes_than_a_job_has_ranks_is_refused() {
         let decodes = |count: u32| {
-            let note = (Rank(0), Note::Color { color: None, key: None });
-            let summary = Summary { notes: vec![note; count as usize], ..Summary::default() };
+            let note = (0..1, Note::Color { color: None, key: None });
+            let summary =
+                Summary { notes: vec![note; count as usize], ..Summary::default() }.into();
             let body = Body::Group(GroupId::WORLD, GroupBody::Check { seq: Seq(0), summary });
             let mut bytes = PREAMBLE.to_vec();
             Frame { epoch: Epoch(1), body, payload: Default::default() }.encode_head(&mut bytes);

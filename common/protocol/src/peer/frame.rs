@@ -1,13 +1,15 @@
 //! The frames that sidecars send to each other.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 use paceline_core::{ArraySpec, Method, PodIndex, Rank, RankSet, number};
 use serde::{Deserialize, Serialize};
 
 use super::Payload;
 use crate::{
-    Agreement, Epoch, Fault, GroupId, Movement, Remarks, Seq, Shard, Target, bounded::at_most,
-    encoding::wire_bytes, limits,
+    Agreement, CountsDigest, Epoch, Fault, GroupId, Movement, Remarks, Seq, Shard, Target,
+    bounded::at_most, encoding::wire_bytes, limits,
 };
 
 const RANKS: usize = limits::RANKS as usize;
@@ -83,7 +85,7 @@ pub enum Body {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum GroupBody {
     /// One step of the signature check.
-    Check { seq: Seq, summary: Summary },
+    Check { seq: Seq, summary: Box<Summary> },
     #[serde(rename = "Offer")]
     Envelope(Envelope),
     /// The receive for this offer has been made.
@@ -121,8 +123,14 @@ pub struct Summary {
     /// Each different signature, with the ranks that have it.
     #[serde(deserialize_with = "at_most::<RANKS, _, _>")]
     pub claims: Vec<(Signature, RankSet)>,
+    /// In rank order. Consecutive ranks with the same note share an entry.
     #[serde(deserialize_with = "at_most::<RANKS, _, _>")]
-    pub notes: Vec<(Rank, Note)>,
+    pub notes: Vec<(Range<u32>, Note)>,
+    /// The small inputs of a broadcast, a movement or a reproducible reduction.
+    #[serde(deserialize_with = "at_most::<RANKS, _, _>")]
+    pub inputs: Vec<(Rank, Bytes)>,
+    /// Stands for the counts of a [`Movement::Exchange`], which stay in their pods.
+    pub counts: CountsDigest,
     /// The partial result of a small reduction, while all pods so far have enclosed theirs.
     pub partial: Option<Bytes>,
     /// How many of the ranks offer to move the data themselves.
@@ -134,7 +142,10 @@ pub struct Summary {
 impl Summary {
     /// Estimates its size in memory. With many short entries, that is far more than on the wire.
     pub fn buffered_bytes(&self) -> usize {
-        wire_bytes(self) + size_of_val(&self.claims[..]) + size_of_val(&self.notes[..])
+        wire_bytes(self)
+            + size_of_val(&self.claims[..])
+            + size_of_val(&self.notes[..])
+            + size_of_val(&self.inputs[..])
     }
 }
 
@@ -182,10 +193,7 @@ pub enum SharedArguments {
 /// An argument that may differ between ranks, and that all must learn.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Note {
-    /// The input of a small broadcast's root, or of any rank in a small, reproducible reduction.
-    Input(Bytes),
-    /// With its data, if that is small.
-    Shard(Shard, Option<Bytes>),
+    Shard(Shard),
     Color {
         color: Option<i64>,
         key: Option<i64>,

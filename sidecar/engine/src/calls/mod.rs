@@ -2,6 +2,7 @@
 
 mod areas;
 mod clients;
+mod kept;
 mod open;
 pub mod recorder;
 pub mod saved;

@@ -122,8 +122,8 @@ pub struct Task {
     reduction: Reduction,
     pub(super) step: Step,
     received: Option<Payload>,
-    /// The result of the step before, if this one takes it.
-    pub(super) carried: Option<Payload>,
+    /// The kept results that the step takes.
+    pub(super) recalled: Option<Bytes>,
     /// In rank order.
     pub(super) shares: SmallVec<[Share; 2]>,
     /// The share in whose slot the result is computed. It is then sent from there, and returned to
@@ -151,7 +151,7 @@ impl Task {
             reduction,
             step,
             received,
-            carried: None,
+            recalled: None,
             shares,
             in_place: None,
             outcome: Outcome::default(),
@@ -178,21 +178,24 @@ impl Task {
 
     /// Returns the result for the wire, and that for the outputs.
     fn compute(&mut self) -> (Payload, Payload) {
-        let (step, received) = (self.step, self.received.take());
+        let received = self.received.take();
         let wire = match (self.in_place, received) {
             (Some(first), received) => self.combine_in_slot(first, received),
-            (None, Some(chunk)) if !step.combines() => chunk,
+            (None, received) if !self.step.combines() => received
+                .or(self.recalled.take().map(Payload::from))
+                .expect("every step has a source"),
             (None, received) => {
                 let result = self.combine(received);
                 // A result that other pods get too must be rounded here as it is for them.
-                if step.send.is_none() && !step.carry {
+                let Step { send, keep, recall, .. } = &self.step;
+                if send.is_none() && keep.is_none() && recall.is_empty() {
                     let unrounded = Payload::from(result);
                     return (unrounded.clone(), unrounded);
                 }
                 self.reduction.pack(result).into()
             }
         };
-        let output = step.write.map(|_| self.unpack(wire.clone())).unwrap_or_default();
+        let output = self.step.write.map(|_| self.unpack(wire.clone())).unwrap_or_default();
         (wire, output)
     }
 
@@ -223,11 +226,11 @@ impl Task {
     fn combine(&mut self, received: Option<Payload>) -> Vec<u8> {
         let mut result: Option<Vec<u8>> =
             received.map(|chunk| self.unpack(chunk).into_bytes().into());
-        if let Some(carried) = self.carried.take() {
-            let carried = self.unpack(carried).into_bytes();
+        if let Some(recalled) = self.recalled.take() {
+            let recalled = self.unpack(recalled.into()).into_bytes();
             match &mut result {
-                Some(partial) => self.reduction.merge(partial, &carried),
-                None => result = Some(carried.into()),
+                Some(partial) => self.reduction.merge(partial, &recalled),
+                None => result = Some(recalled.into()),
             }
         }
         self.for_each_input(0, |input| match &mut result {
@@ -297,7 +300,7 @@ mod tests {
                 sink: Sink::Shared(output.clone()),
                 slot: None,
             };
-            let task = Task::new(Reduction::BYTES, step, None, smallvec![share], &lease);
+            let task = Task::new(Reduction::BYTES, step.clone(), None, smallvec![share], &lease);
             let _kept = (!has_failed).then_some(lease);
             task.run();
             assert_eq!(output.lock().read(0, 3), expected);

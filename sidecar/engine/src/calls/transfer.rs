@@ -4,7 +4,8 @@
 //!
 //! 1. A step *starts* once its chunk has arrived and it has a slot of each client that it streams
 //!    from or to. Those clients are asked for the inputs that it reads.
-//! 2. It is *launched* as a [`Task`] once they have copied those into their staging buffers.
+//! 2. It is *launched* as a [`Task`] once they have copied those into their staging buffers, and
+//!    the results that it recalls are there.
 //! 3. It is *collected* once the task has run. The clients are asked to copy out the result.
 //! 4. It is *delivered* once the next pod has given credit.
 
@@ -26,6 +27,7 @@ use smallvec::SmallVec;
 
 use super::{
     clients::Clients,
+    kept::Kept,
     open::Open,
     task::{Computed, Extent, Lease, Outcome, Share, Sink, Source, Task},
 };
@@ -98,8 +100,7 @@ pub struct Transfer {
     collected: VecDeque<(PodIndex, Payload)>,
     /// How many steps have started that neither receive nor send.
     local_steps: u64,
-    /// The last result, in its form on the wire.
-    last: Payload,
+    kept: Kept,
     lease: Lease,
     pub inbox: Inbox,
     credit: BTreeMap<PodIndex, Credit>,
@@ -125,7 +126,7 @@ impl Transfer {
             collected: VecDeque::new(),
             local_steps: 0,
             lease: Lease::default(),
-            last: Payload::default(),
+            kept: Kept::default(),
             inbox,
             credit: BTreeMap::new(),
         }
@@ -178,12 +179,14 @@ impl Transfer {
         peers: &mut Peers,
         calls: &[Open],
     ) -> Result<bool, Violation> {
-        let Some(&step) = self.steps.peek() else { return Ok(false) };
+        let is_full = self.under_way() >= self.depth;
+        let Some(step) = self.steps.peek() else { return Ok(false) };
         let is_awaited = step.receive.is_some_and(|from| !self.inbox.has_next(from));
-        if is_awaited || self.under_way() >= self.depth {
+        if is_awaited || is_full {
             return Ok(false);
         }
-        let Some(shares) = self.shares(clients, calls, &step) else { return Ok(false) };
+        let Some(shares) = shares(&self.reduction, clients, calls, step) else { return Ok(false) };
+        let step = self.steps.next().expect("it has just been seen");
         let mut received = None;
         // A chunk is computed on the lane that sends it, or else on the one that it came by.
         let mut number = self.local_steps;
@@ -212,41 +215,7 @@ impl Transfer {
         }
         let task = Task::new(self.reduction, step, received, shares, &self.lease);
         self.started.push_back((number, Box::new(task)));
-        self.steps.next();
         Ok(true)
-    }
-
-    /// Returns `None`, and takes no slot, unless every client has one to spare.
-    fn shares(
-        &self,
-        clients: &mut Clients,
-        calls: &[Open],
-        step: &Step,
-    ) -> Option<SmallVec<[Share; 2]>> {
-        let len = step.elements as usize * self.reduction.element_bytes();
-        let share = |open: &Open| {
-            let [reads, writes] =
-                [step.read, step.write].map(|part| part.is_some_and(|p| p.includes(open.rank)));
-            let source = match &open.call.input {
-                Input::Owned(data) if reads => Source::Owned(data.clone()),
-                Input::Shared(region) if reads => Source::Shared(region.clone()),
-                Input::Streamed if reads => Source::Slot,
-                _ => Source::Nothing,
-            };
-            let sink = match &open.call.output {
-                Output::Shared(region) if writes => Sink::Shared(region.clone()),
-                Output::Streamed if writes && open.gathered.is_none() => Sink::Slot,
-                _ => Sink::Nothing,
-            };
-            let call = open.call.id;
-            let slot = if matches!(source, Source::Slot) || matches!(sink, Sink::Slot) {
-                Some(clients.staging_mut(call.client)?.take(call.number, len)?)
-            } else {
-                None
-            };
-            Some(Share { call, source, sink, slot })
-        };
-        calls.iter().map(share).collect()
     }
 
     fn launch(&mut self, clients: &mut Clients) -> bool {
@@ -255,16 +224,20 @@ impl Transfer {
             share.slot.as_ref().is_none_or(|slot| staging.is_some_and(|s| s.is_copied(slot.id())))
         };
         let is_ready = |(_, task): &mut (u64, Box<Task>)| {
-            task.shares.iter().all(is_filled) && (!task.step.carry || self.launched.is_empty())
+            task.shares.iter().all(is_filled) && self.kept.has(&task.step.recall)
         };
         let Some((number, mut task)) = self.started.pop_front_if(is_ready) else { return false };
-        if task.step.carry {
-            task.carried = Some(std::mem::take(&mut self.last));
-        } else if self.reduction.works_in_place() {
+        task.recalled = self.kept.recall(&task.step.recall);
+        if task.recalled.is_none() && self.reduction.works_in_place() {
             task.in_place = keep_first_slot(clients, &task.shares);
         }
-        self.launched.push_back((task.step, task.outcome.clone()));
-        clients.request_task(number, task);
+        self.launched.push_back((task.step.clone(), task.outcome.clone()));
+        if task.step.combines() || task.step.write.is_some() {
+            clients.request_task(number, task);
+        } else {
+            // It only passes a chunk on, which is less work than handing it to a lane.
+            task.run();
+        }
         true
     }
 
@@ -281,8 +254,8 @@ impl Transfer {
                 extent.scatter(&output, |at, run| copy(&mut gathered[at..][..run.len()], run));
             }
         }
-        self.collected.extend(step.send.map(|to| (to, wire.clone())));
-        self.last = wire;
+        self.kept.offer(step, &wire);
+        self.collected.extend(step.send.map(|to| (to, wire)));
         self.launched.pop_front();
         true
     }
@@ -297,6 +270,39 @@ impl Transfer {
         credit.sent += 1;
         true
     }
+}
+
+/// Returns `None`, and takes no slot, unless every client has one to spare.
+fn shares(
+    reduction: &Reduction,
+    clients: &mut Clients,
+    calls: &[Open],
+    step: &Step,
+) -> Option<SmallVec<[Share; 2]>> {
+    let len = step.elements as usize * reduction.element_bytes();
+    let share = |open: &Open| {
+        let [reads, writes] =
+            [step.read, step.write].map(|part| part.is_some_and(|p| p.includes(open.rank)));
+        let source = match &open.call.input {
+            Input::Owned(data) if reads => Source::Owned(data.clone()),
+            Input::Shared(region) if reads => Source::Shared(region.clone()),
+            Input::Streamed if reads => Source::Slot,
+            _ => Source::Nothing,
+        };
+        let sink = match &open.call.output {
+            Output::Shared(region) if writes => Sink::Shared(region.clone()),
+            Output::Streamed if writes && open.gathered.is_none() => Sink::Slot,
+            _ => Sink::Nothing,
+        };
+        let call = open.call.id;
+        let slot = if matches!(source, Source::Slot) || matches!(sink, Sink::Slot) {
+            Some(clients.staging_mut(call.client)?.take(call.number, len)?)
+        } else {
+            None
+        };
+        Some(Share { call, source, sink, slot })
+    };
+    calls.iter().map(share).collect()
 }
 
 /// Keeps the slot of the step's first input for the result, if it has one and that can be spared.

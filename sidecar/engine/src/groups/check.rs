@@ -6,13 +6,13 @@
 //! nothing else. For a large call, a passed check shows that every pod is ready for chunks.
 
 use bytes::Bytes;
-use paceline_core::{ArraySpec, Method, PodIndex, RankSet, Reduction};
+use paceline_core::{ArraySpec, DType, Method, Op, PodIndex, RankSet, Reduction};
 use paceline_protocol::{
     Agreement, Movement, Operation, Seq, limits,
     peer::{GroupBody, Note, SharedArguments, Signature, Summary},
 };
 
-use super::members::Members;
+use super::{counts, members::Members, notes};
 use crate::{
     calls::Open,
     peers::{
@@ -20,6 +20,9 @@ use crate::{
         budget::{self, Reservation},
     },
 };
+
+/// The check gives every pod every input. In larger groups, only an allgather gains from that.
+const ENCLOSING_PODS: usize = 32;
 
 /// Summaries from partners that this pod is not ready for yet.
 pub type Early = Vec<(PodIndex, Summary, Reservation)>;
@@ -51,18 +54,31 @@ impl Check {
             let (call, note) = match open.call.operation.clone() {
                 Operation::Barrier => (SharedArguments::Barrier, None),
                 Operation::Reduce { array, method, to } => {
-                    let input = ordered.then(|| check.enclose(peers, open, size)).flatten();
-                    (SharedArguments::Reduce { array, method, to }, input.map(Note::Input))
+                    if ordered {
+                        check.enclose(peers, open, size);
+                    }
+                    (SharedArguments::Reduce { array, method, to }, None)
                 }
-                Operation::Broadcast { root, array } => (
-                    SharedArguments::Broadcast { root, array },
-                    check.enclose(peers, open, 1).map(Note::Input),
-                ),
+                Operation::Broadcast { root, array } => {
+                    check.enclose(peers, open, 1);
+                    (SharedArguments::Broadcast { root, array }, None)
+                }
                 Operation::Move { how, array, out } => {
-                    let senders = if matches!(how, Movement::Scatter { .. }) { 1 } else { size };
-                    let data = check.enclose(peers, open, senders);
+                    match &how {
+                        Movement::Exchange(counts) => {
+                            check.summary.counts.add(counts.digest(open.rank));
+                            if needs_shards(members, &how) {
+                                check.enclose(peers, open, size);
+                            }
+                        }
+                        Movement::Allgather => check.enclose(peers, open, size),
+                        _ if members.placement.pods().len() > ENCLOSING_PODS => {}
+                        Movement::Scatter { .. } => check.enclose(peers, open, 1),
+                        _ => check.enclose(peers, open, size),
+                    }
                     let (how, template, shard) = how.divide(array.as_ref(), out.as_ref());
-                    (SharedArguments::Move { how, template }, Some(Note::Shard(shard, data)))
+                    let note = needs_shards(members, &how).then_some(Note::Shard(shard));
+                    (SharedArguments::Move { how, template }, note)
                 }
                 Operation::Split { color, key } => {
                     (SharedArguments::Split, Some(Note::Color { color, key }))
@@ -84,11 +100,21 @@ impl Check {
                 check.summary.not_finite.add(&RankSet::of(open.rank));
             }
             check.summary.offers += u32::from(open.call.offers);
-            check.summary.notes.extend(note.map(|note| (open.rank, note)));
+            check.summary.notes.extend(note.map(|note| (open.rank.0..open.rank.0 + 1, note)));
         }
+        notes::join(&mut check.summary.notes);
         if check.summary.claims.len() == 1 {
             check.summary.partial = check.reduce_in_pod(peers, calls);
         }
+        check
+    }
+
+    /// Repeats the check of an all-to-all whose counts do not agree, to find out whose they are.
+    pub fn recount(peers: &mut Peers, members: &Members, calls: &[Open]) -> Self {
+        let mut check = Self::new(peers, members, calls, 0);
+        check.reduction =
+            Reduction::new(DType::UInt64, Op::Sum.into(), members.size()).ok().flatten();
+        check.summary.partial = Some(counts::recount(calls, members.size()).into());
         check
     }
 
@@ -101,14 +127,15 @@ impl Check {
         fits
     }
 
-    /// Returns a rank's input to send with the check, if as much from each of `senders` ranks would
+    /// Adds a rank's input to the check, if as much from each of `senders` ranks would
     /// still be small and the budget allows it.
-    fn enclose(&mut self, peers: &mut Peers, open: &Open, senders: u32) -> Option<Bytes> {
-        open.with_small_input(|input| {
+    fn enclose(&mut self, peers: &mut Peers, open: &Open, senders: u32) {
+        let input = open.with_small_input(|input| {
             let total_bytes = input.len() * senders as usize;
             let fits = total_bytes as u64 <= limits::INLINE_BYTES && self.spend(peers, total_bytes);
             fits.then(|| Bytes::copy_from_slice(input))
-        })?
+        });
+        self.summary.inputs.extend(input.flatten().map(|input| (open.rank, input)));
     }
 
     fn reduce_in_pod(&mut self, peers: &mut Peers, calls: &[Open]) -> Option<Bytes> {
@@ -133,7 +160,7 @@ impl Check {
                 let Some(at) = early.iter().position(|(pod, ..)| *pod == from) else {
                     return Ok(false);
                 };
-                let (_, theirs, _) = early.swap_remove(at);
+                let (_, theirs, _) = early.remove(at);
                 if step.combines() {
                     self.merge(theirs);
                 } else if self.is_part_of(&theirs) {
@@ -149,7 +176,7 @@ impl Check {
                 peers.send_in(
                     members.id,
                     to,
-                    GroupBody::Check { seq, summary: self.summary.clone() },
+                    GroupBody::Check { seq, summary: self.summary.clone().into() },
                 );
             }
             self.step += 1;
@@ -160,7 +187,8 @@ impl Check {
     fn is_part_of(&self, whole: &Summary) -> bool {
         let claimed = |signature| whole.claims.iter().any(|(other, _)| other == signature);
         self.summary.claims.iter().all(|(signature, _)| claimed(signature))
-            && self.summary.notes.iter().all(|note| whole.notes.contains(note))
+            && notes::includes(&whole.notes, &self.summary.notes)
+            && self.summary.inputs.iter().all(|input| whole.inputs.contains(input))
     }
 
     fn merge(&mut self, theirs: Summary) {
@@ -169,6 +197,9 @@ impl Check {
             claim(&mut ours.claims, signature, &ranks);
         }
         ours.notes.extend(theirs.notes);
+        notes::join(&mut ours.notes);
+        ours.inputs.extend(theirs.inputs);
+        ours.counts.add(theirs.counts);
         ours.not_finite.add(&theirs.not_finite);
         ours.offers = ours.offers.saturating_add(theirs.offers);
         ours.partial = match (self.reduction, ours.partial.take(), theirs.partial) {
@@ -196,11 +227,17 @@ impl Check {
 pub fn validate(members: &Members, from: PodIndex, summary: &Summary) -> Result<(), Violation> {
     let size = members.size();
     let sound = members.check_pattern.iter().any(|step| step.receive == Some(from))
-        && summary.claims.len().max(summary.notes.len()) <= size as usize
+        && summary.claims.len().max(summary.notes.len()).max(summary.inputs.len()) <= size as usize
         && summary.claims.iter().all(|(_, ranks)| ranks.fits(size))
         && summary.not_finite.fits(size)
-        && summary.notes.iter().all(|(rank, _)| rank.0 < size);
+        && summary.notes.iter().all(|(ranks, _)| !ranks.is_empty() && ranks.end <= size)
+        && summary.inputs.iter().all(|(rank, _)| rank.0 < size);
     if sound { Ok(()) } else { Err(Violation(from, "an invalid signature check")) }
+}
+
+/// Whether the ranks tell each other their shards. Inside one pod, that sends nothing.
+pub fn needs_shards(members: &Members, how: &Movement) -> bool {
+    !matches!(how, Movement::Exchange(_)) || members.placement.pods().len() == 1
 }
 
 /// The call has been validated, so `None` means that its operator is `local`.

@@ -129,8 +129,14 @@ impl Collective {
                 let Phase::Checking(check, inbox) = mem::take(&mut self.phase) else {
                     unreachable!()
                 };
-                let plan = plan(members, seq, check.end(peers))?;
-                Ok(self.follow(clients, members, seq, plan, inbox, new_groups))
+                match plan(members, seq, &self.calls, check.end(peers))? {
+                    Some(plan) => Ok(self.follow(clients, members, seq, plan, inbox, new_groups)),
+                    None => {
+                        let check = Check::recount(peers, members, &self.calls);
+                        self.phase = Phase::Checking(check, inbox);
+                        self.advance(clients, peers, members, seq, new_groups)
+                    }
+                }
             }
             Phase::Moving(outputs, transfer) => {
                 let advance = transfer.advance(clients, peers, &mut self.calls)?;

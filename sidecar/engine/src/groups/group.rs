@@ -201,7 +201,7 @@ impl Group {
                         peers,
                         &self.members,
                         from,
-                        summary,
+                        *summary,
                     )?;
                     self.advance(clients, peers, seq)?;
                     self.begin_next(clients, peers)?;

@@ -6,12 +6,14 @@
 
 mod check;
 mod collective;
+mod counts;
 mod departures;
 mod error;
 mod group;
 mod mailbox;
 mod members;
 mod mismatch;
+mod notes;
 mod plan;
 
 pub use self::{error::GroupError, group::Group, members::Members};

@@ -8,13 +8,13 @@ use paceline_core::{
     schedule::{self, PIPELINE_CHUNK_BYTES as CHUNK, Steps},
 };
 use paceline_protocol::{
-    Agreement, Fault, FaultKind, Handover, Misfit, Movement, Resolved, Seq, Target,
+    Agreement, CountsDigest, Fault, FaultKind, Handover, Misfit, Movement, Resolved, Seq, Target,
     peer::{Note, SharedArguments, Summary},
 };
 use smallvec::SmallVec;
 
-use super::{check, error::GroupError, members::Members, mismatch};
-use crate::peers::Violation;
+use super::{check, counts, error::GroupError, members::Members, mismatch, notes};
+use crate::{calls::Open, peers::Violation};
 
 /// One for each of this pod's ranks. `None` is for a rank that gets no array.
 pub type Results<T> = SmallVec<[Option<T>; 1]>;
@@ -37,17 +37,26 @@ struct Planner<'a> {
     members: &'a Members,
     pod: PodIndex,
     seq: Seq,
-    /// The notes of all ranks, in rank order.
-    notes: Vec<(Rank, Note)>,
+    calls: &'a [Open],
+    notes: Vec<notes::Run>,
+    /// The inputs that came with the check, in rank order.
+    inputs: Vec<(Rank, Bytes)>,
     /// Whether all ranks have offered to move the data themselves.
     is_offered: bool,
 }
 
-pub fn plan(members: &Members, seq: Seq, summary: Summary) -> Result<Plan, GroupError> {
+/// Returns `None` if the counts of an all-to-all do not agree, and a recount must show whose.
+pub fn plan(
+    members: &Members,
+    seq: Seq,
+    calls: &[Open],
+    summary: Summary,
+) -> Result<Option<Plan>, GroupError> {
     let pod = members.pod;
-    let Summary { claims, mut notes, partial, offers, not_finite } = summary;
-    notes.sort_unstable_by_key(|(rank, _)| *rank);
-    let planner = Planner { members, pod, seq, notes, is_offered: offers == members.size() };
+    let Summary { claims, notes, mut inputs, counts, partial, offers, not_finite } = summary;
+    inputs.sort_unstable_by_key(|(rank, _)| *rank);
+    let planner =
+        Planner { members, pod, seq, calls, notes, inputs, is_offered: offers == members.size() };
     let plan = match mismatch::common_call(members, seq, claims).map_err(GroupError::SeenByAll)? {
         SharedArguments::Barrier => Some(Plan::Whole(planner.each(|_| None))),
         SharedArguments::Reduce { array, .. } if !not_finite.is_empty() => {
@@ -69,6 +78,17 @@ pub fn plan(members: &Members, seq: Seq, summary: Summary) -> Result<Plan, Group
         SharedArguments::Broadcast { root, array } => {
             array.and_then(|array| planner.broadcast(root, &array))
         }
+        SharedArguments::Move { how: how @ Movement::Exchange(_), .. } if counts.balance != 0 => {
+            let Some(sums) = partial else { return Ok(None) };
+            let name = |ranks: &[Rank]| members.to_world(ranks.iter().copied()).to_string();
+            match counts::misfit(&sums, members.size(), name) {
+                Some(misfit) => return Err(GroupError::SeenByAll(planner.misfit(&how, misfit))),
+                None => None,
+            }
+        }
+        SharedArguments::Move { how, template } if !check::needs_shards(members, &how) => {
+            template.and_then(|template| planner.exchange(&template, counts))
+        }
         SharedArguments::Move { how, template } => {
             planner.rearrange(&how, template).transpose().map_err(GroupError::SeenByAll)?
         }
@@ -77,7 +97,7 @@ pub fn plan(members: &Members, seq: Seq, summary: Summary) -> Result<Plan, Group
     };
     // The pod that made the summary invalid is unknown, so the last one to pass it on is named.
     let informant = members.check_pattern.last().and_then(|step| step.receive).unwrap_or(pod);
-    plan.ok_or(GroupError::Violation(Violation(
+    plan.map(Some).ok_or(GroupError::Violation(Violation(
         informant,
         "a signature check whose parts contradict each other",
     )))
@@ -89,8 +109,9 @@ impl Planner<'_> {
         self.members.placement.ranks_in(self.pod).iter().copied().map(result).collect()
     }
 
-    fn has_a_note_from_each(&self) -> bool {
-        self.notes.iter().map(|(rank, _)| rank.0).eq(0..self.members.size())
+    fn input_of(&self, rank: Rank) -> Option<&Bytes> {
+        let at = self.inputs.binary_search_by_key(&rank, |(rank, _)| *rank).ok()?;
+        Some(&self.inputs[at].1)
     }
 
     fn reduce(
@@ -144,13 +165,9 @@ impl Planner<'_> {
 
     /// The partial result, if every rank enclosed its input.
     fn fold_in_order(&self, array: &ArraySpec, reduction: &Reduction) -> Option<Vec<u8>> {
-        let mut inputs = self.notes.iter().map(|(_, note)| match note {
-            Note::Input(data) if data.len() as u64 == array.bytes() => Some(data),
-            _ => None,
-        });
-        if !self.has_a_note_from_each() {
-            return None;
-        }
+        let input =
+            |rank| self.input_of(Rank(rank)).filter(|data| data.len() as u64 == array.bytes());
+        let mut inputs = (0..self.members.size()).map(input);
         let mut partial = reduction.lift(inputs.next()??);
         for input in inputs {
             reduction.fold(&mut partial, input?);
@@ -160,12 +177,11 @@ impl Planner<'_> {
 
     fn broadcast(&self, root: Rank, array: &ArraySpec) -> Option<Plan> {
         array.check().ok()?;
-        if let Some((_, Note::Input(data))) = self.notes.first() {
+        if let Some(data) = self.input_of(root) {
             return (data.len() as u64 == array.bytes())
                 .then(|| Plan::Whole(self.each(|_| Some((array.clone(), data.clone())))));
         }
-        let steps =
-            schedule::broadcast(&self.members.placement, self.pod, root, array.bytes(), CHUNK);
+        let steps = schedule::broadcast(&self.members.placement, self.pod, root, array.bytes());
         Some(Plan::Run(self.each(|_| Some(array.clone())), Reduction::BYTES, steps))
     }
 
@@ -176,15 +192,13 @@ impl Planner<'_> {
     ) -> Option<Result<Plan, Fault>> {
         let placement = &self.members.placement;
         let size = self.members.size();
-        let template = template.filter(|template| {
-            how.sharded_axis() < template.shape.len() && self.has_a_note_from_each()
-        })?;
-        let shard = |(_, note): &(Rank, Note)| match note {
-            Note::Shard(shard, data) => Some((shard.clone(), data.clone())),
+        let template = template.filter(|template| how.sharded_axis() < template.shape.len())?;
+        let shard = |(_, note): (Rank, &Note)| match note {
+            Note::Shard(shard) => Some(shard.clone()),
             _ => None,
         };
-        let (shards, inputs): (Vec<_>, Vec<_>) =
-            self.notes.iter().map(shard).collect::<Option<_>>()?;
+        let shards: Vec<_> =
+            notes::of_each(&self.notes, size)?.map(shard).collect::<Option<_>>()?;
         let Resolved { routes, outputs } = match how.resolve(&template, &shards) {
             Ok(resolved) => resolved,
             Err(misfit) => return Some(Err(self.misfit(how, misfit))),
@@ -195,20 +209,15 @@ impl Planner<'_> {
         }
         let step_bytes = template.with_length(how.sharded_axis(), 1).bytes();
         let sizes = || shards.iter().map(|shard| shard.len * step_bytes);
-        let enclosed = |(bytes, data): (u64, &Option<Bytes>)| {
-            data.as_ref().map_or(0, |data| data.len() as u64) == bytes
+        let enclosed = |(rank, bytes): (u32, u64)| {
+            self.input_of(Rank(rank)).map_or(0, |data| data.len() as u64) == bytes
         };
-        if !sizes().zip(&inputs).all(enclosed) {
+        if !(0..).zip(sizes()).all(enclosed) {
             let steps = match how {
                 Movement::Allgather => {
-                    schedule::allgather(placement, self.pod, &schedule::end_to_end(sizes()), CHUNK)
+                    schedule::allgather(placement, self.pod, &schedule::end_to_end(sizes()))
                 }
-                _ => schedule::exchange(
-                    placement,
-                    self.pod,
-                    &routes,
-                    schedule::exchange_chunk_bytes(placement),
-                ),
+                _ => schedule::rearrange(placement, self.pod, &routes),
             };
             return Some(Ok(Plan::Run(
                 self.each(|rank| outputs[rank.index()].clone()),
@@ -222,7 +231,7 @@ impl Planner<'_> {
             let mut slab = Vec::new();
             for piece in routes.pieces_for(rank, size) {
                 slab.clear();
-                let input = inputs[piece.src.index()].as_deref().unwrap_or_default();
+                let input = self.input_of(piece.src).map_or(&[][..], |input| input);
                 piece.from.runs(0, piece.bytes).for_each(|run| slab.extend_from_slice(&input[run]));
                 piece.to.scatter(0, &slab, |at, bytes| {
                     output[at..][..bytes.len()].copy_from_slice(bytes)
@@ -230,6 +239,13 @@ impl Planner<'_> {
             }
             Some((array, output.into()))
         }))))
+    }
+
+    fn exchange(&self, template: &ArraySpec, digest: CountsDigest) -> Option<Plan> {
+        let routes = counts::routes(self.calls, template.row().bytes(), digest.most_rows)?;
+        let output = |open: &Open| open.call.operation.output(open.rank, self.members.size());
+        let steps = schedule::rearrange(&self.members.placement, self.pod, &routes);
+        Some(Plan::Run(self.calls.iter().map(output).collect(), Reduction::BYTES, steps))
     }
 
     fn misfit(&self, how: &Movement, Misfit(ranks, cause): Misfit) -> Fault {
@@ -244,7 +260,7 @@ impl Planner<'_> {
     }
 
     fn agree(&self) -> Option<Plan> {
-        let count = |all: Agreement, (_, note): &(Rank, Note)| match note {
+        let count = |all: Agreement, (_, note): &notes::Run| match note {
             Note::Vote(vote) => Some(all.and(*vote)),
             _ => None,
         };
@@ -252,16 +268,17 @@ impl Planner<'_> {
     }
 
     fn split(&self) -> Option<Plan> {
-        let colored = |(rank, note): &(Rank, Note)| match *note {
-            Note::Color { color, key } => Some((key.unwrap_or(rank.0.into()), *rank, color?)),
+        let colored = |(rank, note): (Rank, &Note)| match *note {
+            Note::Color { color, key } => Some((key.unwrap_or(rank.0.into()), rank, color?)),
             _ => None,
         };
-        let mut ranks: Vec<_> = self.notes.iter().filter_map(colored).collect();
+        let mut ranks: Vec<_> =
+            notes::of_each(&self.notes, self.members.size())?.filter_map(colored).collect();
         ranks.sort_unstable();
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for (_, rank, color) in ranks {
             groups.entry(color).or_default().push(rank);
         }
-        self.has_a_note_from_each().then_some(Plan::Split(groups))
+        Some(Plan::Split(groups))
     }
 }

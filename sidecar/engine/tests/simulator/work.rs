@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use paceline_core::{ArraySpec, DType, Grouping, Op, Rank, schedule::block};
-use paceline_protocol::{Fault, GroupId, Movement, Operation, Reply, Subgroup, Target};
+use paceline_protocol::{Counts, Fault, GroupId, Movement, Operation, Reply, Subgroup, Target};
 use rand::{
     RngExt,
     seq::{IndexedRandom, SliceRandom},
@@ -112,7 +112,7 @@ impl Group {
             }
         };
         let everyone = 0..self.members.len();
-        match cluster.rng.random_range(0..8) {
+        match cluster.rng.random_range(0..11) {
             0 => everyone.map(|at| call(cluster, at, Operation::Barrier, None, None)).collect(),
             1 => everyone
                 .map(|at| {
@@ -187,15 +187,53 @@ impl Group {
                     .clone()
                     .map(|src| everyone.clone().map(|dst| run(src, dst)).collect())
                     .collect();
+                let receivers_know = cluster.rng.random();
                 everyone
                     .map(|at| {
                         let counts = runs[at].iter().map(|run| run.len() as u64).collect();
                         let input = runs[at].concat();
-                        let how = Movement::Alltoall { counts: Some(counts) };
-                        let received = runs.iter().flat_map(|runs| runs[at].clone()).collect();
+                        let received: Vec<_> =
+                            runs.iter().flat_map(|runs| runs[at].clone()).collect();
+                        let (how, out) = if receivers_know {
+                            let expected = runs.iter().map(|runs| runs[at].len() as u64).collect();
+                            let how = Movement::Exchange(Counts { sent: counts, expected });
+                            (how, Some(spec(received.len())))
+                        } else {
+                            (Movement::Alltoall { counts: Some(counts) }, None)
+                        };
                         let operation =
-                            Operation::Move { how, array: Some(spec(input.len())), out: None };
+                            Operation::Move { how, array: Some(spec(input.len())), out };
                         call(cluster, at, operation, Some(&input), Some(received))
+                    })
+                    .collect()
+            }
+            6 => {
+                let inputs: Vec<_> = everyone.clone().map(|at| values(salt, at, len)).collect();
+                let sum =
+                    |i| inputs.iter().map(|input: &Vec<u32>| input[i]).fold(0, u32::wrapping_add);
+                everyone
+                    .map(|at| {
+                        let (method, to) = (Op::Sum.into(), Target::Root(source));
+                        let operation = Operation::Reduce { array: spec(len), method, to };
+                        let total = (at == first).then(|| (0..len).map(sum).collect());
+                        call(cluster, at, operation, Some(&inputs[at]), total)
+                    })
+                    .collect()
+            }
+            kind @ (7 | 8) => {
+                let size = self.members.len() as u64;
+                everyone
+                    .map(|at| {
+                        let own = block(len as u64, size, at as u64);
+                        let part = Some(&data[own.start as usize..own.end as usize]);
+                        let whole = (at == first).then_some(&data[..]);
+                        let (how, input, output) = match kind {
+                            7 => (Movement::Gather { root: source }, part, whole),
+                            _ => (Movement::Scatter { root: source }, whole, part),
+                        };
+                        let array = input.map(|input| spec(input.len()));
+                        let operation = Operation::Move { how, array, out: None };
+                        call(cluster, at, operation, input, output.map(Vec::from))
                     })
                     .collect()
             }

@@ -35,6 +35,9 @@ const SOCKET_CHECK: Duration = Duration::from_millis(2);
 /// During a call, the event loop polls so many times as long. The other pods are rarely further
 /// behind, and its ranks are likely to be waiting, so the core is free.
 const CALL_SPINS: u32 = 10;
+/// For so long after a call, the next one is likely to follow. Later, whatever wakes the event loop
+/// is probably a heartbeat, and it goes back to sleep at once.
+const RECENT_CALL: Duration = Duration::from_millis(5);
 /// How long a stopping sidecar keeps sending.
 const LINGER: Duration = Duration::from_secs(5);
 
@@ -47,6 +50,8 @@ pub struct EventLoop {
     report: watch::Sender<Report>,
     launcher: Option<mpsc::UnboundedSender<Direction>>,
     stopping: bool,
+    /// When a call was last open, or a session last made a request.
+    last_call: Instant,
     roster: Option<Arc<Roster>>,
     /// This pod's, on the last roster that it was on.
     name: String,
@@ -85,6 +90,7 @@ impl EventLoop {
             report,
             launcher: None,
             stopping: false,
+            last_call: Instant::now(),
             roster: None,
             name: String::new(),
             recent_links,
@@ -108,8 +114,7 @@ impl EventLoop {
                     last_check = now;
                     self.poll(now);
                 }
-            } else if now < last_busy + spin * if self.engine.has_calls() { CALL_SPINS } else { 1 }
-            {
+            } else if now < last_busy + spin * self.spins(now) {
                 thread::yield_now();
             } else {
                 self.sleep();
@@ -122,6 +127,15 @@ impl EventLoop {
         self.links.close(Instant::now() + LINGER);
     }
 
+    /// How many times the usual spin to poll for, once there is nothing to do.
+    fn spins(&self, now: Instant) -> u32 {
+        if self.engine.has_calls() {
+            CALL_SPINS
+        } else {
+            (now < self.last_call + RECENT_CALL).into()
+        }
+    }
+
     /// Returns true if anything happened.
     fn turn(&mut self, now: Instant) -> bool {
         self.engine.tick(now);
@@ -129,6 +143,9 @@ impl EventLoop {
             self.recent_links.begin_period(now, self.links.states());
         }
         let mut busy = self.serve_sessions();
+        if busy || self.engine.has_calls() {
+            self.last_call = now;
+        }
         while let Some(command) = self.commands.take() {
             self.obey(command);
             busy = true;

@@ -19,10 +19,11 @@ class Collective:
     def __init__(self, name: str, size: int, rank: int, ranks: int) -> None:
         self.name, self.rank, self.ranks = name, rank, ranks
         self.block = max(1, size // 4 // ranks)
-        whole = self.block * ranks
+        is_whole = name in ("allreduce", "broadcast")
+        whole = max(1, size // 4) if is_whole else self.block * ranks
         self.x = np.zeros(self.block if name in ("allgather", GATHER) else whole, np.float32)
         self.out = np.zeros(self.block if name == "reduce_scatter" else whole, np.float32)
-        if name in ("allreduce", "broadcast"):
+        if is_whole:
             self.out = self.x
 
     def _input(self, rank: int) -> NDArray[np.float32]:

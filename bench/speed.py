@@ -15,6 +15,7 @@ BENCH = Path(__file__).parent
 RESULTS = BENCH / "results"
 SWEEP = f"--collectives {' '.join(collectives.NAMES)} --sizes 8 4K 256K 4M 256M --rounds 2"
 SEVEN_TO_ONE = "--pods 8 --collectives gather --sizes 64M --peers gloo"
+MANY_PODS = "--collectives allreduce broadcast --sizes 8 4K 32K 128K 256K --peers gloo --rounds 5"
 JOBS = {
     "mtu-1500": "compare.py --peers gloo mpi limit --cpu --rounds 11",
     "mtu-9000": "compare.py --mtu 9000 --sizes 256K 4M 64M --cpu --rounds 11",
@@ -25,6 +26,8 @@ JOBS = {
     "small-buffer": "compare.py '--run-flags=--socket-buffer 208K' --sizes 64M --peers gloo",
     "7-to-1": f"compare.py {SEVEN_TO_ONE}",
     "7-to-1-small-buffer": f"compare.py '--run-flags=--socket-buffer 208K' {SEVEN_TO_ONE}",
+    "12-pods": f"compare.py --pods 12 {MANY_PODS}",
+    "32-pods": f"compare.py --pods 32 {MANY_PODS}",
     "1-gbit": "compare.py --gbit 1 --compress --sizes 16M --rounds 3",
     "loss": "compare.py --loss 0.01 --sizes 256K 4M --peers gloo",
     "delay": "compare.py --delay-ms 10 --sizes 4K 4M --peers gloo --rounds 3",

@@ -6,7 +6,13 @@
 //! CollectiveJobs ──▶ reconcile ◀┘ ──▶ the Indexed Job, and the status
 //! ```
 
-use std::{fmt::Debug, net::SocketAddr, sync::Arc, thread, time::Duration};
+use std::{
+    fmt::Debug,
+    net::SocketAddr,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, anyhow, bail};
 use futures_util::{StreamExt, stream};
@@ -54,7 +60,7 @@ const RETRY: Duration = Duration::from_secs(5);
 /// After a write that was based on a stale cache.
 const RETRY_CONFLICT: Duration = Duration::from_millis(500);
 /// Each pass over a job looks at all its pods, and a reconcile may write a list of them. So the
-/// next pass over the same job waits this long for each pod.
+/// next pass over the same job waits at least this long for each pod.
 const SUPERVISE_PAUSE: Duration = Duration::from_micros(100);
 const RECONCILE_PAUSE: Duration = Duration::from_micros(500);
 
@@ -166,7 +172,7 @@ async fn work(
 struct Error(anyhow::Error);
 
 /// Runs a controller that calls `act` on each object that is `due`, and again if that fails.
-/// After each call, the object rests for its `pause`.
+/// After each call, the object rests for at least its `pause`.
 async fn control<C, K, F>(
     context: C,
     metrics: &Arc<Metrics>,
@@ -182,8 +188,9 @@ async fn control<C, K, F>(
         let pause = pause(&object);
         let acted = metrics.clone().measure(K::kind(&()), act(object, context));
         async move {
+            let start = Instant::now();
             let result = acted.await;
-            sleep(pause).await;
+            sleep(paceline_coordinator::pause_after(start.elapsed(), pause)).await;
             result.map_err(Error)
         }
     };

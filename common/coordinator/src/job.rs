@@ -21,6 +21,12 @@ const LONG_LINES: usize = 16;
 /// A timer cannot make a shorter pause, so a small job makes none.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 
+/// How long to rest after a pass over a job's pods. A starved process rests for longer than
+/// `usual`, so that such passes do not take the time that its streams need.
+pub fn pause_after(pass: Duration, usual: Duration) -> Duration {
+    (8 * pass).clamp(usual, 16 * usual)
+}
+
 /// Why a roster was not stored.
 pub enum StoreError<E> {
     /// It can never be stored, so the job fails with this message.
@@ -92,7 +98,8 @@ impl Job {
             {
                 return error;
             }
-            let pause = self.with(|membership| membership.round_pause());
+            let pause =
+                pause_after(now.elapsed(), self.with(|membership| membership.round_pause()));
             if pause >= SHORTEST_PAUSE {
                 sleep(pause).await;
             }

@@ -16,7 +16,7 @@ mod shape;
 mod stream;
 
 pub use announcer::Announcer;
-pub use job::{Job, StoreError};
+pub use job::{Job, StoreError, pause_after};
 pub use line::Line;
 pub use membership::{Membership, Outcome, Summary, View};
 pub use service::{Admission, Authenticator, Denial, listen, serve};

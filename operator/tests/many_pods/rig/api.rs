@@ -169,6 +169,8 @@ async fn handle(
         (Method::GET, [kind]) if query.contains_key("watch") => {
             api.watch(kind.to_string(), query["resourceVersion"].parse().expect("a version"))
         }
+        // The operator lists only the Events of the Job controller, which has none here.
+        (Method::GET, ["events"]) => Json(json!({"metadata": {}, "items": []})).into_response(),
         (Method::GET, [kind]) => api.list(kind, &query),
         (Method::POST | Method::PUT, [kind, ..]) => api.write(kind, body),
         (Method::PATCH, ["collectivetraces", _]) => {

@@ -270,6 +270,7 @@ impl Cluster {
             let traffic = &mut self.pods[from].traffic;
             (traffic.frames, traffic.bytes) = (traffic.frames + 1, traffic.bytes + bytes.len());
             if traffic.connect(to)
+                && !self.pods[to].is_dead
                 && self.pods[to].traffic.connect(from)
                 && !self.longest_handshake.is_zero()
             {

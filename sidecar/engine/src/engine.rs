@@ -299,10 +299,7 @@ impl Engine {
         if let Some(world) = &mut self.world
             && world.roster().member(from).is_some()
         {
-            if frame.body == Body::Idle {
-                return self.peers.contacts_mut().hung_up(from);
-            }
-            self.peers.contacts_mut().heard(from);
+            self.peers.heard(from);
             if let Body::Ping(_) = frame.body {
                 self.peers.send(from, Body::Heartbeat);
             }

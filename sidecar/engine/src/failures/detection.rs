@@ -66,7 +66,7 @@ impl Detector {
     pub fn beat(&mut self, peers: &mut Peers, is_out: impl Fn(PodIndex) -> bool) {
         for pod in peers.contacts_mut().beat(is_out) {
             peers.send(pod, Body::Idle);
-            peers.contacts_mut().hung_up(pod);
+            peers.contacts_mut().forget(pod);
         }
         // A pod that is in another epoch, or is no neighbour, sends a heartbeat only if asked.
         let is_quiet = |contact: &Contact| contact.is_silent_for_over(QUIET_BEATS);
@@ -93,9 +93,9 @@ impl Detector {
 
     /// Whether a pod that could be heard has stopped, as far as this pod and those it asked know.
     pub fn is_mute(&self, contacts: &Contacts, pod: PodIndex) -> bool {
-        let hears_others = || contacts.those(|_| true).len() == 1 || !heard(contacts).is_empty();
+        let network_works = || !may_be_blackout(contacts) || self.patience.hears_coordinator();
         contacts.get(pod).is_some_and(|contact| {
-            self.has_stopped(contact) && !contact.is_heard_by_others() && hears_others()
+            self.has_stopped(contact) && !contact.is_heard_by_others() && network_works()
         })
     }
 

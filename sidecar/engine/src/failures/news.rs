@@ -36,10 +36,6 @@ impl News {
         !std::mem::replace(&mut self.has_relayed_failure, true)
     }
 
-    pub fn has_relayed_failure(&self) -> bool {
-        self.has_relayed_failure
-    }
-
     /// Returns true if the departure is to be passed on to the neighbours.
     pub fn floods(&mut self, roster: &Roster, departure: &Departure) -> bool {
         let (pod, manner) = (roster.home(departure.rank).index, departure.manner);

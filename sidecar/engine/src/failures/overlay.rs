@@ -2,11 +2,12 @@
 //!
 //! A pod's *neighbours* are those whose position differs from its own in one bit, and the two on
 //! either side of it in the ring. Collectives use the same pairs, so the overlay needs few
-//! connections of its own. Each pod is a neighbour of its neighbours.
+//! connections of its own. Each pod is a neighbour of its neighbours, and in a small group, of all.
 
 use paceline_core::PodIndex;
 
 const RING_REACH: usize = 2;
+const SMALL_GROUP_PODS: usize = 8;
 
 /// The place of one pod among those of a group.
 pub struct Overlay<'a> {
@@ -26,7 +27,8 @@ impl<'a> Overlay<'a> {
 
     pub fn neighbours(&self) -> Vec<PodIndex> {
         let (here, len) = (self.here, self.pods.len());
-        let ring = (1..=RING_REACH).flat_map(|step| [here + step, here + RING_REACH * len - step]);
+        let reach = if len <= SMALL_GROUP_PODS { len / 2 } else { RING_REACH };
+        let ring = (1..=reach).flat_map(|step| [here + step, here + len - step]);
         let places = self.bits().map(|bit| here ^ bit).chain(ring.map(|place| place % len));
         let others = places.filter(|place| *place != here);
         let mut pods: Vec<_> = others.filter_map(|place| self.pods.get(place).copied()).collect();

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use paceline_core::{PodIndex, RankSet};
 use paceline_protocol::{
-    Fault, FaultKind, Seq,
+    Fault, FaultKind, Seq, limits,
     peer::{Body, StatusMessage, StatusReply},
 };
 
@@ -93,8 +93,13 @@ impl StatusQuery {
         peers: &mut Peers,
         group: &Group,
         from: PodIndex,
-        message: StatusMessage,
+        mut message: StatusMessage,
     ) {
+        if let StatusMessage::Reply(reply) | StatusMessage::Result(reply) = &mut message
+            && let Some((_, call)) = &mut reply.elsewhere
+        {
+            *call = call[..call.floor_char_boundary(limits::LABEL_BYTES)].into();
+        }
         match message {
             StatusMessage::Reply(reply) if self.unanswered.contains(&from) => {
                 self.unanswered.retain(|pod| *pod != from);

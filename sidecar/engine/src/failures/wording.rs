@@ -23,7 +23,7 @@ pub fn loss(roster: &Roster, here: PodIndex, silence: Silence) -> Loss {
     let advice = if had_worked {
         ""
     } else {
-        "; no connection has ever opened, so a NetworkPolicy, a service mesh or a firewall may \
+        "; no connection has opened, so a NetworkPolicy, a service mesh or a firewall may \
          block it: allow all ports, or if only UDP is blocked, choose the transport tcp"
     };
     let unheard = format!("pod {observer} has heard nothing from there for {time:?}{advice}");
@@ -48,15 +48,14 @@ pub fn loss(roster: &Roster, here: PodIndex, silence: Silence) -> Loss {
                 "it has heard no other pod for {time:?}{advice}; check that they can reach it"
             );
             let elsewhere = lost(roster, roster.ranks_of(here), &own_cause);
-            let here = if !hears_coordinator {
+            // Unless all others are silent and the coordinator is not, nobody is known to be lost.
+            let here = if !hears_coordinator || pods.len() + 1 < roster.members.len() {
+                let nor = if hears_coordinator { "" } else { ", nor the coordinator" };
                 let detail = format!(
-                    "pod {observer} has heard no other pod for {time:?}, nor the coordinator; check \
+                    "pod {observer} has heard none of its neighbours for {time:?}{nor}{advice}; check \
                      its own network, and then the other pods' nodes"
                 );
                 Fault::new(FaultKind::PeerLost, RankSet::default(), detail)
-            } else if pods.len() + 1 < roster.members.len() {
-                // Its neighbours are spread over a larger job, and would not all fail by themselves.
-                elsewhere.clone()
             } else {
                 let cause = format!(
                     "{unheard}, nor from any other pod; check their nodes, and this pod's own network"

@@ -13,7 +13,7 @@ use std::{
 use paceline_core::{PodIndex, Progression, Rank, RankSet};
 use paceline_protocol::{
     Fault, GroupId, Operation, Reply, Seq,
-    peer::{Body, Departure, Flow, Gossip, GroupBody, Payload, Tally},
+    peer::{Body, Departure, Flow, Gossip, GroupBody, Manner, Payload, Tally},
 };
 
 use super::{
@@ -327,6 +327,32 @@ impl Group {
         {
             self.departures.add(rank, departure, tally);
             self.review(clients, peers);
+        }
+    }
+
+    /// Ends the calls that wait for a pod which has finished, without knowing what calls it made.
+    pub fn stop_waiting_for(
+        &mut self,
+        clients: &mut Clients,
+        pod: PodIndex,
+    ) -> Result<(), GroupError> {
+        let (members, mut gone) = (&self.members, Departures::default());
+        let ranks = members.placement.ranks_in(pod);
+        for &rank in ranks {
+            let (manner, world_rank) = (Manner::Exited, members.world_ranks[rank.index()]);
+            let departure =
+                Departure { rank: world_rank, manner, cause: None, tallies: Vec::new() };
+            gone.add(rank, departure.into(), Tally::empty(members.id));
+        }
+        self.mailbox.review(clients, members, &gone);
+        let mut running = self.collectives.range_mut(..self.waiting);
+        match running.find_map(|(seq, call)| (call.waits_for(members) == Some(pod)).then_some(*seq))
+        {
+            Some(seq) => {
+                let fault = gone.fault(members, ranks.iter().copied(), &members.name_call(seq));
+                Err(GroupError::SeenHere(fault))
+            }
+            None => Ok(()),
         }
     }
 

@@ -99,11 +99,8 @@ impl Contacts {
         };
     }
 
-    /// Notes that the pod closes their connection, having no more use for it.
-    pub fn hung_up(&mut self, pod: PodIndex) {
-        if self.pods.get(&pod).is_some_and(|contact| contact.silent_beats.is_none()) {
-            self.pods.remove(&pod);
-        }
+    pub fn forget(&mut self, pod: PodIndex) {
+        self.pods.remove(&pod);
     }
 
     pub fn hears(&self, pod: PodIndex) -> bool {

@@ -31,6 +31,8 @@ pub struct Peers {
     contacts: Contacts,
     /// The pods whose ranks are all known to have exited cleanly, so that their sidecars may go.
     left: BTreeSet<PodIndex>,
+    /// What every contact is told, so that it does not take the end of a connection for a failure.
+    notices: Vec<Body>,
     budget: Budget,
     backlog: Backlog,
     outgoing: VecDeque<(PodIndex, Frame)>,
@@ -44,6 +46,7 @@ impl Peers {
         self.budget = Budget::new(roster.members.len());
         self.contacts.set_roster(Some(roster.clone()));
         self.left.clear();
+        self.notices.clear();
     }
 
     pub fn set_left(&mut self, pod: PodIndex) {
@@ -84,6 +87,28 @@ impl Peers {
         pods.into_iter().for_each(|pod| self.send(pod, body.clone()));
     }
 
+    pub fn tell_contacts(&mut self, body: &Body) {
+        self.send_to_all(self.contacts.those(|_| true), body);
+    }
+
+    /// Tells the present contacts, and all later ones of this epoch.
+    pub fn give_notice(&mut self, body: Body) {
+        self.tell_contacts(&body);
+        self.notices.push(body);
+    }
+
+    fn meet(&mut self, pod: PodIndex) {
+        if !self.notices.is_empty() && self.contacts.get(pod).is_none() {
+            self.contacts.sent(pod, false);
+            self.notices.clone().into_iter().for_each(|notice| self.send(pod, notice));
+        }
+    }
+
+    pub fn heard(&mut self, pod: PodIndex) {
+        self.meet(pod);
+        self.contacts.heard(pod);
+    }
+
     pub fn send_in(&mut self, group: GroupId, to: PodIndex, body: GroupBody) {
         self.send(to, Body::Group(group, body));
     }
@@ -92,6 +117,7 @@ impl Peers {
         if self.has_left(to) {
             return;
         }
+        self.meet(to);
         self.contacts.sent(to, matches!(body, Body::Group(..) | Body::Ping(_)));
         self.outgoing.push_back((to, Frame { epoch: self.epoch, body, payload }));
     }

@@ -44,11 +44,12 @@ impl World {
         }
     }
 
-    /// Every contact is told, so that none takes this pod's exit for the cause.
-    pub(super) fn relay_failure(&mut self, peers: &mut Peers, fault: &Fault) {
+    fn relay_failure(&mut self, peers: &mut Peers, fault: &Fault) {
         if self.news.relays_failure() {
-            let report = Gossip::FailureReport { group: None, fault: fault.clone() };
-            peers.send_to_all(peers.contacts().those(|_| true), &Body::Gossip(report));
+            peers.give_notice(Body::Gossip(Gossip::FailureReport {
+                group: None,
+                fault: fault.clone(),
+            }));
         }
     }
 
@@ -101,7 +102,6 @@ impl World {
         self.depart(clients, peers, rank, manner, tallies);
     }
 
-    /// Every contact is told, since it must learn of an exit before the connection closes.
     pub(super) fn depart(
         &mut self,
         clients: &mut Clients,
@@ -119,7 +119,11 @@ impl World {
             self.news.note_close(departure.clone());
         }
         let gossip = Gossip::Departure(departure);
-        peers.send_to_all(peers.contacts().those(|_| true), &Body::Gossip(gossip.clone()));
+        if manner.is_final() {
+            peers.give_notice(Body::Gossip(gossip.clone()));
+        } else {
+            peers.tell_contacts(&Body::Gossip(gossip.clone()));
+        }
         self.apply(clients, peers, peers.pod(), gossip);
     }
 
@@ -170,18 +174,15 @@ impl World {
     /// Tells a pod that waits for this one in a group why it may be waiting in vain.
     pub(super) fn answer_waiter(&mut self, peers: &mut Peers, waiter: PodIndex, id: GroupId) {
         self.group(id);
-        let report = |group, fault: &Fault| Gossip::FailureReport { group, fault: fault.clone() };
-        let answers = match (&self.fault, self.groups.get(&id)) {
-            (Some(fault), _) => {
-                // A pod that has failed its epoch in silence knows nothing that others should hear.
-                let is_shared = self.news.has_relayed_failure() && !self.is_isolated;
-                Vec::from_iter(is_shared.then(|| report(None, fault)))
+        let answers = match self.groups.get(&id).map(|group| (group, group.fault())) {
+            _ if self.fault.is_some() => Vec::new(),
+            Some((_, Some(fault))) => {
+                vec![Gossip::FailureReport { group: Some(id), fault: fault.clone() }]
             }
-            (None, Some(group)) => match group.fault() {
-                Some(fault) => vec![report(Some(id), fault)],
-                None => group.local_departures().cloned().map(Gossip::Departure).collect(),
-            },
-            (None, None) => self.news.closes_of(id).cloned().map(Gossip::Departure).collect(),
+            Some((group, None)) => {
+                group.local_departures().cloned().map(Gossip::Departure).collect()
+            }
+            None => self.news.closes_of(id).cloned().map(Gossip::Departure).collect(),
         };
         answers.into_iter().for_each(|gossip| peers.send(waiter, Body::Gossip(gossip)));
     }

@@ -46,8 +46,6 @@ pub struct World {
     queries: BTreeMap<(GroupId, Seq), StatusQuery>,
     deferred: Vec<(PodIndex, Deferred, Reservation)>,
     fault: Option<Fault>,
-    /// The epoch failed because this pod heard nobody.
-    is_isolated: bool,
 }
 
 impl World {
@@ -66,7 +64,6 @@ impl World {
             queries: BTreeMap::new(),
             deferred: Vec::new(),
             fault: None,
-            is_isolated: false,
             roster,
         }
     }

@@ -4,8 +4,8 @@ use std::{collections::BTreeSet, time::Duration};
 
 use paceline_core::PodIndex;
 use paceline_protocol::{
-    Fault, FaultKind, GroupId, Seq,
-    peer::{Body, StatusMessage},
+    GroupId, Seq,
+    peer::{Body, Gossip, StatusMessage},
 };
 
 use super::World;
@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// The most status queries of other pods that this one takes part in at a time.
-const QUERIES: usize = 16_384;
+const QUERIES: usize = 1024;
 
 impl World {
     /// Aborts the epoch because these pods are lost. That is skipped if all of their ranks, or all
@@ -82,8 +82,9 @@ impl World {
             Loss::Pods(pods, cause) => self.lose_pods(clients, peers, &pods, &cause),
             Loss::Link(fault) => self.abort(clients, peers, fault),
             Loss::Isolated { here, elsewhere } => {
-                self.is_isolated = true;
-                self.relay_failure(peers, &elsewhere);
+                // Pods that it has not tried may be reachable, and are not told to blame it.
+                let report = Gossip::FailureReport { group: None, fault: elsewhere };
+                peers.tell_contacts(&Body::Gossip(report));
                 self.fail(clients, peers, &here);
             }
         }
@@ -96,16 +97,13 @@ impl World {
             for pod in group.awaited_pods(|open| clients.now() >= open.began() + BEAT) {
                 peers.send(pod, Body::Ping(Some(*id)));
                 if self.finished_unseen.contains(&pod) {
-                    let members = &group.members;
-                    let ranks = members.to_world(members.placement.ranks_in(pod).iter().copied());
-                    let (who, name) = (self.roster.describe(&ranks), members.name());
-                    let detail =
-                        format!("{who} exited with status 0 without its part in a call of {name}");
-                    doomed.push((*id, Fault::new(FaultKind::PeerLost, ranks, detail)));
+                    doomed.push((*id, pod));
                 }
             }
         }
-        doomed.into_iter().for_each(|(id, fault)| self.abort_group(clients, peers, id, fault));
+        for (id, pod) in doomed {
+            self.act(clients, peers, id, |group, clients, _| group.stop_waiting_for(clients, pod));
+        }
         for ((id, _), query) in &self.queries {
             let awaited = self.groups.get(id).map(|group| query.awaited(group));
             peers.send_to_all(awaited.unwrap_or_default(), &Body::Ping(None));

@@ -316,15 +316,16 @@ impl Cluster {
                     else {
                         continue;
                     };
+                    if frame.body == Body::Idle {
+                        self.pods[host].traffic.peers.remove(&to);
+                        self.pods[to].traffic.peers.remove(&host);
+                        continue;
+                    }
                     let mut bytes = PREAMBLE.to_vec();
                     frame.encode_head(&mut bytes);
                     bytes.extend(frame.payload.to_vec());
                     self.chunk_bytes_sent += frame.payload.len();
                     self.send(host, to, frame.lane(LANES), Some(bytes));
-                    if frame.body == Body::Idle {
-                        self.pods[host].traffic.peers.remove(&to);
-                        self.pods[to].traffic.peers.remove(&host);
-                    }
                 }
                 Event::Output(id, _) | Event::Copy(id, _) | Event::Finished(id, _) => {
                     let rank = id.client.0 as usize;

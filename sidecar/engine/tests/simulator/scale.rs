@@ -276,23 +276,60 @@ fn a_call_that_waits_for_a_rank_that_left_unannounced_learns_of_it() {
         let fault = cluster.wait(ticket).expect_err("no message");
         assert!(fault.ranks.iter().eq([Rank(43)]) && fault.detail.contains("status 0"), "{fault}");
         assert!(cluster.now < began + seconds(if has_stopped { 8 } else { 2 }));
+        assert!(passes_message(cluster, 20, 21), "the group has failed");
     }
+}
+
+fn send(cluster: &mut Cluster, src: usize, dst: usize) {
+    let send = Operation::Send {
+        array: ArraySpec::new(DType::UInt8, &[1]),
+        dst: Rank(dst as u32),
+        tag: 0,
+    };
+    cluster.call(src, GroupId::WORLD, send, Some(vec![7]), None);
+}
+
+fn passes_message(cluster: &mut Cluster, src: usize, dst: usize) -> bool {
+    send(cluster, src, dst);
+    let receive = Operation::Recv { src: Some(Rank(src as u32)), tag: 0, array: None };
+    let ticket = cluster.call(dst, GroupId::WORLD, receive, None, None);
+    cluster.wait(ticket).is_ok()
+}
+
+#[test]
+fn a_pod_whose_ranks_exited_before_another_reached_it_is_not_lost_when_it_stops() {
+    let cluster = &mut Cluster::new(0, 32, 2);
+    cluster.run_for(seconds(1));
+    for rank in (1..64).step_by(2).chain([44]) {
+        cluster.exit(rank, Ending::Status(0));
+        cluster.run_for(Duration::from_millis(200));
+    }
+    assert!(passes_message(cluster, 42, 20));
+    send(cluster, 20, 44);
+    cluster.exit(42, Ending::Status(0));
+    cluster.run_for(seconds(1));
+    [21, 22].into_iter().for_each(|host| cluster.stop(host));
+    cluster.run_for(seconds(1));
+    assert!(passes_message(cluster, 20, 0));
+}
+
+#[test]
+fn a_pod_that_has_lost_all_its_neighbours_blames_no_healthy_one() {
+    let mut training = elastic(0, 12, 2);
+    assert_recovers(&mut training, seconds(30));
+    let lost = [1, 2, 4, 8, 10, 11];
+    training.program.guilty = Some(lost.into());
+    lost.into_iter().for_each(|host| training.kill_pod(host, false));
+    assert!(training.run_until(seconds(20), |training| training.latest.2 == 6));
 }
 
 #[test]
 fn connections_close_when_they_are_idle_and_open_again() {
     let cluster = &mut Cluster::new(0, 24, 1);
-    let array = ArraySpec::new(DType::UInt8, &[1]);
     cluster.run_for(seconds(1));
     let usual = cluster.pods[0].traffic.peers.clone();
     for _ in 0..2 {
-        for rank in 1..24 {
-            let send = Operation::Send { array: array.clone(), dst: Rank(0), tag: 0 };
-            cluster.call(rank, GroupId::WORLD, send, Some(vec![7]), None);
-            let receive = Operation::Recv { src: Some(Rank(rank as u32)), tag: 0, array: None };
-            let ticket = cluster.call(0, GroupId::WORLD, receive, None, None);
-            assert!(cluster.wait(ticket).is_ok());
-        }
+        assert!((1..24).all(|rank| passes_message(cluster, rank, 0)));
         assert_eq!(cluster.pods[0].traffic.peers.len(), 23);
         cluster.run_for(seconds(65));
         assert_eq!(cluster.pods[0].traffic.peers, usual);

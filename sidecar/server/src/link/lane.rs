@@ -4,8 +4,9 @@ use std::time::Instant;
 
 use paceline_core::PodIndex;
 use paceline_protocol::{
+    Epoch,
     insight::LinkState,
-    peer::Frame,
+    peer::{Body, Frame, Payload},
     roster::{PublicKey, Roster},
 };
 use rustix::event::PollFd;
@@ -23,13 +24,19 @@ pub enum LinkEvent {
     },
 }
 
+/// The frame after which a connection closes. No engine sees it, so its epoch does not matter.
+pub fn idle_frame() -> Frame {
+    Frame { epoch: Epoch::default(), body: Body::Idle, payload: Payload::default() }
+}
+
 /// A socket with a connection to each peer. No method blocks.
 pub trait Lane: Send {
     fn port(&self) -> u16;
     /// A key that has left the roster loses its connection, and cannot make another.
     fn set_roster(&mut self, roster: &Roster);
-    /// After `Body::Idle`, both sides close the connection without losing a frame.
     fn send(&mut self, to: PodIndex, frame: Frame);
+    /// Has both sides close their open connections to each other, without losing a frame.
+    fn retire(&mut self, to: PodIndex);
     /// Reads what has arrived. Returns true if anything had.
     fn receive(&mut self, now: Instant) -> bool;
     fn next_event(&mut self) -> Option<LinkEvent>;

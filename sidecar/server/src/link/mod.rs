@@ -74,6 +74,7 @@ impl LinkConfig {
 enum Order {
     Roster(Arc<Roster>),
     Send(PodIndex, Frame),
+    Retire(PodIndex),
     Compute(Box<Task>),
     Close(Instant),
 }
@@ -115,7 +116,8 @@ impl Links {
 
     pub fn send(&mut self, to: PodIndex, frame: Frame) {
         if frame.body == Body::Idle {
-            self.others.iter().for_each(|(orders, _)| orders.send(Order::Send(to, frame.clone())));
+            self.others.iter().for_each(|(orders, _)| orders.send(Order::Retire(to)));
+            return self.first.retire(to);
         }
         let theirs = self
             .roster
@@ -213,6 +215,7 @@ fn drive(mut lane: Box<dyn Lane>, orders: &Receiver<Order>, arrivals: &Sender<Li
             match order {
                 Order::Roster(roster) => lane.set_roster(&roster),
                 Order::Send(to, frame) => lane.send(to, frame),
+                Order::Retire(to) => lane.retire(to),
                 Order::Compute(task) => {
                     task.run();
                     arrivals.send(LinkEvent::Computed);

@@ -48,8 +48,6 @@ pub struct Peer<C> {
 /// What to do with a peer's connection after a frame has been queued.
 pub enum Queued<C> {
     Flush(C),
-    /// Flush it, and close it once both sides have all frames.
-    Retire(C),
     /// Close it, for the reason [`NOT_READING`].
     Close(C),
 }
@@ -154,11 +152,8 @@ impl<C: Copy> Peers<C> {
 
     pub fn queue(&mut self, to: PodIndex, frame: Frame) -> Option<Queued<C>> {
         let peer = self.by_pod.get_mut(&to)?;
-        let (connection, is_idle) = (peer.connection, frame.body == Body::Idle);
-        if is_idle && connection.is_none() {
-            return None;
-        }
         peer.outbox.push(frame);
+        let connection = peer.connection;
         if peer.outbox.control_bytes > OUTBOX_BYTES {
             self.lose_connection(Instant::now(), to, true, NOT_READING);
             return connection.map(Queued::Close);
@@ -166,17 +161,21 @@ impl<C: Copy> Peers<C> {
         if connection.is_none() {
             self.dials.plan(to, Instant::now());
         }
-        connection.map(if is_idle { Queued::Retire } else { Queued::Flush })
+        connection.map(Queued::Flush)
     }
 
-    /// Hands a frame to the engine. Returns true if it says that its connection is to close.
+    /// Hands a frame to the engine, or returns true if it says that its connection is to close.
     pub fn deliver(&mut self, from: PodIndex, frame: Frame) -> bool {
         let is_idle = frame.body == Body::Idle;
-        // The engine hears of that once, and in order with the control frames.
-        if !is_idle || self.lane == 0 {
+        if !is_idle {
             self.events.push_back(LinkEvent::Frame(from, frame));
         }
         is_idle
+    }
+
+    /// The connection that takes a pod's outbox, or the attempt at one.
+    pub fn connection(&self, pod: PodIndex) -> Option<C> {
+        self.by_pod.get(&pod)?.connection
     }
 
     /// An idle connection has closed, and has lost no frame. Later frames need a new one.

@@ -186,25 +186,27 @@ fn an_idle_connection_closes_and_loses_no_frame_that_crosses_its_end(transport: 
     let roster = roster(&[&a, &b]);
     let mut pods = [&mut a, &mut b];
     pods.iter_mut().for_each(|pod| pod.links.set_roster(&roster));
-    let idle = || Frame { body: Body::Idle, ..heartbeat() };
-    let chunks = |pod: &Pod| pod.frames.iter().filter(|(_, frame)| *frame != idle()).count();
+    let idle = lane::idle_frame;
     let mut sent = 0;
     let mut exchange = |pods: &mut [&mut Pod]| {
         for (from, lane) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
             pods[from].links.send(PodIndex(1 - from as u32), chunk(sent as u64 + lane));
         }
         sent += 2;
-        drive_until(pods, |pods| pods.iter().all(|pod| chunks(pod) == sent));
+        drive_until(pods, |pods| pods.iter().all(|pod| pod.frames.len() == sent));
     };
     exchange(&mut pods);
     for (turns, closer) in (0..12).flat_map(|turns| [(turns, 0), (turns, 1)]) {
         pods[closer].links.send(PodIndex(1 - closer as u32), idle());
         (0..turns).for_each(|turn| pods[turn % 2].turn());
+        pods[closer].links.send(PodIndex(1 - closer as u32), idle());
         exchange(&mut pods);
     }
     pods[0].links.send(PodIndex(1), idle());
+    let deadline = Instant::now() + Duration::from_secs(60);
     while pods.iter_mut().any(|pod| !pod.links.states().is_empty()) {
-        pods[1].links.send(PodIndex(0), idle());
+        assert!(Instant::now() < deadline, "a connection stays open");
+        pods[0].links.send(PodIndex(1), idle());
         pods.iter_mut().for_each(|pod| pod.turn());
     }
     assert!(pods.iter().all(|pod| pod.broken.is_empty()));

@@ -48,7 +48,7 @@ use self::{
     socket::Socket,
 };
 use super::{
-    lane::{Lane, LinkEvent},
+    lane::{Lane, LinkEvent, idle_frame},
     peers::{NOT_READING, Peers, Queued, TOO_LONG},
 };
 
@@ -92,12 +92,19 @@ impl Lane for QuicLane {
 
     fn send(&mut self, to: PodIndex, frame: Frame) {
         let Some(queued) = self.peers.queue(to, frame) else { return };
-        let (Queued::Flush(handle) | Queued::Retire(handle) | Queued::Close(handle)) = queued;
+        let (Queued::Flush(handle) | Queued::Close(handle)) = queued;
         let Some(connection) = self.connections.get_mut(&handle) else { return };
         match queued {
             Queued::Flush(_) => connection.dirty = true,
-            Queued::Retire(_) => (connection.dirty, connection.is_retiring) = (true, true),
             Queued::Close(_) => connection.close(Instant::now(), NOT_READING),
+        }
+    }
+
+    fn retire(&mut self, to: PodIndex) {
+        let connection = self.peers.connection(to).and_then(|id| self.connections.get_mut(&id));
+        if let Some(connection) = connection.filter(|c| c.open && !c.is_retiring) {
+            connection.is_retiring = true;
+            self.send(to, idle_frame());
         }
     }
 

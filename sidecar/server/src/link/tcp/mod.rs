@@ -36,7 +36,7 @@ use rustls::{ClientConnection, ServerConfig, ServerConnection};
 
 use self::connection::{Connection, Ended};
 use super::{
-    lane::{Lane, LinkEvent},
+    lane::{Lane, LinkEvent, idle_frame},
     peers::{NOT_READING, Peers, Queued, TOO_LONG, UNAUTHENTICATED},
 };
 
@@ -82,12 +82,16 @@ impl Lane for TcpLane {
     fn send(&mut self, to: PodIndex, frame: Frame) {
         match self.peers.queue(to, frame) {
             Some(Queued::Flush(id)) if self.due.last() != Some(&id) => self.due.push(id),
-            Some(Queued::Retire(id)) => {
-                self.connections.entry(id).and_modify(|connection| connection.is_retiring = true);
-                self.due.push(id);
-            }
             Some(Queued::Close(id)) => self.hang_up(Instant::now(), id, NOT_READING),
             _ => {}
+        }
+    }
+
+    fn retire(&mut self, to: PodIndex) {
+        let connection = self.peers.connection(to).and_then(|id| self.connections.get_mut(&id));
+        if let Some(connection) = connection.filter(|c| c.open && !c.is_retiring) {
+            connection.is_retiring = true;
+            self.send(to, idle_frame());
         }
     }
 
@@ -304,6 +308,9 @@ impl TcpLane {
             let older: Vec<u64> =
                 self.connections.iter().filter(is_older).map(|(id, _)| *id).collect();
             older.into_iter().for_each(|old| self.hang_up(now, old, "it made a new connection"));
+        }
+        if let Some(pod) = pod.filter(|_| is_idle) {
+            self.retire(pod);
         }
         result
     }

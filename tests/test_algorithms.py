@@ -1,8 +1,8 @@
 """The logarithmic schedules, on real pods and against NumPy.
 
-Ten pods make a cube of eight and two extra pods. The sizes are above those that travel with the
-check, and below those for which the cost model takes the ring, the chain or the direct
-exchange.
+Ten pods make a cube of eight and two extra pods. Twelve on one node run their checks and allreduces
+on a tree. The sizes are above those that travel with the check, and below those for which the cost
+model takes the ring, the chain or the direct exchange.
 """
 
 import numpy as np
@@ -85,7 +85,7 @@ def all_to_all(comm):
     assert_array_equal(columns, np.array_split(whole, comm.size, axis=1)[rank])
 
 
-@on_ranks((10, 1), (4, 2))
+@on_ranks((10, 1), (4, 2), (12, 1))
 def test_mid_sized_calls_give_what_numpy_gives(comm):
     reductions(comm)
     movements(comm)

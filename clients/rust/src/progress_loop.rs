@@ -17,7 +17,7 @@ use std::{
 
 use paceline_core::{RankSet, schedule::CHUNK_BYTES};
 use paceline_io::{
-    Channel, Shared,
+    Channel, ClientSpin, Shared,
     socket::{self, Heard},
     spin_time,
 };
@@ -55,6 +55,7 @@ pub struct State {
     has_thread: bool,
     /// This rank, in the newest world that the session has seen.
     world_rank: RankSet,
+    spin: ClientSpin,
     pub last_notice: Instant,
     pub broken: Option<Error>,
 }
@@ -63,7 +64,6 @@ pub struct ProgressLoop {
     pub socket: UnixStream,
     /// The staging buffer. It is only accessed while `state` is locked.
     staging: Shared,
-    spin: Duration,
     state: Mutex<State>,
     /// A call has finished, or the progress loop is free.
     changed: Condvar,
@@ -119,17 +119,11 @@ impl ProgressLoop {
             background_calls: 0,
             has_thread: false,
             world_rank: RankSet::default(),
+            spin: ClientSpin::new(spin_time(Side::Client), Instant::now()),
             last_notice: Instant::now(),
             broken: None,
         });
-        Self {
-            socket,
-            staging,
-            spin: spin_time(Side::Client),
-            state,
-            changed: Condvar::new(),
-            demand: Condvar::new(),
-        }
+        Self { socket, staging, state, changed: Condvar::new(), demand: Condvar::new() }
     }
 
     /// Counts one more call that must move while nobody waits for it.
@@ -218,15 +212,20 @@ impl ProgressLoop {
             if now >= until {
                 break;
             }
-            let sleep = now > last_busy + self.spin && state.channel.prepare_to_sleep();
+            let sleep =
+                !busy && state.spin.is_over(last_busy, now) && state.channel.prepare_to_sleep();
             let at_most =
                 if state.awaiting_device.is_empty() { Duration::MAX } else { DEVICE_POLL };
             drop(state);
             let closed = sleep && self.sleep(at_most.min(until - now));
-            if !busy && !sleep {
+            let yielded = (!busy && !sleep).then(|| {
                 thread::yield_now();
-            }
+                Instant::now()
+            });
             state = self.lock();
+            if let Some(ended) = yielded {
+                state.spin.note_yield(now, ended);
+            }
             if sleep {
                 state.channel.woke();
             }

@@ -242,17 +242,21 @@ fn doubling_reduces_every_input_once_in_logarithmic_steps() {
 }
 
 #[test]
-fn halving_and_doubling_reduce_every_input_once_with_the_bytes_of_the_ring() {
+fn halving_and_the_tree_reduce_every_input_once_with_the_bytes_of_the_ring() {
     for (placement, chunk) in cubes() {
         let pods = placement.pods().len() as u64;
         for elements in [0, 1, pods - 1, pods + 1, 131] {
-            let run = Run::new(&placement, |pod| {
+            let halving = Run::new(&placement, |pod| {
                 schedule::halving_allreduce(&placement, pod, elements, 40 * chunk, chunk)
-            })
-            .sorted();
-            assert_reduced(&run, placement.size(), elements);
-            run.assert_logarithmic(&placement, chunk, 2);
-            assert_eq!(run.sent_elements.values().sum::<u64>(), 2 * (pods - 1) * elements);
+            });
+            let tree = Run::new(&placement, |pod| {
+                schedule::tree_allreduce(&placement, pod, elements, chunk)
+            });
+            for run in [halving.sorted(), tree.sorted()] {
+                assert_reduced(&run, placement.size(), elements);
+                run.assert_logarithmic(&placement, chunk, 2);
+                assert_eq!(run.sent_elements.values().sum::<u64>(), 2 * (pods - 1) * elements);
+            }
         }
     }
 }

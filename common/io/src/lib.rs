@@ -17,4 +17,4 @@ pub use keep_alive::keep_alive;
 pub use lines::Lines;
 pub use ring::Channel;
 pub use shared::Shared;
-pub use spin::spin_time;
+pub use spin::{ClientSpin, spin_time};

@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use super::{
     chain::chain_broadcast,
-    cost::{Algorithm, Costs, KEPT_BYTES},
+    cost::{Algorithm, CROWD_PODS, Costs, KEPT_BYTES},
     cutting::{CHUNK_BYTES, PIPELINE_CHUNK_BYTES},
     doubling::doubling,
     exchange::{exchange, exchange_chunk_bytes},
@@ -14,8 +14,8 @@ use super::{
     relay::relay,
     ring::{ring, ring_allgather, ring_reduce_scatter},
     routes::{Pattern, Routes},
-    step::Steps,
-    tree::{tree_broadcast, tree_reduce},
+    step::{Step, Steps},
+    tree::{tree_allreduce, tree_broadcast, tree_reduce},
 };
 use crate::{PodIndex, Rank, Reduction};
 
@@ -24,6 +24,19 @@ const ROUND_CHUNK_BYTES: u64 = CHUNK_BYTES as u64;
 
 fn costs(placement: &Placement) -> Costs {
     Costs::new(placement.pods().len())
+}
+
+fn is_crowded(placement: &Placement) -> bool {
+    placement.is_on_one_node() && placement.pods().len() >= CROWD_PODS
+}
+
+/// A pod's part in every signature check, which is that in an allreduce of one element.
+pub fn check_pattern(placement: &Placement, pod: PodIndex) -> Vec<Step> {
+    if is_crowded(placement) {
+        tree_allreduce(placement, pod, 1, 1).collect()
+    } else {
+        doubling(placement, pod, 1)
+    }
 }
 
 /// The most elements in the blocks of one pod.
@@ -50,6 +63,9 @@ pub fn reduce(
     let (costs, bytes) = (costs(placement), elements * partial_bytes);
     let Some(blocks) = blocks else {
         return match costs.allreduce(bytes) {
+            Algorithm::Doubling | Algorithm::Logarithmic if is_crowded(placement) => {
+                tree_allreduce(placement, pod, elements, round_chunk)
+            }
             Algorithm::Doubling => Box::new(doubling(placement, pod, elements).into_iter()),
             Algorithm::Logarithmic => {
                 halving_allreduce(placement, pod, elements, KEPT_BYTES / partial_bytes, round_chunk)

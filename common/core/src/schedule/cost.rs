@@ -13,6 +13,9 @@ const COPYING_HOP_BYTES: u64 = 2 * HOP_BYTES;
 /// Each peer beyond so many adds [`CONNECTION_BYTES`], for its handshake, memory and heartbeats.
 const FREE_PEERS: u64 = 16;
 const CONNECTION_BYTES: u64 = 3 * HOP_BYTES;
+/// So many pods on one node take turns at its cores. Their time then depends on the messages that all
+/// of them send together, and not on the longest path.
+pub(super) const CROWD_PODS: usize = 12;
 /// The most of an array that a sidecar keeps at a time.
 pub(super) const KEPT_BYTES: u64 = 16 << 20;
 

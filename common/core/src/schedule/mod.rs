@@ -24,7 +24,7 @@ mod tree;
 
 pub use self::{
     chain::{chain_broadcast, local, message},
-    choice::{allgather, broadcast, rearrange, reduce},
+    choice::{allgather, broadcast, check_pattern, rearrange, reduce},
     cutting::{
         CHUNK_BYTES, CREDIT_CHUNKS, LINK_CHUNKS, PIPELINE_CHUNK_BYTES, block, chains, end_to_end,
     },
@@ -37,5 +37,5 @@ pub use self::{
     ring::{ring, ring_allgather, ring_reduce_scatter},
     routes::{Piece, Routes, Shards},
     step::{Part, Span, Step, Steps},
-    tree::{tree_broadcast, tree_reduce},
+    tree::{tree_allreduce, tree_broadcast, tree_reduce},
 };

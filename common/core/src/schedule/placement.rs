@@ -11,6 +11,7 @@ pub struct Placement {
     pods: Vec<PodIndex>,
     ranks_at_position: Vec<Vec<Rank>>,
     lanes: usize,
+    on_one_node: bool,
 }
 
 impl Placement {
@@ -21,12 +22,21 @@ impl Placement {
             ranks.entry(*pod).or_default().push(rank);
         }
         let (pods, ranks_at_position) = ranks.into_iter().unzip();
-        Self { pod_of_rank, pods, ranks_at_position, lanes: 1 }
+        Self { pod_of_rank, pods, ranks_at_position, lanes: 1, on_one_node: false }
     }
 
     #[must_use]
     pub fn with_lanes(self, lanes: usize) -> Self {
         Self { lanes, ..self }
+    }
+
+    #[must_use]
+    pub fn with_one_node(self, on_one_node: bool) -> Self {
+        Self { on_one_node, ..self }
+    }
+
+    pub(super) fn is_on_one_node(&self) -> bool {
+        self.on_one_node
     }
 
     /// How many lanes all of the pods have.

@@ -1,4 +1,4 @@
-//! Broadcast and reduction along a binomial tree in the [cube](super::cube), one chunk at a time.
+//! Broadcast and reductions along a binomial tree in the [cube](super::cube), one chunk at a time.
 
 use super::{
     cube::Cube,
@@ -56,16 +56,39 @@ pub fn tree_reduce(
     let (parent, children) = family(placement, pod, root);
     let mut script = Script::new(chunk);
     for (offset, elements) in chunks(elements, chunk) {
-        let mut read = Some(Part::all(offset));
-        let mut step = |receive| Step { elements, receive, read: read.take(), ..Step::default() };
-        let mut partial = Held::default();
-        // The smallest subtree is done first.
-        for child in children.iter().skip(1).rev() {
-            partial = script.keep(partial, step(Some(*child)));
-        }
+        let (partial, last) = collect(&mut script, &children, offset, elements);
         let write = parent.is_none().then_some(Part::of(root, offset));
-        let last = step(children.first().copied());
         script.push(partial, Step { finish: parent.is_none(), send: parent, write, ..last });
     }
     script.into_steps()
+}
+
+/// Reduces to the first pod and broadcasts from there. No allreduce needs fewer messages.
+pub fn tree_allreduce(placement: &Placement, pod: PodIndex, elements: u64, chunk: u64) -> Steps {
+    let (parent, children) = family(placement, pod, placement.ranks_at(0)[0]);
+    let mut script = Script::new(chunk);
+    for (offset, elements) in chunks(elements, chunk) {
+        let (partial, last) = collect(&mut script, &children, offset, elements);
+        let result = if let Some(parent) = parent {
+            script.push(partial, Step { send: Some(parent), ..last });
+            script.receive(parent, elements)
+        } else {
+            script.keep(partial, Step { finish: true, ..last })
+        };
+        children.iter().for_each(|child| script.send(*child, result.clone()));
+        script.write(Part::all(offset), result);
+    }
+    script.into_steps()
+}
+
+/// Merges one chunk of the inputs with the children's, from the smallest subtree up. Returns the
+/// last step without its sinks, and what that recalls.
+fn collect(script: &mut Script, children: &[PodIndex], offset: u64, elements: u64) -> (Held, Step) {
+    let mut read = Some(Part::all(offset));
+    let mut step = |receive| Step { elements, receive, read: read.take(), ..Step::default() };
+    let mut partial = Held::default();
+    for child in children.iter().skip(1).rev() {
+        partial = script.keep(partial, step(Some(*child)));
+    }
+    (partial, step(children.first().copied()))
 }

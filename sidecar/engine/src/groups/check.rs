@@ -1,5 +1,5 @@
-//! The signature check: an exchange by recursive doubling, after which every pod knows what all
-//! ranks called.
+//! The signature check: an exchange on the pattern of an allreduce, after which every pod knows what
+//! all ranks called.
 //!
 //! A pod's partners do not depend on the call, because ranks that disagree might pick different
 //! schedules and never meet. The data of a small call travels with the check, so such a call needs

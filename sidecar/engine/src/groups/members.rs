@@ -25,9 +25,14 @@ impl Members {
     pub fn new(id: GroupId, roster: Arc<Roster>, world_ranks: Vec<Rank>, pod: PodIndex) -> Self {
         let pods: Vec<_> = world_ranks.iter().map(|rank| roster.home(*rank).index).collect();
         let lanes = world_ranks.iter().map(|rank| roster.home(*rank).ports.len()).min();
-        let placement = Arc::new(Placement::new(pods.clone()).with_lanes(lanes.unwrap_or(1)));
+        let node = |rank: &Rank| &roster.home(*rank).node;
+        let on_one_node = world_ranks
+            .iter()
+            .all(|rank| !node(rank).is_empty() && node(rank) == node(&world_ranks[0]));
+        let placement = Placement::new(pods.clone()).with_lanes(lanes.unwrap_or(1));
+        let placement = Arc::new(placement.with_one_node(on_one_node));
         let ranks_per_pod = ranks_per_pod(&pods, Some(placement.pods().len()));
-        let check_pattern = schedule::doubling(&placement, pod, 0);
+        let check_pattern = schedule::check_pattern(&placement, pod);
         Self { id, roster, pod, world_ranks, placement, check_pattern, ranks_per_pod }
     }
 

@@ -96,7 +96,7 @@ pub fn plan(
         SharedArguments::Agree => planner.agree(),
     };
     // The pod that made the summary invalid is unknown, so the last one to pass it on is named.
-    let informant = members.check_pattern.last().and_then(|step| step.receive).unwrap_or(pod);
+    let informant = members.check_pattern.iter().rev().find_map(|step| step.receive).unwrap_or(pod);
     plan.map(Some).ok_or(GroupError::Violation(Violation(
         informant,
         "a signature check whose parts contradict each other",

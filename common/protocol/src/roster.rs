@@ -61,6 +61,9 @@ pub struct Roster {
     /// The last that any earlier epoch reported.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub milestone: Option<Milestone>,
+    /// Kept for the next coordinator, since all the pods that could tell it may be lost meanwhile.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resumption: Option<Resumption>,
 }
 
 /// How far a job's training has come. It outlives all pods, so that a job which has lost its state

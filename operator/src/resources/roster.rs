@@ -108,6 +108,7 @@ pub mod tests {
             restarts: 2,
             members: (0..pods).map(member).collect(),
             milestone: Some(Milestone { training: 1, steps: 1000 }),
+            resumption: None,
         }
     }
 

@@ -34,6 +34,7 @@ pub fn roster(pods: u32) -> Arc<Roster> {
         restarts: 0,
         members,
         milestone: None,
+        resumption: None,
     })
 }
 

@@ -126,6 +126,7 @@ impl Membership {
                 restarts: self.restarts,
                 members: chosen.values().map(|pod| pod.member.clone()).collect(),
                 milestone: self.milestone,
+                resumption: self.resumption,
             })
         })
     }

@@ -23,7 +23,11 @@ impl Membership {
             return None;
         }
         self.stored_milestone = Some(latest);
-        Some(Arc::new(Roster { milestone: Some(latest), ..Roster::clone(roster) }))
+        Some(Arc::new(Roster {
+            milestone: Some(latest),
+            resumption: self.resumption,
+            ..Roster::clone(roster)
+        }))
     }
 }
 

@@ -96,7 +96,7 @@ impl Membership {
         for member in &roster.members {
             membership.add_pod(Pod::new(member.clone(), true, now));
         }
-        membership.restarts = roster.restarts;
+        (membership.restarts, membership.resumption) = (roster.restarts, roster.resumption);
         membership.set_roster(roster);
         membership
     }

@@ -164,6 +164,7 @@ mod tests {
         };
         let roster = Roster {
             milestone: None,
+            resumption: None,
             epoch: Epoch(1),
             ranks_per_pod: 1,
             restarts: 0,

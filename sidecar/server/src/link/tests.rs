@@ -59,7 +59,14 @@ fn pod(index: u32, lanes: usize, transport: Transport) -> Pod {
 
 fn roster(pods: &[&Pod]) -> Arc<Roster> {
     let members = pods.iter().map(|pod| pod.member.clone()).collect();
-    Arc::new(Roster { epoch: Epoch(1), ranks_per_pod: 1, restarts: 0, members, milestone: None })
+    Arc::new(Roster {
+        epoch: Epoch(1),
+        ranks_per_pod: 1,
+        restarts: 0,
+        members,
+        milestone: None,
+        resumption: None,
+    })
 }
 
 fn heartbeat() -> Frame {

@@ -511,7 +511,7 @@ impl Engine {
         let fault = last_fault.unwrap_or_else(|| self.blame(local, what_it_did));
         if let Some((world, rank)) = locate(&mut self.world, self.peers.pod(), local) {
             let is_victim = matches!(fault.kind, FaultKind::PeerLost | FaultKind::Stall)
-                && !(fault.ranks.is_empty() || fault.ranks.contains(rank));
+                && !fault.ranks.contains(rank);
             if world.fault().is_none() && !is_victim {
                 self.lifecycle.blame(local);
             }

@@ -29,7 +29,9 @@ def every_collective(comm):
         equal(comm.allgather(x[own]), x)
         equal(comm.gather(x[own], root=3), x if rank == 3 else None)
         equal(comm.scatter(x if rank == 4 else None, root=4), x[own])
-        equal(comm.alltoall(x * size + rank), np.concatenate([x[own] * size + r for r in range(size)]))
+        equal(
+            comm.alltoall(x * size + rank), np.concatenate([x[own] * size + r for r in range(size)])
+        )
     assert comm.split(rank % 3).allreduce(rank) == sum(range(rank % 3, size, 3))
 
 

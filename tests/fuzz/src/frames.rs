@@ -24,7 +24,7 @@ pub const TARGET: Target = Target { name: "frames", run, seeds };
 #[derive(Serialize, Deserialize)]
 enum Step {
     /// Each rank whose bit is set makes the call.
-    Call(u8, GroupId, Operation),
+    Call(u8, GroupId, Box<Operation>),
     Rounds(u8),
     /// Replaces part of the header of one of the frames that are on their way.
     Splice {
@@ -180,7 +180,7 @@ fn parcel(from: usize, to: PodIndex, frame: &Frame) -> Option<Parcel> {
 }
 
 fn seeds() -> Vec<Vec<u8>> {
-    let by_all = |operation| Step::Call(0xff, GroupId::WORLD, operation);
+    let by_all = |operation| Step::Call(0xff, GroupId::WORLD, Box::new(operation));
     let nothing = || Step::Splice { frame: 0, at: 4, cut: 0, bytes: Vec::new() };
     let seed = |operation| {
         let second = job::counterpart(&operation).map_or_else(nothing, by_all);
@@ -197,7 +197,7 @@ fn seeds() -> Vec<Vec<u8>> {
     // Failure reports, departures and status queries, and the regroup in which a pod reports what
     // they said.
     let failure = |cause| {
-        let some = Step::Call(0b1111, GroupId::WORLD, Operation::Barrier);
+        let some = Step::Call(0b1111, GroupId::WORLD, Operation::Barrier.into());
         let regroup = by_all(Operation::Regroup);
         let later = Step::Milliseconds(2500);
         let start = by_all(Operation::Barrier);

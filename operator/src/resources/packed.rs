@@ -11,6 +11,7 @@ use miniz_oxide::{deflate::compress_to_vec_zlib, inflate::decompress_to_vec_zlib
 use paceline_core::PodIndex;
 use paceline_protocol::{
     Epoch,
+    checkpoint::Resumption,
     roster::{Member, Milestone, PublicKey, Roster},
 };
 use serde::{Deserialize, Serialize};
@@ -34,10 +35,11 @@ struct Columns {
     /// As an integer, postcard would spend three bytes on most ports.
     ports: Vec<Vec<[u8; 2]>>,
     keys: Vec<[u8; 32]>,
+    resumption: Option<Resumption>,
 }
 
 pub fn pack(roster: &Roster) -> anyhow::Result<String> {
-    let Roster { epoch, ranks_per_pod, restarts, ref members, milestone } = *roster;
+    let Roster { epoch, ranks_per_pod, restarts, ref members, milestone, resumption } = *roster;
     let ports = |member: &Member| member.ports.iter().map(|port| port.to_be_bytes()).collect();
     let columns = Columns {
         epoch: epoch.0,
@@ -50,6 +52,7 @@ pub fn pack(roster: &Roster) -> anyhow::Result<String> {
         addresses: members.iter().map(|member| member.address).collect(),
         ports: members.iter().map(ports).collect(),
         keys: members.iter().map(|member| member.key.0).collect(),
+        resumption,
     };
     let bytes = postcard::to_stdvec(&columns)?;
     Ok(BASE64_STANDARD.encode(compress_to_vec_zlib(&bytes, COMPRESSION_LEVEL)))
@@ -76,5 +79,6 @@ pub fn unpack(text: &str) -> anyhow::Result<Roster> {
         restarts: columns.restarts,
         members: members.context("the stored roster lacks some fields of its members")?,
         milestone: columns.milestone.map(|(training, steps)| Milestone { training, steps }),
+        resumption: columns.resumption,
     })
 }

@@ -37,7 +37,7 @@ pub enum Happening {
     },
     Act(Host, Box<dyn FnOnce(&mut Engine)>),
     /// A rank acts on one of the engine's events.
-    Notice(usize, Event),
+    Notice(usize, Box<Event>),
     /// A lane finishes a task, even if its pod has just been paused.
     Compute(Host, Box<dyn FnOnce()>),
     Tick(Host),
@@ -329,7 +329,7 @@ impl Cluster {
                 }
                 Event::Output(id, _) | Event::Copy(id, _) | Event::Finished(id, _) => {
                     let rank = id.client.0 as usize;
-                    self.later(Channel::ToClient(rank), Happening::Notice(rank, event));
+                    self.later(Channel::ToClient(rank), Happening::Notice(rank, event.into()));
                 }
                 Event::Compute(_, task) => {
                     // Lanes finish their tasks in any order.

@@ -72,7 +72,7 @@ impl Cluster {
                 task();
                 self.act(host, |_| ());
             }
-            Happening::Notice(_, event) => self.notice(event),
+            Happening::Notice(_, event) => self.notice(*event),
             Happening::Tick(host) if self.pods[host].next_tick == Some(at) => {
                 self.pods[host].next_tick = None;
                 self.act(host, |_| ());

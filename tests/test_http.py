@@ -228,7 +228,7 @@ def test_bad_requests_name_the_cause_and_the_choices(comm):
     problem(request("GET", "/v1/groups/world/allreduce"), 405)
     problem(request("GET", "/v2"), 404)
     for offer, advice in [
-        ("x/9", "needs Upgrade: paceline-session/2"),
+        ("x/9", "needs Upgrade: paceline-session/3"),
         ("paceline-session/1", "upgrade the client library"),
         ("paceline-session/1, Paceline-Session/9", "upgrade the sidecar"),
     ]:

@@ -39,9 +39,7 @@ def whole_life(comm):
     late, lost = 5, 6
     every_collective(comm)
     comm.barrier()
-    if comm.rank == late:
-        wait_until(marker("timed out").exists)
-    else:
+    if comm.rank != late:
         # Only one rank has a short timeout, and it waits for all others, so that none is late.
         if comm.rank == 0:
             others = [rank for rank in range(comm.size) if rank not in (0, late)]
@@ -49,7 +47,7 @@ def whole_life(comm):
         pending = comm.allreduce(1, timeout=3 if comm.rank == 0 else None, async_op=True)
         marker(f"called {comm.rank}").touch()
         expect(paceline.StallError, [late], pending.wait, "never made the call")
-        marker("timed out").touch()
+    gather_outside(comm)
     size, comm = comm.size, comm.regroup()
     assert comm.size == size
     comm.barrier()
@@ -83,11 +81,13 @@ def pauses(comm):
         wait_until(lambda: all(marker(f"called {rank}").exists() for rank in (0, 2, 3)))
         os.kill(sidecars[0], signal.SIGSTOP)
         wait_until(marker("timed out").exists)
-        return os.kill(sidecars[0], signal.SIGCONT)
-    pending = comm.allreduce(1, timeout=3, async_op=True)
-    marker(f"called {comm.rank}").touch()
-    expect(paceline.StallError, [1], pending.wait)
-    marker("timed out").touch()
+        os.kill(sidecars[0], signal.SIGCONT)
+    else:
+        pending = comm.allreduce(1, timeout=3, async_op=True)
+        marker(f"called {comm.rank}").touch()
+        expect(paceline.StallError, [1], pending.wait)
+        marker("timed out").touch()
+    gather_outside(comm, 1)
 
 
 def test_a_punctual_rank_is_not_blamed_for_the_pause_of_its_sidecar():

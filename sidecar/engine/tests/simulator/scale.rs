@@ -8,9 +8,9 @@ use paceline_protocol::{Epoch, FaultKind, GroupId, Operation, Reply, launch::End
 use rand::{RngExt, seq::SliceRandom};
 
 use crate::{
-    cluster::Cluster,
+    cluster::{Cluster, host_of},
     fail,
-    faults::{assert_recovers, assert_undisturbed, live_pods, seconds},
+    faults::{assert_recovers, assert_undisturbed, seconds},
     network::COORDINATOR,
     seeds::each_seed,
     succeed,
@@ -122,7 +122,8 @@ fn elastic(seed: u64, pods: u32, min_pods: u32) -> Training {
 
 /// Causes the fault with this number. Only the first five give a reason to blame anybody.
 fn cause(training: &mut Training, fault: u32) {
-    let live = live_pods(training);
+    let roster = training.cluster.control.summary.roster.as_ref().expect("a roster");
+    let live = Vec::from_iter(roster.members.iter().map(host_of));
     let host = live[training.cluster.rng.random_range(0..live.len())];
     let mut guilty = vec![host];
     match fault {

@@ -5,7 +5,7 @@ use std::{ops::Range, sync::Arc};
 use super::{
     chain::chain_broadcast,
     cost::{Algorithm, CROWD_PODS, Costs, KEPT_BYTES},
-    cutting::{CHUNK_BYTES, PIPELINE_CHUNK_BYTES},
+    cutting::{CHUNK_BYTES, PIPELINE_CHUNK_BYTES, len},
     doubling::doubling,
     exchange::{exchange, exchange_chunk_bytes},
     halving::{doubling_allgather, halving_allreduce, halving_reduce_scatter},
@@ -41,8 +41,8 @@ pub fn check_pattern(placement: &Placement, pod: PodIndex) -> Vec<Step> {
 
 /// The most elements in the blocks of one pod.
 fn largest_share(placement: &Placement, blocks: &[Range<u64>]) -> u64 {
-    let len = |rank: &Rank| blocks[rank.index()].end - blocks[rank.index()].start;
-    let share = |position| placement.ranks_at(position).iter().map(len).sum();
+    let len_of = |rank: &Rank| len(&blocks[rank.index()]);
+    let share = |position| placement.ranks_at(position).iter().map(len_of).sum();
     (0..placement.pods().len() as u64).map(share).max().unwrap_or(0)
 }
 

@@ -31,6 +31,10 @@ pub fn block(len: u64, parts: u64, index: u64) -> Range<u64> {
     start(index)..start(index + 1)
 }
 
+pub fn len(range: &Range<u64>) -> u64 {
+    range.end.saturating_sub(range.start)
+}
+
 /// Ranges of these lengths, one after another.
 pub fn end_to_end(lengths: impl IntoIterator<Item = u64>) -> Vec<Range<u64>> {
     let next = |end: &mut u64, len| {

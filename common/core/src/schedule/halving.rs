@@ -9,16 +9,12 @@ use std::ops::Range;
 
 use super::{
     cube::Cube,
-    cutting::{block, chunks},
+    cutting::{block, chunks, len},
     placement::Placement,
     script::{Held, Incoming, Script},
     step::{Part, Steps},
 };
 use crate::{PodIndex, Rank};
-
-fn len(range: &Range<u64>) -> u64 {
-    range.end - range.start
-}
 
 /// Reduces `partial`, in which the share of each corner begins at `start(corner)`. Returns this
 /// corner's share of the result. The nearest partner comes first, since it gets the most.

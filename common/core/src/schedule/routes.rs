@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, ops::Range};
 
+use super::cutting::len;
 use crate::{Rank, Stripes};
 
 #[derive(Debug, Clone)]
@@ -47,10 +48,6 @@ pub struct Piece {
     pub from: Stripes,
     pub to: Stripes,
     pub bytes: u64,
-}
-
-fn len(range: &Range<u64>) -> u64 {
-    range.end.saturating_sub(range.start)
 }
 
 impl Shards {

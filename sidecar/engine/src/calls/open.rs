@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use paceline_core::Rank;
-use paceline_protocol::{Seq, limits};
+use paceline_protocol::{Operation, Seq, limits};
 
 use crate::interface::{Call, Input};
 
@@ -39,6 +39,15 @@ impl Open {
 
     pub fn began(&self) -> Instant {
         self.deadline - self.timeout
+    }
+
+    /// The rank that a send goes to, or that a receive names.
+    pub fn other_end(&self) -> Option<Rank> {
+        match self.call.operation {
+            Operation::Send { dst, .. } => Some(dst),
+            Operation::Recv { src, .. } => src,
+            _ => None,
+        }
     }
 
     /// Calls `visit` with the whole input, if it is small enough to travel in a frame's header and

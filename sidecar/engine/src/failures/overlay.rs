@@ -6,6 +6,8 @@
 
 use paceline_core::PodIndex;
 
+use crate::groups::Members;
+
 const RING_REACH: usize = 2;
 const SMALL_GROUP_PODS: usize = 8;
 
@@ -16,8 +18,12 @@ pub struct Overlay<'a> {
 }
 
 impl<'a> Overlay<'a> {
+    pub fn of(members: &'a Members) -> Self {
+        Self::new(members.placement.pods(), members.pod)
+    }
+
     /// `pods` are in ascending order, and include `pod`.
-    pub fn new(pods: &'a [PodIndex], pod: PodIndex) -> Self {
+    fn new(pods: &'a [PodIndex], pod: PodIndex) -> Self {
         Self { pods, here: pods.partition_point(|other| *other < pod) }
     }
 

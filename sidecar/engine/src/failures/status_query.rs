@@ -39,10 +39,6 @@ pub struct StatusQuery {
     result: Option<StatusReply>,
 }
 
-fn overlay(group: &Group) -> Overlay<'_> {
-    Overlay::new(group.members.placement.pods(), group.members.pod)
-}
-
 fn has_findings(reply: &StatusReply) -> bool {
     !reply.absent.is_empty() || !reply.stopped.is_empty()
 }
@@ -56,9 +52,15 @@ impl StatusQuery {
         reply: StatusReply,
         (began, patience): (Instant, Duration),
     ) -> Self {
-        let (patience, unanswered) = (patience.min(LONGEST_PATIENCE), overlay(group).children());
+        let (patience, unanswered) =
+            (patience.min(LONGEST_PATIENCE), Overlay::of(&group.members).children());
         let mut query = Self { seq, began, patience, unanswered, reply, result: None };
-        query.send(peers, group, overlay(group).neighbours(), &StatusMessage::Query(waited));
+        query.send(
+            peers,
+            group,
+            Overlay::of(&group.members).neighbours(),
+            &StatusMessage::Query(waited),
+        );
         query.pass_up(peers, group);
         query
     }
@@ -72,7 +74,7 @@ impl StatusQuery {
         if !self.unanswered.is_empty() {
             return;
         }
-        match overlay(group).parent() {
+        match Overlay::of(&group.members).parent() {
             Some(pod) => {
                 self.send(peers, group, vec![pod], &StatusMessage::Reply(self.reply.clone()))
             }
@@ -83,7 +85,7 @@ impl StatusQuery {
     fn end(&mut self, peers: &mut Peers, group: &Group, result: StatusReply) {
         if self.result.is_none() {
             let message = StatusMessage::Result(result.clone());
-            self.send(peers, group, overlay(group).neighbours(), &message);
+            self.send(peers, group, Overlay::of(&group.members).neighbours(), &message);
             self.result = Some(result);
         }
     }
@@ -116,7 +118,7 @@ impl StatusQuery {
 
     /// The pods that this one needs to hear from.
     pub fn awaited(&self, group: &Group) -> Vec<PodIndex> {
-        let pods = self.unanswered.iter().copied().chain(overlay(group).parent());
+        let pods = self.unanswered.iter().copied().chain(Overlay::of(&group.members).parent());
         pods.filter(|_| self.result.is_none()).collect()
     }
 

@@ -408,14 +408,7 @@ impl Group {
             .filter(|collective| collective.calls.iter().any(&chosen))
             .filter_map(|collective| collective.waits_for(&self.members))
             .collect();
-        let ranks = self.mailbox.calls().filter(|open| chosen(open)).filter_map(|open| match open
-            .call
-            .operation
-        {
-            Operation::Send { dst, .. } => Some(dst),
-            Operation::Recv { src, .. } => src,
-            _ => None,
-        });
+        let ranks = self.mailbox.calls().filter(|open| chosen(open)).filter_map(Open::other_end);
         pods.extend(ranks.map(|rank| self.members.placement.pod_of(rank)));
         pods.remove(&self.members.pod);
         pods

@@ -2,7 +2,7 @@
 
 use paceline_core::PodIndex;
 use paceline_protocol::{
-    Operation, Seq,
+    Seq,
     insight::{OpenCall, PodState, RankState, TracedCall},
 };
 
@@ -54,11 +54,9 @@ pub fn state(clients: &Clients, lifecycle: &Lifecycle, world: &World, pod: PodIn
 fn describe(clients: &Clients, group: &Group, open: &Open) -> OpenCall {
     let members = &group.members;
     let operation = &open.call.operation;
-    let partners = match *operation {
-        Operation::Send { dst: other, .. } | Operation::Recv { src: Some(other), .. } => {
-            members.to_world([other])
-        }
-        _ => members.world_ranks.iter().copied().collect(),
+    let partners = match open.other_end() {
+        Some(other) => members.to_world([other]),
+        None => members.world_ranks.iter().copied().collect(),
     };
     let place =
         open.seq.map_or_else(|| format!("in {}", members.name()), |seq| members.name_call(seq));

@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use paceline_core::RankSet;
-use paceline_protocol::{Operation, roster::Wait};
+use paceline_protocol::roster::Wait;
 
 use crate::{
     calls::{Clients, Open},
@@ -37,11 +37,9 @@ pub fn survey(clients: &Clients, world: &World) -> Option<Wait> {
             } else {
                 wait.ranks.add(&caller);
             }
-            match *operation {
-                Operation::Send { dst: other, .. } | Operation::Recv { src: Some(other), .. } => {
-                    wait.awaited.add(&members.to_world([other]));
-                }
-                _ => whole_group = true,
+            match open.other_end() {
+                Some(other) => wait.awaited.add(&members.to_world([other])),
+                None => whole_group = true,
             }
             wait.moving |= group.is_moving();
             if idle(open) >= (open.timeout / 4).clamp(OVERLONG.0, OVERLONG.1) {

@@ -64,7 +64,7 @@ impl World {
         let Some(group) = self.groups.get(&id).filter(|group| group.fault().is_none()) else {
             return;
         };
-        let neighbours = Overlay::new(group.members.placement.pods(), peers.pod()).neighbours();
+        let neighbours = Overlay::of(&group.members).neighbours();
         let report = Gossip::FailureReport { group: Some(id), fault: fault.clone() };
         peers.send_to_all(neighbours, &Body::Gossip(report));
         self.act(clients, peers, id, |_, _, _| Err(GroupError::SeenByAll(fault)));

@@ -52,7 +52,7 @@ impl World {
     pub fn new(peers: &mut Peers, roster: Arc<Roster>) -> Self {
         let ranks = (0..roster.size()).map(Rank).collect();
         let members = Members::new(GroupId::WORLD, roster.clone(), ranks, peers.pod());
-        for pod in Overlay::new(members.placement.pods(), peers.pod()).neighbours() {
+        for pod in Overlay::of(&members).neighbours() {
             peers.contacts_mut().add_neighbour(pod);
             peers.send(pod, Body::Heartbeat);
         }

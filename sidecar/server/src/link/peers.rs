@@ -178,6 +178,17 @@ impl<C: Copy> Peers<C> {
         self.by_pod.get(&pod)?.connection
     }
 
+    /// Returns a pod whose turn it is to be dialled, and that still has no connection.
+    pub fn begin_dial(&mut self, now: Instant) -> Option<PodIndex> {
+        loop {
+            let pod = self.dials.begin_next(now)?;
+            if self.by_pod.get(&pod).is_some_and(|peer| peer.connection.is_none()) {
+                return Some(pod);
+            }
+            self.dials.end(pod);
+        }
+    }
+
     /// An idle connection has closed, and has lost no frame. Later frames need a new one.
     pub fn retire_connection(&mut self, now: Instant, pod: PodIndex) {
         let Some(peer) = self.by_pod.get_mut(&pod) else { return };

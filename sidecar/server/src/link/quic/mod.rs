@@ -137,12 +137,8 @@ impl Lane for QuicLane {
     }
 
     fn transmit(&mut self, now: Instant) -> bool {
-        while let Some(pod) = self.peers.dials.begin_next(now) {
-            if self.peers.get(pod).is_some_and(|peer| peer.connection.is_none()) {
-                self.dial(now, pod);
-            } else {
-                self.peers.dials.end(pod);
-            }
+        while let Some(pod) = self.peers.begin_dial(now) {
+            self.dial(now, pod);
         }
         let is_due = |connection: &Connection| {
             connection.dirty || connection.timer.is_some_and(|at| at <= now)

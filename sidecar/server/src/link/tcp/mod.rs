@@ -124,7 +124,7 @@ impl Lane for TcpLane {
         while let Some((id, _)) = { self.deadlines.extract_if(|_, at| *at <= now).next() } {
             self.hang_up(now, id, TOO_LONG);
         }
-        while let Some(pod) = self.peers.dials.begin_next(now) {
+        while let Some(pod) = self.peers.begin_dial(now) {
             self.dial(now, pod);
         }
         let any = !self.due.is_empty();
@@ -237,9 +237,7 @@ impl TcpLane {
     }
 
     fn dial(&mut self, now: Instant, pod: PodIndex) {
-        let Some(peer) = self.peers.get(pod).filter(|peer| peer.connection.is_none()) else {
-            return self.peers.dials.end(pod);
-        };
+        let Some(peer) = self.peers.get(pod) else { return };
         let (address, key) = (peer.address, peer.key);
         let deadline = now + self.peers.handshake_time;
         match self

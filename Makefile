@@ -71,7 +71,7 @@ test-torch-suite: $(INSTALLED) $(VENV)/group-test
 	$(VENV)/bin/python tests/torch_suite.py $(ARGS)
 
 test-gpu:
-	tests/on_gpu.sh -m pytest tests/test_gpu.py tests/test_gpu_torch.py $(ARGS)
+	tests/on_gpu.sh -m pytest --tb=short $(addprefix tests/test_gpu,_training.py _torch.py .py) $(ARGS)
 
 # Wheels for `test-gpu` and `bench-gpu` on a machine that has only Python, NumPy and torch.
 gpu-kit: $(VENV)/created

@@ -5,14 +5,18 @@ import functools
 import importlib.util
 import os
 import subprocess
+import time
 from pathlib import Path
 
+import jobs
 import numpy as np
 import pytest
 
 IS_REAL = bool(os.environ.get("PACELINE_TEST_GPU"))
 needs_double = pytest.mark.skipif(IS_REAL, reason="it looks inside the test double")
 needs_gpu = pytest.mark.skipif(not IS_REAL, reason="it needs a GPU; see `make test-gpu`")
+# With `make bench-gpu`, these keep a run on a real GPU within ten minutes, whatever hangs.
+JOB_SECONDS, LAST_START = 60, time.monotonic() + 330
 
 
 def nvidia_file(pattern):
@@ -34,6 +38,23 @@ def build_double(folder):
     includes = [f"-I{path}" for path in (folder, *headers)]
     subprocess.run(["cc", *flags, *includes, *sources, "-o", library], check=True)
     return {"LD_LIBRARY_PATH": str(folder), "PACELINE_NCCL": str(library)}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def gpu(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        variables = {} if IS_REAL else build_double(tmp_path_factory.mktemp("double"))
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def in_time(monkeypatch):
+    if IS_REAL:
+        if time.monotonic() > LAST_START:
+            pytest.skip("the time on the GPU is up; choose the remaining tests with ARGS='-k ...'")
+        monkeypatch.setattr(jobs, "TIME_LIMIT", JOB_SECONDS)
 
 
 def sharing_variables():
@@ -86,12 +107,17 @@ def to_host(x, dtype):
 def double():
     library, address = ctypes.CDLL("libcuda.so"), ctypes.c_size_t
     library.double_stream.restype = library.double_allocate.restype = address
+    library.double_record.restype = address
     for name, count in {
         "allocate": 1,
         "kernel": 2,
         "copy": 4,
         "follow": 2,
         "synchronize": 1,
+        "is_idle": 1,
+        "spoil": 3,
+        "record": 1,
+        "wait": 2,
     }.items():
         getattr(library, f"double_{name}").argtypes = [address] * count
     return library

@@ -13,7 +13,7 @@ import jobs
 import numpy as np
 import paceline
 import pytest
-from gpus import counter, needs_double, to_gpu, to_host
+from gpus import counter, gpu, in_time, needs_double, to_gpu, to_host  # noqa: F401
 from jobs import check, expect, gather_outside, interrupt_when, marker, on_ranks, run, wait_until
 from numpy.testing import assert_array_equal
 
@@ -21,15 +21,6 @@ from numpy.testing import assert_array_equal
 REAL_PROCESSES = gpus.IS_REAL
 # One pod, one rank a pod, and both; with sizes that are no power of two.
 SHAPES = (1, 3), (2, 1), (2, 2)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def gpu(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        variables = {} if gpus.IS_REAL else gpus.build_double(tmp_path_factory.mktemp("double"))
-        for name, value in variables.items():
-            patch.setenv(name, value)
-        yield
 
 
 def values(rank, shape, dtype=np.float32):
@@ -230,6 +221,51 @@ def test_a_lost_rank_frees_the_others_from_nccl_and_they_regroup(how):
     check(run(loses_a_rank, 2, 2, ["--min-pods", "1"], (int(how),)), range(3))
 
 
+def loses_a_rank_behind_a_copy(comm):
+    pod = comm.group(paceline.Grouping(4, 1, 2))
+    mixed = [np.ones(3, np.float32), to_gpu(np.ones(1000, np.float32))]
+    pod.allreduce_many(mixed, out=mixed)
+    gather_outside(comm)
+    counter("signal_in_nccl").value = signal.SIGKILL * (comm.rank == 3)
+    if comm.rank >= 2:
+        expect(paceline.PeerLostError, [3], lambda: pod.allreduce_many(mixed, out=mixed))
+        marker().touch()
+    wait_until(marker().exists)
+
+
+@needs_double
+def test_a_copy_to_pageable_memory_does_not_hide_a_lost_rank():
+    check(run(loses_a_rank_behind_a_copy, 2, 2, ["--min-pods", "1"]), range(3))
+
+
+@needs_double
+@on_ranks((2, 2))
+def test_a_graph_that_is_being_captured_is_not_spoiled(comm):
+    x = to_gpu(values(comm.rank, 300_000))
+    counter("is_capturing").value = 1
+    calls = [call(x, async_op=True) for call in (comm.allreduce, comm.alltoall)]
+    same(calls[0].wait(), sum(everyones(comm, 300_000)))
+    calls[1].wait()
+    assert counter("spoiled_captures").value == 0
+
+
+@needs_double
+@on_ranks((2, 1))
+def test_staging_takes_few_large_copies_and_no_waits(comm):
+    """A copy costs a GPU some microseconds to start, and each wait leaves its copy engine idle."""
+    xs = everyones(comm, (2, 2_200_000))
+    x, block = to_gpu(xs[comm.rank]), gpus.Array((1, 2_200_000), np.float32)
+    for call, out, expected in [
+        (comm.reduce_scatter, block, sum(xs)[[comm.rank]]),
+        (lambda _, out: comm.allgather(block, out=out), x, sum(xs)),
+        (comm.allreduce, x, 2 * sum(xs)),
+        (comm.broadcast, x, 2 * sum(xs)),
+    ]:
+        counter("host_copies").value = counter("waits").value = 0
+        same(call(x, out=out), expected)
+        assert counter("host_copies").value <= 9 and counter("waits").value == 0
+
+
 @needs_double
 @on_ranks((1, 2), (2, 2))
 def test_only_a_ranks_share_crosses_the_host_and_nothing_leaks(comm):
@@ -241,7 +277,8 @@ def test_only_a_ranks_share_crosses_the_host_and_nothing_leaks(comm):
     block = group.reduce_scatter(to_gpu(xs[comm.rank]), "mean")
     same(group.allgather(block, out=to_gpu(xs[0])), sum(xs) / comm.size)
     assert counter("host_bytes").value == (pods > 1) * xs[0].nbytes * 3 // 2
-    assert (counter("communicators").value, counter("pins").value) == (1, 1)
+    # The staging buffer, the group's marks, and between pods its slots.
+    assert (counter("communicators").value, counter("pins").value) == (1, 2 + (pods > 1))
     group.close()
     comm.close()
     gc.collect()
@@ -293,28 +330,56 @@ def test_ctrl_c_ends_a_call_inside_nccl(comm):
         comm.allreduce(to_gpu([1]))
 
 
-def cannot_set_up(comm, variables, ranks, text):
-    os.environ.update(variables if comm.rank == 3 else {})
-    x = to_gpu([1], gpu=0 if comm.rank == 3 and not variables else None)
+def cannot_set_up(comm, file, text):
+    os.environ.update({"PACELINE_NCCL": file} if comm.rank == 3 else {})
     for _ in range(2):
-        expect(paceline.UsageError, ranks, lambda: comm.allreduce(x), text)
+        expect(paceline.UsageError, [3], lambda: comm.allreduce(to_gpu([1])), text)
 
 
 @needs_double
 @pytest.mark.parametrize(
     "case",
-    [
-        ({}, [2, 3], "ranks 2.* 3 use the same GPU"),
-        ({"DOUBLE_NCCL_VERSION": "22707"}, [2, 3], "and 2.27.7, and need the same"),
-        ({"DOUBLE_NCCL_VERSION": "22501"}, [3], "NCCL is 2.25.1, and must be 2.26.0 or later"),
-        ({"PACELINE_NCCL": "/no/such.so"}, [3], "cannot load NCCL ./no/such.so"),
-        ({"PACELINE_NCCL": "libm.so.6"}, [3], "undefined symbol: ncclGetVersion"),
-        ({"NCCL_COMM_BLOCKING": "1"}, [3], "unset it"),
-    ],
-    ids=["one GPU", "two versions", "too old", "no file", "no NCCL", "blocking"],
+    [("/no/such.so", "cannot load NCCL ./no/such.so"), ("libm.so.6", "symbol: ncclGetVersion")],
+    ids=["no file", "no NCCL"],
 )
-def test_what_stops_nccl_is_told_to_every_rank(case):
+def test_a_wrong_file_for_nccl_is_told_to_every_rank(case):
     check(run(cannot_set_up, 2, 2, arguments=case), range(4))
+
+
+def does_without_nccl(comm, variables):
+    rank, size, is_odd_one = comm.rank, comm.size, comm.rank == comm.size - 1
+    os.environ.update(variables if is_odd_one else {})
+    xs = everyones(comm, (size * 3, 5000))
+    x = to_gpu(xs[rank], gpu=0 if is_odd_one and not variables else None)
+    # The first round is offered to NCCL before any rank knows better.
+    for _ in range(2):
+        calls = [
+            (comm.alltoall, x, np.concatenate([np.split(each, size)[rank] for each in xs])),
+            (comm.allreduce, x, sum(xs)),
+            (comm.reduce_scatter, x, np.split(sum(xs), size)[rank]),
+            (comm.allgather, x, np.concatenate(xs)),
+            (comm.allgather, x[rank:], np.concatenate([each[r:] for r, each in enumerate(xs)])),
+        ]
+        for handle, expected in [(call(x, async_op=True), result) for call, x, result in calls]:
+            same(handle.wait(), expected)
+    assert counter("nccl_calls").value == counter("communicators").value == 0
+
+
+@needs_double
+@pytest.mark.parametrize(
+    ("pods", "variables", "text"),
+    [
+        (1, {}, "ranks 0.* 1 use the same GPU"),
+        (2, {}, "ranks 2.* 3 use the same GPU"),
+        (1, {"DOUBLE_NCCL_VERSION": "22707"}, "and 2.27.7, and need the same"),
+        (2, {"DOUBLE_NCCL_VERSION": "22501"}, "rank 3 says: NCCL is 2.25.1, and must be 2.26.0"),
+        (1, {"NCCL_COMM_BLOCKING": "1"}, "unset it"),
+    ],
+    ids=["one GPU", "one GPU in another pod", "two versions", "too old", "blocking"],
+)
+def test_ranks_that_cannot_use_nccl_take_the_host_path_and_say_why(pods, variables, text):
+    check(job := run(does_without_nccl, pods, 2, arguments=(variables,)), range(2 * pods))
+    assert len(re.findall(f"through host memory instead of NCCL.*{text}", job.stderr)) == 1
 
 
 def needs_no_nccl(comm):

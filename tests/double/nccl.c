@@ -2,7 +2,8 @@
 // as the real one would. Ranks meet through files in the job's folder.
 //
 // It is as strict as NCCL's manual: a communicator must not block, a group reaches its stream only
-// while it is polled, and an operation waits for its partners until it is aborted.
+// while it is polled, and an operation waits for its partners until it is aborted. An abort
+// waits for the operations that are on a stream.
 
 #include "double.h"
 
@@ -33,14 +34,14 @@ typedef struct {
 struct ncclComm {
   ncclUniqueId id;
   int rank, size, polls, is_set_up, waiting;
-  _Atomic int is_aborted;
+  _Atomic int is_aborted, unfinished;
   long collectives, sent[RANKS], received[RANKS];
   Call group[GROUP];
 };
 
 static __thread Call group[GROUP];
 static __thread int grouped = -1;
-_Atomic long double_nccl_calls, double_communicators, double_signal_in_nccl;
+_Atomic long double_nccl_calls, double_nccl_launches, double_communicators, double_signal_in_nccl;
 
 static size_t size_of(ncclDataType_t type) {
   switch (type) {
@@ -103,8 +104,7 @@ static void fetch(ncclComm_t comm, long number, int from, char *data, size_t byt
   unlink(name(path, comm, number, from, comm->rank));
 }
 
-static void run(void *argument) {
-  Call c = *(Call *)argument;
+static void operate(Call c) {
   ncclComm_t comm = c.comm;
   size_t bytes = c.count * size_of(c.type);
   if (c.kind == SEND) return post(comm, -++comm->sent[c.other], c.other, c.from, bytes);
@@ -123,6 +123,11 @@ static void run(void *argument) {
     if (!is_copied) combine(c.to, part, c.count, c.type, c.op, comm->size);
   }
   free(part);
+}
+
+static void run(void *call) {
+  operate(*(Call *)call);
+  ((Call *)call)->comm->unfinished--;
 }
 
 static ncclResult_t add(Call call) {
@@ -171,7 +176,9 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
     if (access(name(path, comm, 0, rank, -1), F_OK)) return ncclSuccess;
   comm->is_set_up = 1;
   if (comm->waiting && ++comm->polls % 3) return ncclSuccess;
+  comm->unfinished += comm->waiting;
   for (int at = 0; at < comm->waiting; at++) enqueue(comm->group[at].stream, run, &comm->group[at], sizeof(Call));
+  double_nccl_launches += comm->waiting;
   comm->waiting = 0;
   *state = ncclSuccess;
   return ncclSuccess;
@@ -180,6 +187,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   if (!comm) return ncclSuccess;
   comm->is_aborted = 1;
+  while (comm->unfinished) usleep(200);
   double_communicators--;
   return ncclSuccess;
 }

@@ -3,6 +3,8 @@
 
 use std::{
     any::Any,
+    fmt::Debug,
+    ops::Range,
     sync::{
         Arc, Mutex, OnceLock, PoisonError,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -16,15 +18,23 @@ use paceline::{
 
 use crate::driver::{Event, Gpu, Memory, Stream};
 
+/// Gets memory from the caller's library, for use on the caller's stream. The caller keeps that
+/// memory for as long as it keeps the call's arrays.
+pub trait Allocator: Debug + Send + Sync {
+    fn allocate(&self, bytes: usize) -> Result<usize>;
+}
+
 #[derive(Debug)]
 pub struct Access {
     gpu: &'static Gpu,
-    /// The caller's stream. It is used only until the call has started.
+    /// The caller's stream. It is used only until the call has started, unless the caller runs ahead.
     stream: Stream,
-    ready: Event,
+    pub(crate) ready: Event,
     has_passed: AtomicBool,
     error: OnceLock<Error>,
-    snapshots: Mutex<Vec<Memory>>,
+    allocator: OnceLock<Box<dyn Allocator>>,
+    /// What the call has allocated for a caller that has no allocator.
+    memory: Mutex<Vec<Memory>>,
 }
 
 impl Access {
@@ -41,8 +51,31 @@ impl Access {
             ready,
             has_passed: AtomicBool::new(false),
             error: OnceLock::new(),
-            snapshots: Mutex::default(),
+            allocator: OnceLock::new(),
+            memory: Mutex::default(),
         }))
+    }
+
+    pub fn use_allocator(&self, allocator: Box<dyn Allocator>) {
+        self.allocator.get_or_init(|| allocator);
+    }
+
+    /// Memory that lasts for the call. It may be used once the call is ready. Only the caller's
+    /// thread may ask for it, while it starts the call.
+    pub(crate) fn allocate(&self, bytes: usize) -> Result<usize> {
+        let address = match self.allocator.get() {
+            Some(allocator) => allocator.allocate(bytes)?,
+            None => {
+                let made = Memory::new(self.gpu, bytes, self.stream)?;
+                self.memory.lock().unwrap_or_else(PoisonError::into_inner).push_mut(made).address
+            }
+        };
+        self.start_later().map(|()| address)
+    }
+
+    /// Makes the call come after what has been put on the caller's stream since it was made.
+    fn start_later(&self) -> Result<()> {
+        self.ready.record(self.stream).map(|()| self.has_passed.store(false, Relaxed))
     }
 
     /// Makes the call come after what is on another array's stream too.
@@ -62,6 +95,10 @@ impl Access {
 
     pub fn gpu(&self) -> &'static Gpu {
         self.gpu
+    }
+
+    pub fn stream(&self) -> Stream {
+        self.stream
     }
 
     pub(crate) fn poll(&self) -> Result<bool> {
@@ -91,13 +128,13 @@ impl Access {
         let to = to.as_mut_ptr().expose_provenance();
         let stream = self.gpu.copies;
         // SAFETY: as in `fill`.
-        unsafe { pack(self.gpu, view, to, stream) }.and(self.settle())
+        unsafe { pack(self.gpu, view, 0..view.bytes(), to, stream) }.and(self.settle())
     }
 
     unsafe fn fill_from(&self, view: &View, from: usize) -> Result<()> {
         self.ready.wait()?;
         // SAFETY: the caller's.
-        unsafe { unpack(self.gpu, from, view, self.gpu.copies) }.and(self.settle())
+        unsafe { unpack(self.gpu, from, view, 0..view.bytes(), self.gpu.copies) }.and(self.settle())
     }
 
     /// Returns once the caller's stream has reached the call.
@@ -113,25 +150,41 @@ impl Access {
     }
 }
 
-/// Copies a view's bytes to one run of memory.
+/// Copies a range of a view's bytes to one run of memory.
 ///
 /// # Safety
 /// Both must be valid until the stream has done that, also after an error.
-pub(crate) unsafe fn pack(gpu: &Gpu, view: &View, to: usize, stream: Stream) -> Result<()> {
+pub(crate) unsafe fn pack(
+    gpu: &Gpu,
+    view: &View,
+    range: Range<usize>,
+    to: usize,
+    stream: Stream,
+) -> Result<()> {
     // SAFETY: the caller's.
-    each_run(view, |run, at, len| unsafe { gpu.copy(run, to + at, len, stream) })
+    each_run(view, range, |run, at, len| unsafe { gpu.copy(run, to + at, len, stream) })
 }
 
 /// # Safety
 /// As for [`pack`], whose reverse this is.
-pub(crate) unsafe fn unpack(gpu: &Gpu, from: usize, view: &View, stream: Stream) -> Result<()> {
+pub(crate) unsafe fn unpack(
+    gpu: &Gpu,
+    from: usize,
+    view: &View,
+    range: Range<usize>,
+    stream: Stream,
+) -> Result<()> {
     // SAFETY: the caller's.
-    each_run(view, |run, at, len| unsafe { gpu.copy(from + at, run, len, stream) })
+    each_run(view, range, |run, at, len| unsafe { gpu.copy(from + at, run, len, stream) })
 }
 
-fn each_run(view: &View, mut visit: impl FnMut(usize, usize, usize) -> Result<()>) -> Result<()> {
+fn each_run(
+    view: &View,
+    range: Range<usize>,
+    mut visit: impl FnMut(usize, usize, usize) -> Result<()>,
+) -> Result<()> {
     let mut progress = Ok(0);
-    view.for_each_run(0..view.bytes(), |run, len| {
+    view.for_each_run(range, |run, len| {
         if let Ok(at) = progress {
             progress = visit(run.expose_provenance(), at, len).map(|()| at + len);
         }
@@ -158,14 +211,11 @@ impl Device for Access {
     }
 
     fn snapshot(&self, view: &View) -> Result<*mut u8> {
-        let copy = Memory::new(self.gpu, view.bytes(), self.stream)?;
-        let address = copy.address;
+        let address = self.allocate(view.bytes())?;
         // SAFETY: the copy is on the caller's stream, which orders it with all else that uses the
-        // view's memory, and `drop` frees the snapshot only after it.
-        let packed = unsafe { pack(self.gpu, view, copy.address, self.stream) };
-        self.snapshots.lock().unwrap_or_else(PoisonError::into_inner).push(copy);
-        self.has_passed.store(false, Relaxed);
-        self.ready.record(self.stream).and(packed).map(|()| address as *mut u8)
+        // view's memory, and the snapshot is freed only after it.
+        let packed = unsafe { pack(self.gpu, view, 0..view.bytes(), address, self.stream) };
+        self.start_later().and(packed).map(|()| address as *mut u8)
     }
 
     unsafe fn pin(&self, start: *mut u8, len: usize) -> Box<dyn Any + Send> {
@@ -176,7 +226,7 @@ impl Device for Access {
 
 impl Drop for Access {
     fn drop(&mut self) {
-        if self.snapshots.get_mut().is_ok_and(|snapshots| !snapshots.is_empty()) {
+        if self.memory.get_mut().is_ok_and(|memory| !memory.is_empty()) {
             // If this fails, so will the frees.
             let _ = self.ready.precede_cleanup();
         }

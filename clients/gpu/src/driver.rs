@@ -1,14 +1,15 @@
 //! The few parts of the CUDA driver that we use, on each GPU's primary context.
 //!
 //! Every function makes that context current and then restores the thread's own, so it can be
-//! called from any thread. Nothing here waits for a whole device.
+//! called from any thread. Nothing here waits for a whole device, but any function can be held up
+//! by a thread that does: the driver keeps its lock while it loads a kernel or frees memory.
 #![allow(unsafe_code)]
 
 use std::{
     collections::BTreeMap,
     ffi::c_void,
     ptr::null_mut,
-    sync::{Mutex, OnceLock, PoisonError},
+    sync::{Mutex, OnceLock, PoisonError, atomic::AtomicU32},
 };
 
 use cudarc::driver::sys::{self, CUresult};
@@ -19,7 +20,9 @@ const FUNCTIONS: &str = "cuInit cuDeviceGet cuDeviceGetUuid_v2 cuDevicePrimaryCt
     cuCtxPushCurrent_v2 cuCtxPopCurrent_v2 cuCtxGetStreamPriorityRange cuStreamCreateWithPriority \
     cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent cuStreamIsCapturing cuEventCreate \
     cuEventRecord cuEventQuery cuEventSynchronize cuEventDestroy_v2 cuMemcpyAsync cuMemAllocAsync \
-    cuMemFreeAsync cuMemHostRegister_v2 cuMemHostUnregister";
+    cuMemFreeAsync cuMemHostRegister_v2 cuMemHostUnregister cuMemHostAlloc cuMemFreeHost \
+    cuMemHostGetDevicePointer_v2 cuStreamWaitValue32_v2 cuStreamWriteValue32_v2 \
+    cuThreadExchangeStreamCaptureMode";
 
 /// Calls a function of the driver, whose arguments the caller vouches for.
 macro_rules! cuda {
@@ -44,7 +47,7 @@ fn load() -> Result<()> {
         }
         let is_missing = |name: &&str| sys::culib().get::<*const c_void>(name.as_bytes()).is_err();
         if let Some(name) = FUNCTIONS.split_whitespace().find(is_missing) {
-            return Err(failure(format!("the CUDA driver lacks {name}; it must be 11.4 or later")));
+            return Err(failure(format!("the CUDA driver lacks {name}; it must be 11.7 or later")));
         }
         cuda!(cuInit(0))
     }
@@ -110,7 +113,14 @@ impl Gpu {
     pub(crate) fn with<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         // SAFETY: the context is retained for good.
         unsafe { cuda!(cuCtxPushCurrent_v2(self.context as _))? };
-        let result = work();
+        // Otherwise a query or an allocation spoils a graph that another thread is capturing.
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: it only exchanges the variable with the thread's mode.
+        let mut exchange = || unsafe { cuda!(cuThreadExchangeStreamCaptureMode(&mut mode)) };
+        let result = exchange().and_then(|()| {
+            let result = work();
+            exchange().and(result)
+        });
         // SAFETY: this pops what was pushed above.
         unsafe { cuda!(cuCtxPopCurrent_v2(&mut null_mut()))? };
         result
@@ -175,6 +185,66 @@ impl Gpu {
         // SAFETY: the caller's.
         self.with(|| unsafe { cuda!(cuMemHostRegister_v2(start as _, len, flags)) })?;
         Ok(Pin(self, start))
+    }
+}
+
+/// Words in host memory that streams can write and wait for.
+pub(crate) struct Words {
+    gpu: &'static Gpu,
+    on_host: usize,
+    on_device: u64,
+}
+
+impl Words {
+    const COUNT: usize = 2;
+    /// Each has a cache line of its own.
+    const STRIDE_BYTES: usize = 128;
+
+    pub fn new(gpu: &'static Gpu) -> Result<Self> {
+        let mut start = null_mut();
+        let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+        let bytes = Self::COUNT * Self::STRIDE_BYTES;
+        // SAFETY: it only fills the variable.
+        gpu.with(|| unsafe { cuda!(cuMemHostAlloc(&mut start, bytes, flags)) })?;
+        let mut words = Self { gpu, on_host: start.expose_provenance(), on_device: 0 };
+        // SAFETY: the memory was allocated above, and nothing else has its address yet.
+        gpu.with(|| unsafe {
+            start.cast::<u8>().write_bytes(0, bytes);
+            cuda!(cuMemHostGetDevicePointer_v2(&mut words.on_device, start, 0))
+        })?;
+        Ok(words)
+    }
+
+    fn offset(index: usize) -> usize {
+        assert!(index < Self::COUNT, "there is no such word");
+        index * Self::STRIDE_BYTES
+    }
+
+    /// This needs no call to the driver.
+    pub fn get(&self, index: usize) -> &AtomicU32 {
+        // SAFETY: the word is aligned, lives as long as `self`, and is only accessed whole.
+        unsafe { AtomicU32::from_ptr((self.on_host + Self::offset(index)) as *mut u32) }
+    }
+
+    /// The stream's earlier writes are visible before this one.
+    pub fn write_on(&self, stream: Stream, index: usize, value: u32) -> Result<()> {
+        let word = self.on_device + Self::offset(index) as u64;
+        // SAFETY: the word is ours, and its owner keeps it until the stream has drained.
+        self.gpu.with(|| unsafe { cuda!(cuStreamWriteValue32_v2(stream.raw(), word, value, 0)) })
+    }
+
+    /// Makes the stream wait until the word has reached `value`, counting cyclically.
+    pub fn await_on(&self, stream: Stream, index: usize, value: u32) -> Result<()> {
+        let word = self.on_device + Self::offset(index) as u64;
+        // SAFETY: as in `write_on`.
+        self.gpu.with(|| unsafe { cuda!(cuStreamWaitValue32_v2(stream.raw(), word, value, 0)) })
+    }
+}
+
+impl Drop for Words {
+    fn drop(&mut self) {
+        // SAFETY: the memory is ours, and no stream uses it any more.
+        let _ = self.gpu.with(|| unsafe { cuda!(cuMemFreeHost(self.on_host as _)) });
     }
 }
 

@@ -1,7 +1,7 @@
 //! NCCL, loaded from a path of our choice. cudarc's own loader cannot be given one.
 //!
 //! Communicators do not block, which is what makes it safe to abort them. After any call, one must
-//! be polled until it is idle. All of its calls are made by one thread.
+//! be polled until it is idle. One thread at a time may use it.
 #![allow(unsafe_code)]
 
 use std::{
@@ -71,10 +71,19 @@ functions! {
     ncclRecv(usize, usize, Type, c_int, ncclComm_t, usize) -> c_int;
 }
 
+fn named_file() -> Option<std::ffi::OsString> {
+    env::var_os("PACELINE_NCCL").filter(|path| !path.is_empty())
+}
+
+/// Whether `PACELINE_NCCL` names a file that is not NCCL.
+pub fn is_misnamed() -> bool {
+    named_file().is_some() && !open().is_ok_and(|library| Functions::find(&library).is_ok())
+}
+
 fn open() -> std::result::Result<Library, libloading::Error> {
     // SAFETY: loading NCCL runs only its own initializers.
     let open = |name: &std::ffi::OsStr| unsafe { Library::new(name) };
-    match env::var_os("PACELINE_NCCL").filter(|path| !path.is_empty()) {
+    match named_file() {
         Some(path) => open(&path),
         // The loader finds a copy that the process has loaded by this name, wherever it lies.
         None => open(NAMES[0].as_ref()).or_else(|error| open(NAMES[1].as_ref()).or(Err(error))),
@@ -147,6 +156,9 @@ pub struct Comm {
     raw: ncclComm_t,
 }
 
+// SAFETY: NCCL lets any thread use a communicator. This type is not `Sync`, so only one does.
+unsafe impl Send for Comm {}
+
 impl Comm {
     pub fn start(gpu: &'static Gpu, id: &[u8], rank: u32, size: u32) -> Result<Self> {
         let internal = bytemuck::try_pod_read_unaligned(id);
@@ -179,13 +191,12 @@ impl Comm {
     }
 
     /// Whether it is set up, and all that it was given is on the stream. Also finds late errors.
+    /// This makes no call to the driver.
     pub fn is_idle(&self) -> Result<bool> {
         let mut state = SUCCESS;
-        self.gpu.with(|| {
-            // SAFETY: the communicator is live.
-            self.nccl.check(unsafe { (self.nccl.ncclCommGetAsyncError)(self.raw, &mut state) })?;
-            self.nccl.check(state)
-        })
+        // SAFETY: the communicator is live.
+        self.nccl.check(unsafe { (self.nccl.ncclCommGetAsyncError)(self.raw, &mut state) })?;
+        self.nccl.check(state)
     }
 
     /// Starts these as one group. It must be idle.

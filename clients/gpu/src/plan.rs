@@ -1,18 +1,20 @@
-//! Which calls NCCL can take, and the stages that each becomes. Nothing here touches a GPU.
+//! Which calls a team can take, and the stages that each becomes. Nothing here touches a GPU.
 //!
 //! Between pods, each rank works with its *column*: the ranks in the same position of their pods.
+//! A call that NCCL has no part in is planned as if every rank were a pod.
+
+use std::ops::Range;
 
 use cudarc::nccl::sys::{ncclDataType_t as Type, ncclRedOp_t};
 use paceline::{
     DType, Method, Op, Rank,
-    raw::{
-        ArraySpec, Destination, GroupInfo, Layout, Movement, Operation, Piece, Resolved, Target,
-        View,
-    },
+    raw::{ArraySpec, Destination, GroupInfo, Movement, Operation, Piece, Resolved, Target, View},
 };
 
-/// What one rank gives to the network in one stage of an allreduce.
-const STAGE_BYTES: usize = 8 << 20;
+use crate::crossing::{self, Crossing, Side};
+
+/// A team costs a call two more round trips. Larger copies save less than that below this size.
+const LEAST_CROSSING_BYTES: usize = 1 << 20;
 
 /// A reduction, as NCCL knows it.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -93,13 +95,6 @@ impl Primitive {
     }
 }
 
-/// A call of the column, with the address and layout of its input and output.
-pub struct Crossing {
-    pub operation: Operation,
-    pub input: (usize, Layout),
-    pub output: (usize, Layout),
-}
-
 /// Its three parts run one after another, and beside those of other stages.
 #[derive(Default)]
 pub struct Stage {
@@ -108,32 +103,60 @@ pub struct Stage {
     pub after: Vec<Primitive>,
 }
 
-/// Whether this rank could take the NCCL path. It does so only if all ranks say yes.
+impl From<Crossing> for Stage {
+    fn from(crossing: Crossing) -> Self {
+        Self { across: Some(crossing), ..Self::default() }
+    }
+}
+
+/// Whether this rank could give a call to its team. That happens only if all ranks say yes.
 pub fn suits(
     group: &GroupInfo,
     operation: &Operation,
     input: Option<&View>,
     output: &Destination,
+    may_have_nccl: bool,
+    runs_ahead: bool,
 ) -> bool {
-    let place = Place::new(group);
     let views = || input.into_iter().chain(output.view());
     let is_on_gpu =
         views().count() > 0 && views().all(|view| view.device().is_some() && view.is_dense());
+    let gains = runs_ahead || views().any(|view| view.bytes() >= LEAST_CROSSING_BYTES);
+    let has_output = !matches!(output, Destination::New);
     is_on_gpu
+        && ((may_have_nccl && suits_nccl(group, operation))
+            || (gains && has_output && can_cross(group, operation)))
+}
+
+/// Whether NCCL can do the call's work inside each pod. All ranks that offer a call agree on this.
+pub fn suits_nccl(group: &GroupInfo, operation: &Operation) -> bool {
+    let place = Place::new(group);
+    let is_inside = place.pods == 1;
+    place.per_pod > 1
         && match operation {
-            Operation::Reduce { array, method, to } => {
+            Operation::Reduce { array, method, .. } => {
                 Arithmetic::new(array, *method, place.per_pod as u32).is_some()
-                    && (place.pods == 1 || *to == Target::All || place.has_equal_blocks(array, to))
+                    && (is_inside || can_cross(group, operation))
             }
             Operation::Move { how: Movement::Redistribute { .. }, .. } => false,
-            Operation::Move { how: Movement::Allgather, array: Some(array), out: Some(out) }
-                if place.pods > 1 =>
-            {
-                out.rows() == array.rows() * u64::from(group.size)
-            }
-            Operation::Move { .. } | Operation::Broadcast { array: Some(_), .. } => place.pods == 1,
+            Operation::Move { .. } => is_inside || can_cross(group, operation),
+            Operation::Broadcast { array: Some(_), .. } => is_inside,
             _ => false,
         }
+}
+
+/// Whether the call can be cut into crossings.
+pub fn can_cross(group: &GroupInfo, operation: &Operation) -> bool {
+    match operation {
+        Operation::Reduce { array, to, .. } => {
+            *to == Target::All || Place::new(group).has_equal_blocks(array, to)
+        }
+        Operation::Move { how: Movement::Allgather, array: Some(array), out: Some(out) } => {
+            out.rows() == array.rows() * u64::from(group.size)
+        }
+        Operation::Broadcast { array, .. } => array.is_some(),
+        _ => false,
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -145,20 +168,59 @@ pub struct Place {
     pub position: usize,
 }
 
+/// The memory that a call needs on the GPU besides its arrays, in bytes and in this order.
+#[derive(Default)]
+pub struct Scratch {
+    /// NCCL takes one run of memory, so the arrays of a fused call are packed into one.
+    pub input: usize,
+    pub output: usize,
+    /// The pod's sums of the column's blocks, in a reduce-scatter between pods.
+    pub sums: usize,
+    /// The packed input is reduced in place.
+    pub is_in_place: bool,
+}
+
+impl Scratch {
+    /// Each part starts at a multiple of this, as NCCL's fastest loads need.
+    const ALIGNMENT: usize = 256;
+
+    pub fn offsets(&self) -> [usize; 3] {
+        let output = self.input.next_multiple_of(Self::ALIGNMENT);
+        let sums = output + self.output.next_multiple_of(Self::ALIGNMENT);
+        [0, if self.is_in_place { 0 } else { output }, sums]
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.offsets()[2] + self.sums
+    }
+}
+
 impl Place {
     pub fn new(group: &GroupInfo) -> Self {
+        Self::in_pods_of(group.ranks_per_pod.unwrap_or(1), group)
+    }
+
+    pub fn without_nccl(group: &GroupInfo) -> Self {
+        Self::in_pods_of(1, group)
+    }
+
+    fn in_pods_of(ranks: u32, group: &GroupInfo) -> Self {
         let rank = group.rank;
-        let per_pod = group.ranks_per_pod.unwrap_or(1) as usize;
-        Self {
-            rank,
-            pods: group.size as usize / per_pod,
-            per_pod,
-            position: rank.index() % per_pod,
-        }
+        let per_pod = ranks as usize;
+        let pods = group.size as usize / per_pod;
+        Self { rank, pods, per_pod, position: rank.index() % per_pod }
     }
 
     pub fn size(self) -> u32 {
         (self.pods * self.per_pod) as u32
+    }
+
+    pub fn has_nccl(self) -> bool {
+        self.per_pod > 1
+    }
+
+    fn stage_bytes(self) -> usize {
+        crossing::stage_bytes(self.size())
     }
 
     fn has_equal_blocks(self, array: &ArraySpec, to: &Target) -> bool {
@@ -169,43 +231,68 @@ impl Place {
         }
     }
 
-    /// The memory that `stages` needs besides input and output.
-    pub fn scratch_bytes(self, operation: &Operation) -> usize {
-        match operation {
-            Operation::Reduce { array, to, .. } if self.pods > 1 && *to != Target::All => {
-                array.bytes() as usize / self.per_pod
-            }
-            _ => 0,
+    pub fn scratch(
+        self,
+        operation: &Operation,
+        input: Option<&View>,
+        output: &Destination,
+    ) -> Scratch {
+        let (Operation::Reduce { array, to, .. }, true) = (operation, self.has_nccl()) else {
+            return Scratch::default();
+        };
+        let packed = |view: Option<&View>| {
+            view.filter(|view| view.contiguous().is_none()).map_or(0, View::bytes)
+        };
+        let [input, output] = [input, output.view()].map(packed);
+        let is_in_place = *to == Target::All && input > 0 && output > 0;
+        let has_sums = self.pods > 1 && *to != Target::All;
+        Scratch {
+            input,
+            output: if is_in_place { 0 } else { output },
+            sums: if has_sums { array.bytes() as usize / self.per_pod } else { 0 },
+            is_in_place,
         }
     }
 
     /// `operation` has passed `suits` and the check. `routes` is set for a movement inside one pod.
-    /// `from` and `to` are the same, for a reduction in place, or lie apart.
+    /// The addresses are for NCCL. `from` and `to` lie apart, unless the call is in place.
     pub fn stages(
         self,
         operation: &Operation,
         routes: Option<&Resolved>,
-        [from, to, scratch]: [usize; 3],
+        [from, to, sums]: [usize; 3],
     ) -> Vec<Stage> {
         let run = Run { from, to, bytes: operation.array().map_or(0, ArraySpec::bytes) as usize };
         let inside = |before| vec![Stage { before, ..Stage::default() }];
         match (operation, routes) {
-            (Operation::Broadcast { root, .. }, _) => {
+            (Operation::Broadcast { root, .. }, _) if self.has_nccl() => {
                 inside(vec![Primitive::Broadcast(run, root.0)])
             }
+            (Operation::Broadcast { root, .. }, _) => {
+                let part = |part| Crossing::broadcast(*root, self.rank, part).into();
+                crossing::parts(run.bytes, self.stage_bytes()).map(part).collect()
+            }
             (Operation::Reduce { array, method, to }, _) => {
-                let how = Arithmetic::new(array, *method, self.per_pod as u32)
-                    .expect("the call suits NCCL");
-                match to {
-                    _ if self.pods == 1 => inside(self.reduce_inside(array, to, run, how)),
-                    Target::All => self.allreduce(array, *method, run, how),
-                    _ => vec![self.reduce_scatter(array, *method, run, how, scratch)],
+                let how = self.has_nccl().then(|| {
+                    Arithmetic::new(array, *method, self.per_pod as u32).expect("it suits NCCL")
+                });
+                match (to, how) {
+                    (_, Some(how)) if self.pods == 1 => {
+                        inside(self.reduce_inside(array, to, run, how))
+                    }
+                    (Target::All, Some(how)) => self.allreduce(array, *method, run, how),
+                    (Target::All, None) => {
+                        let part = |part| Crossing::allreduce(array, *method, Side::Input, part);
+                        let parts = crossing::parts(run.bytes, self.stage_bytes());
+                        parts.map(part).map(Stage::from).collect()
+                    }
+                    _ => self.reduce_scatter(array, *method, run, how, sums),
                 }
             }
-            (Operation::Move { how, .. }, Some(routes)) => {
+            (Operation::Move { how, .. }, Some(routes)) if self.has_nccl() => {
                 inside(self.move_inside(how, routes, run))
             }
-            _ => vec![self.allgather(run)],
+            _ => self.allgather(run),
         }
     }
 
@@ -260,20 +347,20 @@ impl Place {
 
     /// Each stage leaves every rank one share of a part of the output, to reduce with its column.
     fn allreduce(self, array: &ArraySpec, method: Method, run: Run, how: Arithmetic) -> Vec<Stage> {
-        let across = |at: usize, bytes: usize| {
-            Some(reduction(array, method, Target::All, (at, bytes), (at, bytes)))
+        let across = |start: usize, bytes: usize| {
+            Some(Crossing::allreduce(array, method, Side::Output, start..start + bytes))
         };
         let even_bytes = run.bytes - run.bytes % (self.per_pod * array.element.bytes());
-        let stage = |start: usize| {
-            let bytes = STAGE_BYTES.min((even_bytes - start) / self.per_pod);
-            let share = run.to + start + self.position * bytes;
+        let stage = |part: Range<usize>| {
+            let bytes = part.len() / self.per_pod;
+            let offset = part.start + self.position * bytes;
+            let share = run.to + offset;
+            let scatter = Run { from: run.from + part.start, to: share, bytes };
+            let gather = Run { from: share, to: run.to + part.start, bytes };
             Stage {
-                before: vec![Primitive::ReduceScatter(
-                    Run { from: run.from + start, to: share, bytes },
-                    how,
-                )],
-                across: across(share, bytes),
-                after: vec![Primitive::AllGather(Run { from: share, to: run.to + start, bytes })],
+                before: vec![Primitive::ReduceScatter(scatter, how)],
+                across: across(offset, bytes),
+                after: vec![Primitive::AllGather(gather)],
             }
         };
         // Every column reduces the last few elements, in the same way.
@@ -284,74 +371,56 @@ impl Place {
         };
         let rest = (rest.bytes > 0).then(|| Stage {
             before: vec![Primitive::AllReduce(rest, how)],
-            across: across(rest.to, rest.bytes),
+            across: across(even_bytes, rest.bytes),
             after: Vec::new(),
         });
-        (0..even_bytes).step_by(STAGE_BYTES * self.per_pod).map(stage).chain(rest).collect()
+        let parts = crossing::parts(even_bytes, self.stage_bytes() * self.per_pod);
+        parts.map(stage).chain(rest).collect()
     }
 
-    /// Each rank first gets its pod's sums of its column's blocks.
+    /// The parts of a block of which a stage takes one from each of the column's ranks.
+    fn parts_of_block(self, bytes: usize) -> impl Iterator<Item = Range<usize>> {
+        // That is a multiple of every element's size.
+        crossing::parts(bytes, self.stage_bytes() / self.pods / 64 * 64)
+    }
+
+    /// With NCCL, each rank first gets its pod's sums of its column's blocks.
     fn reduce_scatter(
         self,
         array: &ArraySpec,
         method: Method,
         run: Run,
-        how: Arithmetic,
-        scratch: usize,
-    ) -> Stage {
+        how: Option<Arithmetic>,
+        sums: usize,
+    ) -> Vec<Stage> {
         let bytes = run.bytes / self.size() as usize;
-        let blocks_of = |pod: usize| {
-            let from = run.from + pod * self.per_pod * bytes;
-            let to = scratch + pod * bytes;
-            Primitive::ReduceScatter(Run { from, to, bytes }, how)
-        };
-        let across =
-            reduction(array, method, Target::Blocks, (scratch, self.pods * bytes), (run.to, bytes));
-        Stage {
-            before: (0..self.pods).map(blocks_of).collect(),
-            across: Some(across),
-            after: Vec::new(),
+        let source = if how.is_some() { Side::Sums } else { Side::Input };
+        let part = |part| Crossing::reduce_scatter(array, method, source, part, self.pods, bytes);
+        let mut stages: Vec<_> = self.parts_of_block(bytes).map(part).map(Stage::from).collect();
+        if let Some((first, how)) = stages.first_mut().zip(how) {
+            let blocks_of = |pod: usize| {
+                let from = run.from + pod * self.per_pod * bytes;
+                Primitive::ReduceScatter(Run { from, to: sums + pod * bytes, bytes }, how)
+            };
+            first.before = (0..self.pods).map(blocks_of).collect();
         }
+        stages
     }
 
     /// Each rank first gets its column's blocks, where they belong.
-    fn allgather(self, Run { from, to, bytes }: Run) -> Stage {
+    fn allgather(self, Run { to, bytes, .. }: Run) -> Vec<Stage> {
         let pod_bytes = self.per_pod * bytes;
-        let own = to + self.position * bytes;
-        let spec = |bytes: usize| Some(ArraySpec::new(DType::UInt8, &[bytes as u64]));
-        let across = Crossing {
-            operation: Operation::Move {
-                how: Movement::Allgather,
-                array: spec(bytes),
-                out: spec(self.pods * bytes),
-            },
-            input: (from, Layout::contiguous(bytes)),
-            output: (own, Layout::strided(bytes, &[self.pods as u64], &[pod_bytes as isize])),
-        };
-        let blocks_of = |pod: usize| {
-            Primitive::AllGather(Run {
-                from: own + pod * pod_bytes,
-                to: to + pod * pod_bytes,
-                bytes,
-            })
-        };
-        Stage {
-            before: Vec::new(),
-            across: Some(across),
-            after: (0..self.pods).map(blocks_of).collect(),
+        let own = self.position * bytes;
+        let pod = self.rank.index() / self.per_pod;
+        let part = |part| Crossing::allgather(part, pod, self.pods, own, pod_bytes);
+        let mut stages: Vec<_> = self.parts_of_block(bytes).map(part).map(Stage::from).collect();
+        if let Some(last) = stages.last_mut().filter(|_| self.has_nccl()) {
+            let blocks_of = |pod: usize| {
+                let to = to + pod * pod_bytes;
+                Primitive::AllGather(Run { from: to + own, to, bytes })
+            };
+            last.after = (0..self.pods).map(blocks_of).collect();
         }
+        stages
     }
-}
-
-/// `input` and `output` are each an address and a length in bytes.
-fn reduction(
-    like: &ArraySpec,
-    method: Method,
-    to: Target,
-    input: (usize, usize),
-    output: (usize, usize),
-) -> Crossing {
-    let array = ArraySpec::new(like.element.clone(), &[(input.1 / like.element.bytes()) as u64]);
-    let [input, output] = [input, output].map(|(at, bytes)| (at, Layout::contiguous(bytes)));
-    Crossing { operation: Operation::Reduce { array, method, to }, input, output }
 }

@@ -1,4 +1,4 @@
-//! Watching the other ranks while NCCL runs, since NCCL itself would wait for ever.
+//! Watching the other ranks while a call runs on the GPUs, which would wait for ever.
 //!
 //! Whenever a rank has waited for a while, and when it is done, it joins a small allreduce that
 //! says how far the slowest rank is. That is an ordinary call, so the sidecars fail it for a rank
@@ -14,7 +14,7 @@ use paceline::{Communicator, Error, ErrorKind, Handle, Op, Rank, RankSet, Result
 
 use crate::job::Job;
 
-const PERIOD: Duration = Duration::from_millis(100);
+pub const PERIOD: Duration = Duration::from_millis(100);
 /// The least timeout of a roll call, even if the call's own time is nearly up.
 const LEAST_TIME: Duration = Duration::from_secs(2);
 const SPIN: Duration = Duration::from_micros(200);
@@ -63,8 +63,11 @@ pub struct RollCall<'a> {
 
 impl<'a> RollCall<'a> {
     pub fn new(twin: &Communicator, job: &'a Job, seq: u64) -> Self {
-        let twin =
-            twin.with_label(format!("the GPUs' part in {}, collective {}", job.name, seq + 1));
+        let twin = twin.with_label(format!(
+            "the GPUs' part in {}, collective {}",
+            job.terms.name,
+            seq + 1
+        ));
         Self { twin, job, open: None, last: Instant::now() }
     }
 
@@ -74,7 +77,7 @@ impl<'a> RollCall<'a> {
     }
 
     pub fn time_left(&self) -> Duration {
-        self.job.timeout.saturating_sub(self.job.began.elapsed()).max(LEAST_TIME)
+        self.job.terms.timeout.saturating_sub(self.job.began.elapsed()).max(LEAST_TIME)
     }
 
     /// Returns once every rank's `is_done` has held, with no roll call left open.
@@ -119,7 +122,7 @@ impl<'a> RollCall<'a> {
         self.job.check_not_cancelled()?;
         if self.open.is_none() && (standing == Standing::Done || self.last.elapsed() > PERIOD) {
             let key = (standing as u64) << 32 | u64::from(self.twin.info().world_rank.0);
-            let is_overdue = self.job.began.elapsed() > self.job.timeout;
+            let is_overdue = self.job.began.elapsed() > self.job.terms.timeout;
             self.open = Some(self.twin().start_allreduce(vec![key, is_overdue.into()], Op::Max)?);
         }
         let Some(answer) = self.open.take_if(|answer| answer.done()) else { return Ok(false) };
@@ -154,12 +157,12 @@ impl<'a> RollCall<'a> {
 
     pub fn explain(&self, error: Error) -> Failure {
         let mut error = Error { detail: error.cause().into(), ..error };
-        error.name_call(format_args!("{} on the GPUs", self.job.name));
+        error.name_call(format_args!("{} on the GPUs", self.job.terms.name));
         Failure::Common(error)
     }
 }
 
-fn pause(began: Instant) {
+pub fn pause(began: Instant) {
     match began.elapsed() {
         waited if waited < SPIN => thread::yield_now(),
         waited => thread::sleep((waited / 20).min(LONGEST_PAUSE)),

@@ -1,191 +1,200 @@
-//! A group's thread, which runs the calls that the sidecar hands back, one at a time and in order.
-#![allow(unsafe_code)]
+//! A group's two threads, and what they share.
+//!
+//! The `feeder` puts each job's work on the group's stream. Between the pieces it puts numbered
+//! *marks*, which the stream writes to host memory, and *gates*, at which the stream waits for the
+//! host. The `watcher` follows the marks, makes the calls between pods, and opens the gates.
+//!
+//! CUDA does not see that a gate depends on the watcher. Another thread may wait for the whole GPU
+//! while it holds the driver's lock, as it does to load a kernel. Hence two rules: the watcher never
+//! calls the driver while a gate of its own is shut, and no other stream is made to wait for a job
+//! until all of that job's work has been enqueued.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc},
+    sync::{
+        Arc, Mutex, MutexGuard, OnceLock,
+        atomic::{
+            AtomicU64,
+            Ordering::{Acquire, Release},
+        },
+        mpsc,
+    },
     thread::{self, JoinHandle},
 };
 
 use paceline::{
-    Communicator, Error, ErrorKind, RankSet, Result,
-    raw::{GroupInfo, Handed},
+    Communicator, Error, Result,
+    raw::{GroupInfo, Request},
 };
 
 use crate::{
-    driver::{Event, Gpu, Stream},
-    job::{Job, Outcome},
-    plan::Place,
-    roll_call::{Attempt, Failure, RollCall, Standing},
-    runner::{Resources, Runner},
-    setup::{self, Links},
+    driver::{Gpu, Stream, Words},
+    feeder::Feeder,
+    job::Job,
+    lock,
+    nccl::Comm,
+    roll_call::Standing,
+    watcher::Watcher,
 };
+
+pub struct Shared {
+    pub group: GroupInfo,
+    pub gpu: &'static Gpu,
+    /// Its session never calls the driver.
+    pub twin: Communicator,
+    pub marks: Marks,
+    /// It is taken out to abort it.
+    pub nccl: Mutex<Option<Comm>>,
+    /// Set by the first job that could use NCCL. Without NCCL it holds a group of the same ranks,
+    /// for the jobs that had been offered by then and that cannot be cut into crossings.
+    pub without_nccl: OnceLock<Option<Communicator>>,
+    /// An error that the feeder has met, and that the watcher is to tell the other ranks.
+    pub trouble: OnceLock<Error>,
+    /// The first failure, which answers all later calls.
+    pub fault: OnceLock<Error>,
+    /// How many flights the watcher has dropped.
+    pub landed: AtomicU64,
+}
+
+/// Two counters: the last mark that the stream has reached, and the last gate that is open.
+pub struct Marks(Words);
+
+impl Marks {
+    const REACHED: usize = 0;
+    const OPEN: usize = 1;
+
+    pub fn put_mark(&self, stream: Stream, mark: u32) -> Result<()> {
+        self.0.write_on(stream, Self::REACHED, mark)
+    }
+
+    pub fn put_gate(&self, stream: Stream, mark: u32) -> Result<()> {
+        self.0.await_on(stream, Self::OPEN, mark)
+    }
+
+    pub fn is_reached(&self, mark: u32) -> bool {
+        self.has_passed(Self::REACHED, mark)
+    }
+
+    pub fn is_open(&self, mark: u32) -> bool {
+        self.has_passed(Self::OPEN, mark)
+    }
+
+    /// Opens the gates up to the one at this mark.
+    pub fn open(&self, mark: u32) {
+        self.0.get(Self::OPEN).store(mark, Release);
+    }
+
+    fn has_passed(&self, counter: usize, mark: u32) -> bool {
+        self.0.get(counter).load(Acquire).wrapping_sub(mark).cast_signed() >= 0
+    }
+}
+
+/// A job whose check has passed, as the watcher gets it.
+pub struct Flight {
+    pub job: Arc<Job>,
+    pub seq: u64,
+    pub wants_nccl: bool,
+    /// Each mark is announced here before its gate is enqueued.
+    pub steps: mpsc::Receiver<(u32, Step)>,
+}
+
+/// What follows once the stream has reached a mark.
+pub enum Step {
+    Stand(Standing),
+    /// A call between pods, of the column if NCCL has a part in it. Then the mark's gate opens.
+    Cross {
+        request: Box<Request>,
+        is_of_column: bool,
+    },
+    /// The mark's gate opens once the job has its verdict.
+    End,
+}
 
 type Sender = mpsc::Sender<Arc<Job>>;
 
 pub struct Team {
-    gpu: &'static Gpu,
-    /// `None` if no thread could be started, and then no call is offered.
-    thread: Option<(Mutex<Sender>, JoinHandle<()>)>,
+    /// `None` if the team could not be started, and then no call is offered.
+    running: Option<(Arc<Shared>, Mutex<Sender>, JoinHandle<()>)>,
     process: u32,
 }
 
-pub struct Queue<'a>(Option<MutexGuard<'a, Sender>>);
+pub struct Queue<'a> {
+    shared: &'a Shared,
+    sender: MutexGuard<'a, Sender>,
+}
 
 impl Team {
     pub fn new(comm: &Communicator, gpu: &'static Gpu) -> Self {
-        let group = *comm.info();
-        let twin = comm.twin();
-        let (sender, jobs) = mpsc::channel::<Arc<Job>>();
-        let thread = thread::Builder::new().name("paceline-nccl".into()).spawn(move || {
-            let mut worker = Worker { group, twin, gpu, links: None, stream: None, fault: None };
-            for job in jobs {
-                job.end(worker.run(&job));
-                worker.links.take_if(|_| worker.fault.is_some());
-            }
-        });
-        Self {
+        Self { running: Self::start(comm, gpu), process: std::process::id() }
+    }
+
+    fn start(
+        comm: &Communicator,
+        gpu: &'static Gpu,
+    ) -> Option<(Arc<Shared>, Mutex<Sender>, JoinHandle<()>)> {
+        let shared = Arc::new(Shared {
+            group: *comm.info(),
             gpu,
-            thread: thread.ok().map(|thread| (sender.into(), thread)),
-            process: std::process::id(),
+            twin: comm.twin_aside().ok()?,
+            marks: Marks(Words::new(gpu).ok()?),
+            nccl: Mutex::new(None),
+            without_nccl: OnceLock::new(),
+            trouble: OnceLock::new(),
+            fault: OnceLock::new(),
+            landed: AtomicU64::new(0),
+        });
+        let (sender, jobs) = mpsc::channel();
+        let (flights, to_watch) = mpsc::channel();
+        let named = |name: &str| thread::Builder::new().name(name.into());
+        let watcher = Watcher::new(shared.clone(), comm.twin());
+        let watcher = named("paceline-watch").spawn(|| watcher.serve(to_watch)).ok()?;
+        let feeder = Feeder::new(shared.clone()).ok()?;
+        let feeder = named("paceline-feed").spawn(|| feeder.serve(jobs, flights, watcher));
+        Some((shared, sender.into(), feeder.ok()?))
+    }
+
+    /// Calls from several threads must reach the team in the order in which the sidecar counts
+    /// them, so the queue is held while a call starts.
+    pub fn queue(&self, gpu: &Gpu) -> Option<Queue<'_>> {
+        let (shared, sender, _) = self.running.as_ref()?;
+        (shared.gpu.ordinal == gpu.ordinal).then(|| Queue { shared, sender: lock(sender) })
+    }
+}
+
+impl Shared {
+    /// A GPU that has failed writes no more marks, and only the driver can say why.
+    pub fn probe(&self, job: &Job) {
+        if let Err(error) = job.terms.access.ready.has_passed() {
+            self.trouble.get_or_init(|| error);
         }
     }
 
-    pub fn serves(&self, gpu: &Gpu) -> bool {
-        self.thread.is_some() && self.gpu.ordinal == gpu.ordinal
-    }
-
-    pub fn queue(&self) -> Queue<'_> {
-        Queue(
-            self.thread
-                .as_ref()
-                .map(|(sender, _)| sender.lock().unwrap_or_else(PoisonError::into_inner)),
-        )
+    pub fn may_have_nccl(&self) -> bool {
+        self.without_nccl.get().is_none_or(Option::is_none)
     }
 }
 
 impl Queue<'_> {
+    pub fn may_have_nccl(&self) -> bool {
+        self.shared.may_have_nccl()
+    }
+
     pub fn push(self, job: &Arc<Job>) {
-        if self.0.is_none_or(|sender| sender.send(job.clone()).is_err()) {
-            job.end(Err(Error::usage("the group's NCCL thread has stopped")));
+        if self.sender.send(job.clone()).is_err() {
+            job.end(Err(Error::usage("the thread for the group's GPU has stopped")));
         }
     }
 }
 
 impl Drop for Team {
-    /// Waits for the thread, which must not be inside NCCL when the process unloads CUDA.
+    /// Waits for the threads, which must not be inside NCCL when the process unloads CUDA.
     fn drop(&mut self) {
-        let Some((sender, thread)) = self.thread.take() else { return };
+        let Some(running) = self.running.take() else { return };
         if self.process != std::process::id() {
-            return std::mem::forget((sender, thread));
+            return std::mem::forget(running);
         }
+        let (_shared, sender, feeder) = running;
         drop(sender);
-        if thread.thread().id() != thread::current().id() {
-            // A thread that panicked has said so already.
-            let _ = thread.join();
-        }
-    }
-}
-
-struct Worker {
-    group: GroupInfo,
-    twin: Communicator,
-    gpu: &'static Gpu,
-    links: Option<Links>,
-    stream: Option<Stream>,
-    /// The first failure, which answers all later calls.
-    fault: Option<Error>,
-}
-
-impl Worker {
-    fn run(&mut self, job: &Job) -> Result<Outcome> {
-        let mut outcome = Outcome { host: job.checked()?, made: None };
-        for handed in std::mem::take(&mut outcome.host.handed) {
-            if let Some(fault) = &self.fault {
-                return Err(fault.clone());
-            }
-            let mut resources = Resources::default();
-            let mut roll = RollCall::new(&self.twin, job, handed.handover.seq.0);
-            match self
-                .carry_out(job, &handed, &mut roll, &mut resources)
-                .and_then(|()| roll.finish())
-            {
-                Ok(()) => outcome.made = resources.made,
-                Err(failure) => return Err(self.fail(job, roll.trace_back(failure), resources)),
-            }
-        }
-        Ok(outcome)
-    }
-
-    fn fail(&mut self, job: &Job, failure: Failure, mut resources: Resources) -> Error {
-        let error = match failure {
-            Failure::Common(error) => error,
-            // A call of the column has failed, so the sidecars know of the failure already.
-            Failure::Own(error) if !error.ranks.is_empty() || error.kind == ErrorKind::Stall => {
-                error
-            }
-            Failure::Own(error) => {
-                let what = format!("failed in {}: {error}", job.name);
-                let rank = self.twin.info().world_rank;
-                let detail = format!("rank {rank} {what}");
-                self.twin.give_up(what);
-                Error { detail, ranks: RankSet::of(rank), ..error }
-            }
-        };
-        // Ranks learn of a stall at different times. The sidecars must know of it before this one
-        // cancels its calls or closes its column, or they would blame that for what follows.
-        if error.kind == ErrorKind::Stall {
-            let column = self.links.as_ref().map(|links| links.column.info());
-            for group in [self.twin.info(), &self.group].into_iter().chain(column) {
-                self.twin.declare_stall(group, &error);
-            }
-        }
-        // An abort can wait for the whole device, so a rank whose own stream is stuck, and which
-        // has therefore begun nothing, gets its error first.
-        if resources.is_in_use {
-            // Once the crossings are cancelled and NCCL is aborted, nothing on our stream waits.
-            resources.crossings.clear();
-            self.links = None;
-            let _ = self.stream.map(|stream| self.gpu.synchronize(stream));
-        }
-        self.fault.insert(error).clone()
-    }
-
-    fn carry_out(
-        &mut self,
-        job: &Job,
-        handed: &Handed,
-        roll: &mut RollCall,
-        own: &mut Resources,
-    ) -> Attempt {
-        let stream = match self.stream {
-            Some(stream) => stream,
-            None => *self.stream.insert(self.gpu.new_stream()?),
-        };
-        let has_turn = || Ok(job.is_first());
-        let links = match &self.links {
-            Some(links) => roll.until(Standing::BehindAnotherGroup, has_turn).map(|()| links)?,
-            None => {
-                // The set-up makes calls of the twin, which must come at the same place on all
-                // ranks.
-                roll.meet(Standing::BehindAnotherGroup, has_turn)?;
-                let links = &*self.links.insert(setup::connect(self.gpu, roll)?);
-                roll.until(Standing::SettingUp, || links.nccl.is_idle()).map(|()| links)?
-            }
-        };
-        // The stream never waits for the caller's, so it can always be drained.
-        roll.until(Standing::BehindItsStream, || job.access.poll())?;
-        own.is_in_use = true;
-        let runner = Runner { gpu: self.gpu, links, stream, mark: Event::new(self.gpu)? };
-        runner.run(Place::new(self.twin.info()), handed, roll, own)
-    }
-}
-
-impl Drop for Worker {
-    fn drop(&mut self) {
-        self.links = None;
-        if let Some(stream) = self.stream {
-            // SAFETY: the stream is ours, and NCCL is done with it.
-            unsafe { self.gpu.destroy(stream) };
-        }
+        // A thread that panicked has said so already.
+        let _ = feeder.join();
     }
 }

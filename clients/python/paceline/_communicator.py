@@ -50,6 +50,7 @@ class Communicator:
     """Counts the job's memberships; see `regroup`."""
     joiners: int
     """The pods that wait for a `regroup`, as the last `agree` found."""
+    _handle_type: type[Handle[Any]] = Handle
 
     def __init__(self, native: _native.Communicator) -> None:
         self._native: _native.Communicator | None = native
@@ -478,7 +479,9 @@ class Communicator:
             raise
         try:
             pending = native.start(request)
-            return Handle(pending, finish, self.epoch, owed) if async_op else finish(pending.wait())
+            if async_op:
+                return self._handle_type(pending, finish, self.epoch, owed)
+            return finish(pending.wait())
         except Error as error:
             _failures.note_raised(error, self.epoch)
             raise

@@ -29,6 +29,7 @@ class DeviceArray(NamedTuple):
     gpu: int
     stream: int
     """The array may be used once the work that is now queued on this CUDA stream is done."""
+    is_from_torch: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -115,6 +116,20 @@ def empty_like(x: Any, shape: Sequence[int]) -> Any:
     return None
 
 
+def scratch(gpu: int, size: int) -> tuple[Any, int]:
+    """Bytes from torch's cache for the current stream, and their address."""
+    torch = sys.modules["torch"]
+    tensor = torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", gpu))
+    return tensor, tensor.data_ptr()
+
+
+def nccl_groups() -> list[Any]:
+    """The process groups in which torch itself uses NCCL."""
+    c10d = sys.modules.get("torch.distributed.distributed_c10d")
+    configs = list(c10d._world.pg_backend_config.items()) if c10d else []
+    return [group for group, config in configs if "nccl" in str(config)]
+
+
 def _plain_tensor(tensor: Any, argument: str) -> Any:
     if tensor.layout != torch_of(tensor).strided or tensor.is_quantized or tensor.is_nested:
         raise UsageError(f"{argument} must be a dense tensor, not {tensor.layout} {tensor.dtype}")
@@ -131,7 +146,7 @@ def describe(x: Any, argument: str = "x") -> Operand:
     strides = [step * itemsize for step in x.stride()]
     gpu = x.device.index
     stream = torch.cuda.current_stream(gpu).cuda_stream
-    array = DeviceArray(x, x.data_ptr(), tuple(x.shape), strides, itemsize, gpu, stream)
+    array = DeviceArray(x, x.data_ptr(), tuple(x.shape), strides, itemsize, gpu, stream, True)
     return array, _types.name_of_text(name)
 
 

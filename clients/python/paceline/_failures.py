@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Hashable
 
@@ -19,6 +20,8 @@ UNAWAITED = "a call that nobody waited for"
 
 _unseen: dict[Hashable, str] = {}
 _raised: set[Hashable] = set()
+raised_in_main: set[Hashable] = set()
+"""The causes of the errors that the main thread has been given."""
 _printed: set[Hashable] = set()
 _waits: list[Callable[[], None]] = []
 _watched_process = 0
@@ -26,10 +29,12 @@ _watched_process = 0
 _KEPT = 64
 
 
+def cause_of(error: BaseException, epoch: int) -> Hashable:
+    return type(error).__name__, tuple(getattr(error, "ranks", ())), epoch
+
+
 def _cause(error: BaseException, epoch: int) -> Hashable:
-    if isinstance(error, _SHARED):
-        return type(error).__name__, tuple(error.ranks), epoch
-    return object()
+    return cause_of(error, epoch) if isinstance(error, _SHARED) else object()
 
 
 def note_raised(error: BaseException, epoch: int) -> None:
@@ -37,6 +42,17 @@ def note_raised(error: BaseException, epoch: int) -> None:
     if isinstance(error, _SHARED):
         _raised.add(cause := _cause(error, epoch))
         _unseen.pop(cause, None)
+        if threading.current_thread() is threading.main_thread():
+            raised_in_main.add(cause)
+
+
+def note_interrupt(error: BaseException) -> None:
+    vars(error)["_is_interrupt"] = True
+
+
+def is_interrupt(error: BaseException) -> bool:
+    """Whether the error belongs to no call that is under way, so that none may keep it."""
+    return "_is_interrupt" in vars(error)
 
 
 class Failure:

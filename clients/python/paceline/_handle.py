@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 import time
 from collections.abc import Callable
 from typing import ClassVar, Generic, TypeVar
 
-from paceline import _failures, _native
+from paceline import _devices, _failures, _native
 from paceline._errors import Error, PeerLostError
 from paceline._failures import Failure
 
@@ -40,11 +41,15 @@ class Handle(Generic[T]):
         self._lock = threading.Lock()
         self._failure: Failure | None = None
         self._result: T
+        self._make_result: Callable[[], T] | None = None
         if len(Handle._running) >= Handle._next_sweep:
             for handle in list(Handle._running):
                 handle.done()
             Handle._next_sweep = 16 + 2 * len(Handle._running)
         Handle._running.add(self)  # type: ignore[arg-type]
+        # NCCL needs one order for all launches on a GPU, and torch makes its own in the program's.
+        if pending.may_use_nccl() and _devices.nccl_groups():
+            pending.wait_for_launch()
 
     def done(self) -> bool:
         """Whether the call has ended, well or badly. It does not wait."""
@@ -59,13 +64,19 @@ class Handle(Generic[T]):
         self._collect()
         if self._failure:
             raise self._failure.take()
-        return self._result
+        return self._made_result()
 
     def _relay(self) -> T:
         """As `wait`, for a caller that keeps the error for the program to ask for."""
         self._collect()
         if self._failure:
             raise self._failure.hand_on()
+        return self._made_result()
+
+    def _made_result(self) -> T:
+        with self._lock:
+            if self._make_result:
+                self._result, self._make_result = self._make_result(), None
         return self._result
 
     def _collect(self) -> None:
@@ -73,8 +84,16 @@ class Handle(Generic[T]):
             if self._call:
                 pending, finish = self._call
                 try:
-                    self._result = finish(pending.wait())
+                    outcome = pending.wait()
+                    # A new array on a GPU belongs to the stream that is current when it is made, so
+                    # that is left to the thread that will use it.
+                    if outcome[0] and pending.is_on_gpu():
+                        self._make_result = functools.partial(finish, outcome)
+                    else:
+                        self._result = finish(outcome)
                 except Error as error:
+                    if _failures.is_interrupt(error):
+                        raise
                     # A program may leave a `recv` open for a message that never comes.
                     is_harmless = not self._owed and isinstance(error, PeerLostError)
                     what = None if is_harmless else _failures.UNAWAITED

@@ -1,14 +1,14 @@
 //! Python's arrays, on the host or on a GPU, as views.
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use numpy::{PyArray1, PyArrayDescrMethods, PyArrayMethods, PyUntypedArray, PyUntypedArrayMethods};
 use paceline::{
     DType,
     raw::{ArraySpec, Element, Layout, Operand, Shape, View},
 };
-use paceline_gpu::{Access, Gpu, Memory, Stream};
+use paceline_gpu::{Access, Allocator, Gpu, Memory, Stream};
 use pyo3::{prelude::*, types::PyString};
 
 use crate::errors::raise;
@@ -26,6 +26,32 @@ struct DeviceArray {
     itemsize: usize,
     gpu: u32,
     stream: usize,
+    is_from_torch: bool,
+}
+
+type Tensors = Mutex<Vec<Py<PyAny>>>;
+
+/// Takes memory from torch's cache, and keeps it with the call's arrays.
+#[derive(Debug)]
+struct TorchAllocator {
+    gpu: u32,
+    lent: Weak<Tensors>,
+}
+
+impl Allocator for TorchAllocator {
+    fn allocate(&self, bytes: usize) -> paceline::Result<usize> {
+        let allocate = |py: Python<'_>| {
+            let made =
+                py.import("paceline._devices")?.call_method1("scratch", (self.gpu, bytes))?;
+            let (tensor, address): (Py<PyAny>, usize) = made.extract()?;
+            let lent = self.lent.upgrade().expect("a call allocates only while it starts");
+            lent.lock().unwrap_or_else(PoisonError::into_inner).push(tensor);
+            PyResult::Ok(address)
+        };
+        Python::attach(|py| {
+            allocate(py).map_err(|error| paceline::Error::limit(error.value(py).to_string()))
+        })
+    }
 }
 
 /// The arrays of a request.
@@ -33,10 +59,21 @@ struct DeviceArray {
 pub struct Arrays {
     /// Own the memory that the request's views point to.
     owners: Vec<Py<PyAny>>,
+    /// What the call has allocated through torch.
+    lent: Option<Arc<Tensors>>,
     pub access: Option<Arc<Access>>,
+    pub has_any_on_host: bool,
 }
 
 impl Arrays {
+    /// The `DeviceArray`s and tensors that own the call's memory.
+    pub fn into_owners(mut self) -> Vec<Py<PyAny>> {
+        if let Some(lent) = self.lent {
+            self.owners.append(&mut lent.lock().unwrap_or_else(PoisonError::into_inner));
+        }
+        self.owners
+    }
+
     pub fn take(&mut self, (array, name): Given<'_>) -> PyResult<Operand> {
         let name = name.to_str()?;
         let (shape, bytes, view) = self.view(array)?;
@@ -51,6 +88,7 @@ impl Arrays {
     fn view(&mut self, array: Bound<'_, PyAny>) -> PyResult<(Shape, usize, View)> {
         self.owners.push(array.clone().unbind());
         if let Ok(array) = array.cast::<PyUntypedArray>() {
+            self.has_any_on_host = true;
             let shape: Shape = array.shape().iter().map(|len| *len as u64).collect();
             let bytes = array.dtype().itemsize();
             let layout = Layout::strided(bytes, &shape, array.strides());
@@ -61,17 +99,23 @@ impl Arrays {
                 View::new((*array.as_array_ptr()).fields.data.cast(), layout)
             }));
         }
-        let DeviceArray { address, shape, strides, itemsize, gpu, stream } = array.extract()?;
+        let DeviceArray { address, shape, strides, itemsize, gpu, stream, is_from_torch } =
+            array.extract()?;
         let gpu = Gpu::open(gpu).map_err(raise)?;
         let stream = Stream(stream);
         let access = match &self.access {
             Some(access) => access.follow(gpu, stream).map(|()| access),
             None => Access::new(gpu, stream).map(|access| &*self.access.insert(access)),
         };
+        let access = access.map_err(raise)?.clone();
+        if is_from_torch && stream == access.stream() && self.lent.is_none() {
+            let lent = Arc::downgrade(self.lent.insert(Arc::default()));
+            access.use_allocator(Box::new(TorchAllocator { gpu: gpu.ordinal, lent }));
+        }
         // SAFETY: as above, with the array's library vouching for its description.
         let view =
             unsafe { View::new(address as *mut u8, Layout::strided(itemsize, &shape, &strides)) };
-        Ok((shape.into(), itemsize, view.on(access.map_err(raise)?.clone())))
+        Ok((shape.into(), itemsize, view.on(access)))
     }
 
     pub fn take_parts(

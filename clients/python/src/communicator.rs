@@ -1,16 +1,23 @@
 //! Starting calls, and waiting for them.
 #![allow(unsafe_code)]
 
-use std::{mem, path::PathBuf, time::Duration};
+use std::{
+    mem,
+    path::PathBuf,
+    sync::{Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
 
 use numpy::{PyArray1, ndarray::ArrayView1};
 use paceline::{
     SharedArray,
     raw::{self, ArraySpec, Element, Operation},
 };
+use paceline_gpu::{Alarm, Stream};
 use pyo3::prelude::*;
 
 use crate::{
+    alarm,
     arrays::{Arrays, DeviceResult},
     errors::raise,
     grouping::Grouping,
@@ -24,7 +31,7 @@ const SIGNAL_CHECK: Duration = Duration::from_millis(50);
 pub fn connect(py: Python<'_>, timeout: Option<f64>, socket: Option<PathBuf>) -> PyResult<Pending> {
     let timeout = timeout.map(raw::timeout_from_seconds).transpose().map_err(raise)?;
     let raw = py.detach(|| raw::start_connect(timeout, socket)).map_err(raise)?.into();
-    Ok(Pending { raw, _arrays: Arrays::default() })
+    Ok(Pending { raw, arrays: Mutex::default() })
 }
 
 #[pyclass(frozen, module = "paceline._native")]
@@ -44,12 +51,17 @@ impl Communicator {
     }
 
     /// Takes the contents out of `request`, so it can be started only once.
-    fn start(&self, request: &mut Request) -> PyResult<Pending> {
+    fn start(&self, py: Python<'_>, request: &mut Request) -> PyResult<Pending> {
         let spent = raw::Request::new(Operation::Barrier);
         let raw = mem::replace(&mut request.raw, spent);
         let arrays = mem::take(&mut request.arrays);
-        let raw = paceline_gpu::start(&self.0, raw, arrays.access.clone()).map_err(raise)?;
-        Ok(Pending { raw, _arrays: arrays })
+        let alarm = request.runs_ahead.then_some(alarm::raise as Alarm);
+        let raw = match arrays.access.clone() {
+            // This may wait for the driver, or for a thread that is in torch's allocator.
+            Some(access) => py.detach(|| paceline_gpu::start(&self.0, raw, access, alarm)),
+            None => self.0.start(raw).map(Into::into),
+        };
+        Ok(Pending { raw: raw.map_err(raise)?, arrays: arrays.into() })
     }
 
     fn group(&self, grouping: &Grouping) -> PyResult<Self> {
@@ -88,7 +100,25 @@ impl Communicator {
 pub struct Pending {
     // Declared first, so that the call ends before its arrays can be freed.
     raw: paceline_gpu::Pending,
-    _arrays: Arrays,
+    arrays: Mutex<Arrays>,
+}
+
+impl Pending {
+    fn arrays(&self) -> MutexGuard<'_, Arrays> {
+        self.arrays.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// If a signal handler raises, as Ctrl-C's does, the call is cancelled.
+    fn wait_until(
+        &self,
+        py: Python<'_>,
+        has_come: fn(&paceline_gpu::Pending, Duration) -> bool,
+    ) -> PyResult<()> {
+        while !py.detach(|| has_come(&self.raw, SIGNAL_CHECK)) {
+            py.check_signals().inspect_err(|_| py.detach(|| self.raw.cancel()))?;
+        }
+        Ok(())
+    }
 }
 
 /// New arrays, each as its memory, type and shape; the sender; a new communicator; what was
@@ -107,11 +137,40 @@ impl Pending {
         py.detach(|| self.raw.wait_for(Duration::ZERO))
     }
 
-    /// If a signal handler raises, as Ctrl-C's does, the call is cancelled.
+    fn is_on_gpu(&self) -> bool {
+        self.arrays().access.is_some()
+    }
+
+    fn is_offered(&self) -> bool {
+        self.raw.is_offered()
+    }
+
+    fn may_use_nccl(&self) -> bool {
+        self.raw.may_use_nccl()
+    }
+
+    fn wait_for_launch(&self, py: Python<'_>) -> PyResult<()> {
+        self.wait_until(py, paceline_gpu::Pending::wait_for_launch)
+    }
+
+    /// Tries to make a CUDA stream wait for a launched call.
+    fn precede(&self, py: Python<'_>, stream: usize) -> bool {
+        py.detach(|| self.raw.precede(Stream(stream)))
+    }
+
+    /// Gives up the owners of the call's memory. The call must have ended, or else only a stream
+    /// that it precedes may use that memory again.
+    fn take_owners(&self) -> Vec<Py<PyAny>> {
+        mem::take(&mut *self.arrays()).into_owners()
+    }
+
+    /// The error of a call that `precede` has been used on, if it has failed by now.
+    fn late_error(&self) -> Option<PyErr> {
+        self.raw.late_error().map(raise)
+    }
+
     fn wait<'py>(&self, py: Python<'py>) -> PyResult<Outcome<'py>> {
-        while !py.detach(|| self.raw.wait_for(SIGNAL_CHECK)) {
-            py.check_signals().inspect_err(|_| py.detach(|| self.raw.cancel()))?;
-        }
+        self.wait_until(py, paceline_gpu::Pending::wait_for)?;
         let paceline_gpu::Outcome { host: outcome, made } = self.raw.wait().map_err(raise)?;
         let describe = |memory, spec: ArraySpec| {
             let name = match spec.element {

@@ -3,6 +3,7 @@
 //! The package turns whatever it is given into NumPy arrays, or descriptions of arrays on a GPU.
 //! This module turns those into requests, and waits for calls without the GIL.
 
+mod alarm;
 mod arrays;
 mod checkpoint;
 mod communicator;

@@ -18,6 +18,9 @@ type How = (PyBackedStr, bool, Option<PyBackedStr>);
 pub struct Request {
     pub raw: raw::Request,
     pub arrays: Arrays,
+    /// The caller may let its CUDA stream wait for the call in its place.
+    #[pyo3(set)]
+    pub runs_ahead: bool,
 }
 
 /// The name that a type's alias stands for.
@@ -36,7 +39,7 @@ fn method((op, reproducible, compress): How) -> PyResult<Method> {
 
 impl Arrays {
     pub fn request(self, work: impl Into<Work>) -> Request {
-        Request { raw: raw::Request::new(work), arrays: self }
+        Request { raw: raw::Request::new(work), arrays: self, runs_ahead: false }
     }
 
     /// Without an output, the result is a new array.
@@ -290,6 +293,12 @@ impl Request {
     #[staticmethod]
     fn regroup() -> Self {
         Arrays::default().request(Operation::Regroup)
+    }
+
+    /// The GPU that all of its arrays are on, if there is one.
+    fn gpu_of_all_arrays(&self) -> Option<u32> {
+        let access = self.arrays.access.as_ref().filter(|_| !self.arrays.has_any_on_host);
+        access.map(|access| access.gpu().ordinal)
     }
 
     fn configure(

@@ -126,6 +126,16 @@ impl Communicator {
         Self::new(self.group.backend.clone(), self.group.info.twin(), None)
     }
 
+    /// The same twin, in a second session. Its calls go on even while the first session is held up
+    /// in a device's driver.
+    pub fn twin_aside(&self) -> Result<Self> {
+        let backend = match &self.group.backend {
+            Backend::Sidecar(session) => Backend::Sidecar(session.second()?),
+            alone @ Backend::Alone(_) => alone.clone(),
+        };
+        Ok(Self::new(backend, self.group.info.twin(), None))
+    }
+
     /// Returns the value that a library keeps with this group, and makes it on first use. It lasts
     /// as long as the group, also across calls of `group`.
     pub fn attachment<T: Any + Send + Sync>(&self, make: impl FnOnce() -> T) -> Option<Arc<T>> {

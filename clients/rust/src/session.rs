@@ -2,8 +2,8 @@
 
 use std::{
     os::fd::{AsFd, OwnedFd},
-    path::Path,
-    sync::{Arc, MutexGuard},
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
     time::Instant,
 };
 
@@ -30,6 +30,8 @@ pub struct Session {
     pub progress_loop: Arc<ProgressLoop>,
     pub job: handshake::JobSettings,
     forks: u32,
+    path: PathBuf,
+    second: Mutex<Weak<Session>>,
 }
 
 impl Session {
@@ -44,7 +46,23 @@ impl Session {
                 Error::new(ErrorKind::PeerLost, RankSet::default(), detail)
             })?;
         let progress_loop = Arc::new(ProgressLoop::new(socket, memory));
-        Ok(Arc::new(Self { progress_loop, job, forks: process::forks() }))
+        let forks = process::forks();
+        Ok(Arc::new(Self {
+            progress_loop,
+            job,
+            forks,
+            path: path.into(),
+            second: Mutex::default(),
+        }))
+    }
+
+    /// Another session of the same rank, which all who ask for it share.
+    pub fn second(&self) -> Result<Arc<Self>> {
+        drop(self.lock()?);
+        let mut second = self.second.lock().unwrap_or_else(PoisonError::into_inner);
+        let session = second.upgrade().map_or_else(|| Self::open(&self.path), Ok)?;
+        *second = Arc::downgrade(&session);
+        Ok(session)
     }
 
     /// A forked child shares the socket and the memory with its parent, so it must not touch them.

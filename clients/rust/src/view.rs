@@ -129,7 +129,14 @@ impl View {
         }
         for (segment, range) in other.segments(range) {
             let end = self.bytes() + range.len();
-            self.segments.push(Segment { range, end, ..segment.clone() });
+            let goes_on = |last: &&mut Segment| {
+                (last.first, &last.layout, last.range.end)
+                    == (segment.first, &segment.layout, range.start)
+            };
+            match self.segments.last_mut().filter(goes_on) {
+                Some(last) => (last.range.end, last.end) = (range.end, end),
+                None => self.segments.push(Segment { range, end, ..segment.clone() }),
+            }
         }
     }
 
@@ -154,9 +161,9 @@ impl View {
         })
     }
 
-    /// Whether it is block `index` of `whole`, in blocks of its own size and on the host.
+    /// Whether it is block `index` of `whole`, in blocks of its own size.
     pub(crate) fn is_block_of(&self, whole: &Self, index: usize) -> bool {
-        let spans = self.contiguous().zip(whole.contiguous()).filter(|_| self.device.is_none());
+        let spans = self.contiguous().zip(whole.contiguous());
         spans.is_some_and(|(block, whole)| block.start == whole.start + index * block.len())
     }
 

@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 
-from paceline import _failures, _recovery
+from paceline import _ahead, _devices, _failures, _recovery
 from paceline._checkpoint import parts
 from paceline._checkpoint.folder import Folder
 from paceline._checkpoint.memory import Reader
@@ -313,12 +313,12 @@ def _confirm_collectives() -> None:
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         torch.cuda.synchronize()
         # NCCL ends the kernels of a failed collective as if they had succeeded.
-        for group, (backend, _) in dist.distributed_c10d._world.pg_map.items():
-            if "nccl" in backend:
-                outcome = group._get_backend(torch.device("cuda")).get_error().name
-                if outcome != "SUCCESS":
-                    raise dist.DistBackendError(f"no checkpoint is made after NCCL's {outcome}")
-    if failure := _failures.first_unseen():
+        for group in _devices.nccl_groups():
+            outcome = group._get_backend(torch.device("cuda")).get_error().name
+            if outcome != "SUCCESS":
+                raise dist.DistBackendError(f"no checkpoint is made after NCCL's {outcome}")
+    _ahead.confirm()
+    if failure := _failures.first_unseen() or _ahead.first_failure:
         raise Error(f"no checkpoint is made, because {failure}")
 
 

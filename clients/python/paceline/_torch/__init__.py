@@ -1,10 +1,10 @@
 """The `torch.distributed` backend.
 
 `register` runs at the end of every `import torch`, so it loads and changes as little as it can.
-`calls` turns torch's calls into ours, and `work` lets them run in the background. `callbacks` and
-`futures` keep the calls that callbacks make in order. `buckets` and `reducer` make DDP's calls
-cheaper. `backend` gives all that the form that each version of torch wants, and `world` finds or
-starts the sidecars.
+`calls` turns torch's calls into ours, and `work` lets them run in the background. `streams` orders
+those on a GPU by CUDA stream. `callbacks` and `futures` keep the calls that callbacks make in
+order. `buckets` and `reducer` make DDP's calls cheaper. `backend` gives all that the form that each
+version of torch wants, and `world` finds or starts the sidecars.
 """
 
 from __future__ import annotations

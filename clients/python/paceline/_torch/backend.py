@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
+from paceline import _ahead
 from paceline._torch import NAME, futures, world
 from paceline._torch.calls import Calls
 
@@ -34,8 +35,11 @@ class _Common(Calls):
         return NAME
 
     def shutdown(self) -> None:
-        self.backlog.finish()
-        self.group.close()
+        try:
+            self.backlog.finish()
+            _ahead.confirm()
+        finally:
+            self.group.close()
 
     def abort(self) -> None:
         self.group.close()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from paceline import _ahead
 from paceline._arguments import lengths
 from paceline._errors import Error, UsageError
 from paceline._failures import Failure
@@ -24,6 +25,7 @@ from paceline._torch.world import Group
 
 if TYPE_CHECKING:
     from paceline._arrays import Operand
+    from paceline._communicator import Communicator
     from paceline._requests import Prepared
 
 Tensors = Sequence[Tensor]
@@ -59,21 +61,27 @@ class Calls:
         self.group, self.made, self.backlog = group, 0, Backlog()
         self.buckets = Buckets()
 
-    def _how(self, opts: Any) -> dict[str, Any]:
+    def _comm(self, *tensors: Tensor) -> Communicator:
+        """The sequence of calls for the device of the first tensor."""
+        return self.group.gpu_comm if tensors and tensors[0].is_cuda else self.group.comm
+
+    def _how(self, comm: Communicator, opts: Any) -> dict[str, Any]:
         """The options of a collective, once it is that collective's turn."""
         try:
             callbacks.take_place(self.backlog.order, self.group.timeout)
         except Error as error:
             # The other ranks may have made this call, and nobody may look at the callback's future.
-            self.group.comm._open().refuse()
-            Failure(error, self.group.comm.epoch, "a collective in a future's callback")
+            comm._open().refuse()
+            Failure(error, comm.epoch, "a collective in a future's callback")
             raise
         return self._options(opts)
 
-    def _how_to_reduce(self, opts: Any, outs: Sequence[Target]) -> dict[str, Any]:
+    def _how_to_reduce(
+        self, comm: Communicator, opts: Any, outs: Sequence[Target]
+    ) -> dict[str, Any]:
         """An integer mean travels as a sum, and must not pass for another rank's sum."""
         is_mean = any(isinstance(out, IntegerMean) for out in outs)
-        return {**self._how(opts), "label": "mean"} if is_mean else self._how(opts)
+        return {**self._how(comm, opts), "label": "mean"} if is_mean else self._how(comm, opts)
 
     def _target(self, tensor: Tensor, opts: Any) -> Target:
         """For the result of a reduction."""
@@ -99,9 +107,9 @@ class Calls:
             return self._allreduce_bucket(tensor, bucket, opts)
         if tensor.is_sparse:
             return self._allreduce_sparse(tensor, opts)
-        out = self._target(tensor, opts)
+        comm, out = self._comm(tensor), self._target(tensor, opts)
         x, op = _reduction(opts, out.flat)
-        call = self.group.comm.allreduce(x, op, out=out.flat, **self._how_to_reduce(opts, [out]))
+        call = comm.allreduce(x, op, out=out.flat, **self._how_to_reduce(comm, opts, [out]))
         return self._work([x], lambda _: [out.filled()], call)
 
     allreduce_sparse = allreduce
@@ -112,7 +120,8 @@ class Calls:
         def prepare() -> Prepared:
             return Request.allreduce(bucket, bucket, ("sum", False, None)), lambda _: [tensor]
 
-        return self._work((), list, self.group.comm._call(prepare, None, **self._how(opts)))
+        comm = self.group.comm
+        return self._work((), list, comm._call(prepare, None, **self._how(comm, opts)))
 
     def _allreduce_sparse(self, tensor: Tensor, opts: Any) -> Work:
         if _is_integer_mean(opts, tensor):
@@ -120,9 +129,9 @@ class Calls:
         x, op = _reduction(opts, tensor.detach().coalesce())
         if op not in ("sum", "mean"):
             raise UsageError(f"sparse tensors can be summed or averaged, but the operator is {op}")
-        comm, shape = self.group.comm, tuple(x.shape)
+        comm, shape = self._comm(x), tuple(x.shape)
         parts, label = [x.indices().T, x.values()], f"sparse {shape}"
-        call = comm.allgather_many(parts, label=label, **self._how(opts))
+        call = comm.allgather_many(parts, label=label, **self._how(comm, opts))
 
         def finish(gathered: Tensors) -> list[Tensor]:
             indices, values = gathered
@@ -141,25 +150,26 @@ class Calls:
         pairs = [_reduction(opts, x) for x in xs]
         if len({op for _, op in pairs}) > 1:
             raise UsageError("one coalesced call cannot average both integers and other types")
-        call = getattr(self.group.comm, name)(
+        comm = self._comm(*xs)
+        call = getattr(comm, name)(
             [x for x, _ in pairs],
             pairs[0][1] if pairs else "sum",
             out=[out.flat for out in outs],
-            **self._how_to_reduce(opts, outs),
+            **self._how_to_reduce(comm, opts, outs),
         )
         return self._work(xs, lambda _: [out.filled() for out in outs], call)
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
-        comm, tensor, root = self.group.comm, only(tensors), opts.rootRank
-        out = self._target(tensor, opts)
+        tensor, root = only(tensors), opts.rootRank
+        comm, out = self._comm(tensor), self._target(tensor, opts)
         x, op = _reduction(opts, out.flat)
-        call = comm.reduce(x, op, root=root, out=out.flat, **self._how_to_reduce(opts, [out]))
+        call = comm.reduce(x, op, root=root, out=out.flat, **self._how_to_reduce(comm, opts, [out]))
         return self._work([x], lambda _: [out.filled() if comm.rank == root else tensor], call)
 
     def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
-        comm, tensor, root = self.group.comm, only(tensors), getattr(opts, "rootRank", 0)
-        out = Target(tensor)
-        call = comm.broadcast(out.flat, root=root, **self._how(opts))
+        tensor, root = only(tensors), getattr(opts, "rootRank", 0)
+        comm, out = self._comm(tensor), Target(tensor)
+        call = comm.broadcast(out.flat, root=root, **self._how(comm, opts))
         return self._work([tensor], lambda _: [tensor if comm.rank == root else out.filled()], call)
 
     def _rows(self, out: Target, x: Tensor) -> Tensor:
@@ -174,30 +184,39 @@ class Calls:
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         out, x = Target(output), flat(tensor)
-        rows = self._rows(out, x)
-        call = self.group.comm._call(
-            lambda: producing(x[None], rows, Request.allgather_equal), None, **self._how(opts)
-        )
+        (call,) = self._gather_each([x[None]], [self._rows(out, x)], opts)
         return self._work([x], lambda _: [out.filled()], call)
+
+    def _gather_each(self, xs: Tensors, outs: Tensors, opts: Any) -> list[Any]:
+        """One allgather for each tensor. A fused one is taken apart on the host, without NCCL."""
+        comm, calls = self._comm(*xs), []
+        for at, (x, out) in enumerate(zip(xs, outs, strict=True)):
+            prepare = functools.partial(producing, x, out, Request.allgather_equal)
+            label = f"tensor {at + 1} of {len(xs)}" if len(xs) > 1 else None
+            calls.append(comm._call(prepare, label, **self._how(comm, opts)))
+        return calls
 
     def all_gather_single_coalesced(
         self, outputs: Tensors, tensors: Tensors, opts: Any = None
     ) -> Work:
         outs, xs = [Target(output) for output in outputs], [flat(x)[None] for x in tensors]
         rows = [self._rows(out, x) for out, x in zip(outs, xs, strict=True)]
-        call = self.group.comm.allgather_many(xs, out=rows, **self._how(opts))
-        return self._work(xs, lambda _: [out.filled() for out in outs], call)
+        if (comm := self._comm(*xs)) is self.group.gpu_comm:
+            calls = self._gather_each(xs, rows, opts)
+        else:
+            calls = [comm.allgather_many(xs, out=rows, **self._how(comm, opts))]
+        return self._work(xs, lambda *_: [out.filled() for out in outs], *calls)
 
     def allgather(self, outputs: Sequence[Tensors], tensors: Tensors, opts: Any = None) -> Work:
-        comm, x = self.group.comm, flat(only(tensors))
+        comm, x = self._comm(only(tensors)), flat(only(tensors))
         parts = Parts(outputs[0], comm.size, x).expect(x.numel(), comm.rank)
-        call = comm.allgather(x, out=parts.empty(), label=parts.label(), **self._how(opts))
+        call = comm.allgather(x, out=parts.empty(), label=parts.label(), **self._how(comm, opts))
         return self._work([x], parts.fill, call)
 
     def allgather_coalesced(
         self, outputs: Sequence[Tensors], tensors: Tensors, opts: Any = None
     ) -> Work:
-        comm, xs = self.group.comm, [flat(tensor)[None] for tensor in tensors]
+        comm, xs = self._comm(*tensors), [flat(tensor)[None] for tensor in tensors]
         if any(len(of_rank) != len(xs) for of_rank in outputs):
             raise UsageError(f"each rank's list of outputs needs {len(xs)} tensors")
         lists = [
@@ -210,26 +229,31 @@ class Calls:
                 parts.fill(joined)
             return [tensor for of_rank in outputs for tensor in of_rank]
 
-        return self._work(xs, finish, comm.allgather_many(xs, **self._how(opts)))
+        if comm is self.group.gpu_comm:
+            outs = [parts.rows() for parts in lists]
+            return self._work(xs, lambda *each: finish(each), *self._gather_each(xs, outs, opts))
+        return self._work(xs, finish, comm.allgather_many(xs, **self._how(comm, opts)))
 
     def gather(self, outputs: Sequence[Tensors], tensors: Tensors, opts: Any) -> Work:
-        comm, x, root = self.group.comm, flat(only(tensors)), opts.rootRank
+        comm, x, root = self._comm(only(tensors)), flat(only(tensors)), opts.rootRank
         parts = Parts(outputs[0], comm.size, x).expect(x.numel()) if comm.rank == root else None
-        call = comm.gather(x[None], root=root, **self._how(opts))
+        call = comm.gather(x[None], root=root, out=parts and parts.rows(), **self._how(comm, opts))
         return self._work([x], lambda joined: parts.fill(joined) if parts else [], call)
 
     def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
-        comm, x, root = self.group.comm, flat(tensor), opts.rootRank
+        comm, x, root = self._comm(tensor), flat(tensor), opts.rootRank
         out = Target(output) if comm.rank == root else None
-        call = comm.gather(x[None], root=root, out=out and self._rows(out, x), **self._how(opts))
+        call = comm.gather(
+            x[None], root=root, out=out and self._rows(out, x), **self._how(comm, opts)
+        )
         return self._work([x], lambda _: [out.filled()] if out else [], call)
 
     def scatter(self, outputs: Tensors, tensors: Sequence[Tensors], opts: Any) -> Work:
-        comm, out, root = self.group.comm, Target(only(outputs)), opts.rootRank
+        comm, out, root = self._comm(only(outputs)), Target(only(outputs)), opts.rootRank
         x, count = None, out.flat.numel()
         if comm.rank == root:
             x = Parts(tensors[0], comm.size, out.flat).expect(count).join().view(comm.size, count)
-        call = comm.scatter(x, root=root, out=out.flat[None], **self._how(opts))
+        call = comm.scatter(x, root=root, out=out.flat[None], **self._how(comm, opts))
         return self._work([out.flat], lambda _: [out.filled()], call)
 
     def _blocks(self, tensor: Tensor, out: Target) -> Tensor:
@@ -241,9 +265,9 @@ class Calls:
         return flat(tensor)
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
-        comm, out = self.group.comm, self._target(output, opts)
+        comm, out = self._comm(output), self._target(output, opts)
         x, op = _reduction(opts, self._blocks(tensor, out))
-        call = comm.reduce_scatter(x, op, out=out.flat, **self._how_to_reduce(opts, [out]))
+        call = comm.reduce_scatter(x, op, out=out.flat, **self._how_to_reduce(comm, opts, [out]))
         return self._work([x], lambda _: [out.filled()], call)
 
     def reduce_scatter_single_coalesced(
@@ -256,13 +280,13 @@ class Calls:
     def reduce_scatter(
         self, outputs: Tensors, tensors: Sequence[Tensors], opts: Any = None
     ) -> Work:
-        comm, output = self.group.comm, only(outputs)
+        comm, output = self._comm(only(outputs)), only(outputs)
         parts = Parts(tensors[0], comm.size, output).expect(output.numel(), comm.rank)
         if not (uneven := parts.label()):
             return self.reduce_scatter_single(output, parts.join(), opts)
         total = self._target(parts.join(), opts)
         x, op = _reduction(opts, total.flat)
-        how = self._how_to_reduce(opts, [total])
+        how = self._how_to_reduce(comm, opts, [total])
         how["label"] = how.get("label", "") + uneven
 
         def finish(_: Tensor) -> list[Tensor]:
@@ -305,7 +329,8 @@ class Calls:
         finish: Finish,
         opts: Any,
     ) -> Work:
-        comm, how = self.group.comm, self._how(opts)
+        comm = self._comm(x)
+        how = self._how(comm, opts)
 
         def prepare() -> Prepared:
             if not len(sent) == len(expected) == comm.size:
@@ -322,9 +347,14 @@ class Calls:
     def barrier(self, opts: Any = None) -> Work:
         """As with Gloo, all earlier collectives have their results once this has."""
         earlier = list(self.backlog.works.values())
-        return self._work(
-            (), lambda _: [], self.group.comm.barrier(**self._how(opts)), after=earlier
-        )
+        is_for_gpu = getattr(opts and opts.device, "type", None) == "cuda"
+        comm = self.group.gpu_comm if is_for_gpu else self.group.comm
+
+        def finish(_: None) -> list[Tensor]:
+            _ahead.confirm()
+            return []
+
+        return self._work((), finish, comm.barrier(**self._how(comm, opts)), after=earlier)
 
     def send(self, tensors: Tensors, dst: int, tag: int) -> Work:
         call = self.group.comm.send(flat(only(tensors)), dst, tag=tag, **self._options(None))

@@ -87,6 +87,10 @@ class Parts:
     def empty(self) -> Tensor:
         return torch.empty(sum(self.counts), dtype=self._dtype, device=self._tensors[0].device)
 
+    def rows(self) -> Tensor:
+        """As `empty`, with a row for each rank. Their counts must be equal."""
+        return self.empty().view(len(self.counts), self.counts[0])
+
     def fill(self, joined: Tensor) -> list[Tensor]:
         for tensor, part in zip(
             self._tensors, torch.split(joined.view(-1), self.counts), strict=True

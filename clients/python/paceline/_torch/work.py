@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import threading
 import time
@@ -14,11 +13,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from paceline import _ahead
 from paceline._errors import StallError
-from paceline._failures import Failure
+from paceline._failures import Failure, is_interrupt
 from paceline._handle import Handle
 from paceline._torch import callbacks, futures, reducer
 from paceline._torch.completer import Completer
+from paceline._torch.streams import StreamHandle
 
 Finish = Callable[..., list[torch.Tensor]]
 """Takes the result of each of a work's calls, and gives its tensors."""
@@ -34,7 +35,14 @@ class Backlog:
     def __init__(self) -> None:
         self.completer, self.order = Completer(), callbacks.Order()
         self.works: dict[int, Work] = {}
+        self._streams: dict[torch.device, Any] = {}
         weakref.finalize(self, self.completer.close)
+
+    def stream_for_futures(self, device: torch.device) -> Any:
+        """It waits for the calls that have futures, so that the callers' own streams go on."""
+        if device not in self._streams:
+            self._streams[device] = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        return self._streams[device]
 
     def add(self, work: Work) -> Work:
         """Nobody may ever wait for the earlier ones, so this collects those that are done."""
@@ -61,12 +69,13 @@ class Work(dist.Work):
     ) -> None:
         """`calls` are handles, or results. With no backlog, a future completes by itself.
 
-        `like` shows the device. On a GPU, `finish` runs on the stream that the call was made on.
+        `like` shows the device. On a GPU, `finish` runs on a stream that has waited for the calls.
         """
         super().__init__()
         on_gpu = like and like[0].is_cuda
         self._stream: Any = torch.cuda.current_stream(like[0].device) if on_gpu else None
         self._finished: Any = None
+        self._ahead: list[_ahead.Call] = []
         self._calls, self._backlog, self._after = calls, backlog, after
         self._finish: Finish | None = finish
         self._lock = threading.Lock()
@@ -79,26 +88,52 @@ class Work(dist.Work):
 
     def _is_done(self) -> bool:
         handles = (call for call in self._calls if isinstance(call, Handle))
-        return all(call.done() for call in handles) and all(w._is_done() for w in self._after)
+        has_ended = all(call.done() for call in handles) and all(c.done() for c in self._ahead)
+        return has_ended and all(work._is_done() for work in self._after)
 
-    def collect(self) -> None:
+    def collect(self, stream: Any = None) -> None:
+        """Waits for the calls. If they allow it, `stream` waits instead, or else their own."""
         with self._lock:
             if self._finish:
                 for earlier in self._after:
                     earlier.collect()
                 try:
-                    self._tensors = self._run(self._finish)
-                except Exception as error:  # noqa: BLE001 - `result` raises it.
-                    self._failure = Failure(error.with_traceback(None), self._epoch)
+                    self._tensors = self._run(self._finish, stream)
+                except Exception as error:
+                    if is_interrupt(error):
+                        raise
+                    self._fail(error.with_traceback(None))
                 self._finish, self._calls, self._after = None, (), ()
                 if self._backlog:
                     self._backlog.works.pop(id(self), None)
+            for call in self._ahead:
+                if not self._failure and (late := call.error()):
+                    self._fail(late)
 
-    def _run(self, finish: Finish) -> list[torch.Tensor]:
+    def _fail(self, error: Exception) -> None:
+        kind = Failure if self._stream is None else _ahead.GpuFailure
+        self._failure = kind(error, self._epoch)
+
+    def _run(self, finish: Finish, stream: Any) -> list[torch.Tensor]:
+        if self._stream is None:
+            return finish(*map(_result_of, self._calls))
         self._adopt_device()
-        with contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
-            tensors = finish(*(c._relay() if isinstance(c, Handle) else c for c in self._calls))
-        self._finished = None if self._stream is None else self._stream.record_event()
+        followed = [call for call in self._calls if isinstance(call, StreamHandle)]
+        if stream is None or not any(call.may_run_ahead() for call in followed):
+            stream = self._stream
+        with torch.cuda.stream(stream):
+            used: list[torch.Tensor] = []
+            try:
+                for call in followed:
+                    used += call.follow(stream)
+                    self._ahead += call.ahead
+                tensors = finish(*map(_result_of, self._calls))
+                used += tensors
+            finally:
+                # torch would otherwise reuse their memory as soon as their own stream is done.
+                for tensor in used if stream != self._stream else ():
+                    tensor.record_stream(stream)
+        self._finished = stream.record_event()
         return tensors
 
     def _adopt_device(self) -> None:
@@ -133,7 +168,7 @@ class Work(dist.Work):
         return True
 
     def result(self) -> list[torch.Tensor]:
-        self.collect()
+        self.collect(self._stream and torch.cuda.current_stream(self._stream.device))
         return _unwrap(self._tensors, self._failure, self._finished)
 
     def source_rank(self) -> int:
@@ -159,8 +194,9 @@ class Work(dist.Work):
             self._future = ended.then(lambda _: unwrap(*outcome))
 
             def complete() -> None:
-                self.collect()
                 self._adopt_device()
+                backlog, stream = self._backlog, self._stream
+                self.collect(backlog and stream and backlog.stream_for_futures(stream.device))
                 outcome.extend((self._tensors, self._failure, self._finished))
                 ended.set_result(None)
 
@@ -190,6 +226,10 @@ class Work(dist.Work):
         future = _then(ended, _unwrap_value)
         reducer.defer(complete, completer)
         return future
+
+
+def _result_of(call: Any) -> Any:
+    return call._relay() if isinstance(call, Handle) else call
 
 
 def _unwrap(

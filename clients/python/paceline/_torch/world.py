@@ -19,6 +19,7 @@ from paceline._errors import StallError, UsageError, name_ranks
 from paceline._handle import finish_owed
 from paceline._loop import exits
 from paceline._torch import sidecars
+from paceline._torch.streams import OnStreams
 
 # A member waits this much longer than the first, whose timeout names the rank that is missing.
 _MARGIN_SECONDS = 10
@@ -37,7 +38,11 @@ _current: _World | None = None
 
 
 class Group:
-    """One of torch's groups. It has a sequence of calls of its own, and fails by itself."""
+    """One of torch's groups. It fails by itself.
+
+    As with "cpu:gloo,cuda:nccl", it has one sequence of calls for the host and one for the GPU. So
+    a thread may use one, as that of `async_save` does, while training goes on in the other.
+    """
 
     def __init__(self, world: _World, ranks: Sequence[int], timeout: timedelta) -> None:
         self.ranks, self.timeout = list(ranks), _seconds(timeout)
@@ -46,10 +51,12 @@ class Group:
         except StallError as error:
             who = name_ranks(error.ranks)
             raise StallError(f"{who} did not make the group {self.ranks}", error.ranks) from error
+        self.gpu_comm = OnStreams.beside(self.comm)
         self._world: _World | None = world
         world.groups += 1
 
     def close(self) -> None:
+        self.gpu_comm.close()
         self.comm.close()
         if world := self._world:
             self._world, world.groups = None, world.groups - 1

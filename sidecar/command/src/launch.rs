@@ -8,7 +8,10 @@ use tokio::sync::mpsc;
 use crate::{
     children::{Children, stop_signals},
     failure::Failure,
-    launcher::{Launcher, Order, TorchArgs, greet, standby},
+    launcher::{
+        Launcher, Order, TorchArgs, greet, standby,
+        torchrun::{self, Torchrun},
+    },
     output::say,
 };
 
@@ -64,7 +67,8 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (mut signals, (sender, mut orders)) = (stop_signals()?, mpsc::unbounded_channel());
     let launcher = Launcher {
         sockets: std::path::absolute(sockets)?,
-        standby: standby::server_command(&command),
+        standby: standby::server_command(&torchrun::unwrapped(&command)),
+        torchrun: Torchrun::of(&command),
         command,
         grace,
         master_port,

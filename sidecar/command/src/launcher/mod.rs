@@ -2,6 +2,7 @@
 
 mod ranks;
 pub mod standby;
+pub mod torchrun;
 mod variables;
 
 use std::{
@@ -40,6 +41,8 @@ pub struct TorchArgs {
 pub struct Launcher {
     pub sockets: PathBuf,
     pub command: Vec<OsString>,
+    /// Set if that command is torchrun.
+    pub torchrun: Option<torchrun::Torchrun>,
     /// The command of a [`standby`] server for that, if it can have one.
     pub standby: Option<Vec<OsString>>,
     /// How long ranks have to end, once the job has no more use for them.

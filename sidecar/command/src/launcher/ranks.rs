@@ -142,7 +142,8 @@ impl<'a> Ranks<'a> {
     fn prepare_to_resume(&mut self, resumption: Resumption, ranks: u32) {
         self.resumes = true;
         let command = self.launcher.standby.as_ref().filter(|_| resumption == Resumption::Warm);
-        let variables = self.launcher.lasting_variables(LocalRank(0));
+        let mut variables = self.launcher.lasting_variables(LocalRank(0));
+        variables.extend(self.launcher.thread_limit(ranks));
         let start = |command: &Vec<_>| Standby::start(self.children, command, &variables, ranks);
         let warn = |error: &_| say(format_args!("ranks will restart slowly: {error}"));
         self.standby = command.and_then(|command| start(command).inspect_err(warn).ok());
@@ -175,17 +176,19 @@ impl<'a> Ranks<'a> {
         let mut variables = self.launcher.variables(assignment, local_rank, restarts, *starts);
         variables.push(("PACELINE_RESUMES", if self.resumes { "1" } else { "" }.into()));
         *starts += 1;
-        let command = &self.launcher.command;
+        let rank = assignment.first_rank.0 + local_rank.0;
+        let chosen = self.launcher.command_of_rank(assignment, rank == 0 && *starts == 1);
+        let command = chosen.as_ref().map_or(&self.launcher.command[..], |command| command);
         let (spawned, errors) = match self.standby.as_ref().and_then(|s| s.start_rank(&variables)) {
             Some((child, errors)) => (Ok(child), errors),
             None => {
                 let errors = Tail::default();
                 let tail = Some(errors.clone());
-                (self.children.spawn(command, &variables, Stdio::null(), tail), errors)
+                let spawn = |_| self.children.spawn(command, &variables, Stdio::null(), tail);
+                (chosen.map_err(std::io::Error::other).and_then(spawn), errors)
             }
         };
         let group = spawned.as_ref().ok().map(|child| child.group);
-        let rank = assignment.first_rank.0 + local_rank.0;
         self.running
             .insert(local_rank, Process { group, rank, errors, deadline: None, terminated: false });
         let spawned = spawned.map_err(|error| format!("could not start {:?}: {error}", command[0]));

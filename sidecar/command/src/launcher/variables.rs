@@ -45,7 +45,8 @@ impl Launcher {
             ("TORCHELASTIC_USE_AGENT_STORE", "False".into()),
         ];
         let texts = texts.into_iter().map(|(name, text)| (name, text.into()));
-        texts.chain(self.lasting_variables(local)).collect()
+        let threads = self.thread_limit(assignment.ranks_per_pod);
+        texts.chain(self.lasting_variables(local)).chain(threads).collect()
     }
 
     /// The variables that do not depend on the job's world.

@@ -25,7 +25,10 @@ use self::{pod::Pod, supervisor::Supervisor};
 use crate::{
     children::{Children, stop_signals},
     coordinator,
-    launcher::{Launcher, TorchArgs, standby},
+    launcher::{
+        Launcher, TorchArgs, standby,
+        torchrun::{self, Torchrun},
+    },
     sidecar,
 };
 
@@ -90,6 +93,20 @@ impl Args {
         })
     }
 
+    /// If the command is torchrun, its options set what ours have not.
+    fn follow_torchrun(&mut self) -> anyhow::Result<()> {
+        let Some(torchrun) = Torchrun::of(&self.command) else { return Ok(()) };
+        let Self { pods, max_restarts, .. } = *self;
+        let given = torchrun::Shape { pods, ranks_per_pod: self.job.ranks_per_pod, max_restarts };
+        let suggested = torchrun.suggest(given);
+        if torchrun.check(suggested) == Ok(None) {
+            (self.job.ranks_per_pod, self.max_restarts) =
+                (suggested.ranks_per_pod, suggested.max_restarts);
+            return Ok(());
+        }
+        torchrun.check(given).map(drop).map_err(anyhow::Error::msg)
+    }
+
     fn wrapped(
         &self,
         pod: PodIndex,
@@ -102,7 +119,8 @@ impl Args {
     }
 }
 
-pub async fn run(args: Args, log: LevelFilter) -> anyhow::Result<ExitCode> {
+pub async fn run(mut args: Args, log: LevelFilter) -> anyhow::Result<ExitCode> {
+    args.follow_torchrun()?;
     let shape = args.shape()?;
     // A pod has its streams and the pipes of its sidecar and standby. A rank has pipes, and may
     // have those of its predecessor.
@@ -148,10 +166,15 @@ async fn prepare(
         let sidecar = invitation.accept(&sockets, args.job.clone().sharing_cores(args.pods))?;
         let sidecar =
             args.wrapped(index, program.iter().cloned().chain(sidecar.to_command_line()))?;
+        let mut torchrun = Torchrun::of(&args.command);
+        if let Some(torchrun) = torchrun.as_mut().filter(|torchrun| !torchrun.workers.is_empty()) {
+            torchrun.workers = args.wrapped(index, torchrun.workers.clone())?;
+        }
         let launcher = Launcher {
             sockets,
             command: args.wrapped(index, args.command.clone())?,
-            standby: (standby::server_command(&args.command))
+            torchrun,
+            standby: (standby::server_command(&torchrun::unwrapped(&args.command)))
                 .map(|command| args.wrapped(index, command))
                 .transpose()?,
             grace: args.grace,

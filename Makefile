@@ -163,6 +163,8 @@ bench: $(INSTALLED) $(VENV)/group-bench $(DEBIAN)
 	cargo build --locked --release -p paceline-limit
 	$(VENV)/bin/python bench/speed.py $(ARGS)
 	$(VENV)/bin/python bench/scaling.py
+	$(VENV)/bin/python bench/slow_links.py
+	$(VENV)/bin/python bench/islands.py
 	$(VENV)/bin/python bench/training.py
 	$(VENV)/bin/python bench/costs.py
 	$(VENV)/bin/python bench/overhead.py

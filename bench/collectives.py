@@ -30,7 +30,8 @@ class Collective:
         """Small integers, whose sums are exact, with a period that divides no chunk."""
         return np.tile(np.arange(31, dtype=np.float32) + rank, len(self.x) // 31 + 1)[: len(self.x)]
 
-    def check(self, call: Call) -> Call:
+    def check(self, call: Call, tolerance: float = 0) -> Call:
+        """`tolerance` is a share of the largest value."""
         self.x[:] = self._input(self.rank)
         call()
         inputs = (self._input(rank) for rank in range(self.ranks))
@@ -43,14 +44,15 @@ class Collective:
             "alltoall": lambda: np.concatenate([x[own] for x in inputs]),
             GATHER: lambda: np.concatenate(list(inputs)) * (self.rank == 0),
         }
-        if not np.array_equal(self.out, results[self.name]()):
+        expected = results[self.name]()
+        if not np.abs(self.out - expected).max() <= tolerance * expected.max():
             raise AssertionError(f"{self.name} gave wrong values")
         self.x[:] = 0
         return call
 
     def with_paceline(self, comm: paceline.Communicator, **options: Any) -> Call:
         call, x, out = getattr(comm, self.name), self.x, self.out
-        return self.check(lambda: call(x, out=out, **options))
+        return self.check(lambda: call(x, out=out, **options), 0.02 if options else 0)
 
     def with_gloo(self) -> Call:
         import torch

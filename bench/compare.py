@@ -15,8 +15,9 @@ import mpi_twins
 import network
 import paceline
 import turns
+import wire
 
-OURS, COMPRESSED, GLOO, MPI, LIMIT = "Paceline", "with compress", "Gloo", "Open MPI", "the limit"
+OURS, GLOO, MPI, LIMIT = "Paceline", "Gloo", "Open MPI", "the limit"
 _UNITS = {"M": 20, "K": 10, "": 0}
 
 
@@ -32,11 +33,8 @@ def name_size(size: int) -> str:
 
 def rank_main(args: argparse.Namespace, stack: contextlib.ExitStack) -> None:
     comm = stack.enter_context(paceline.connect())
-    if comm.local_rank == 0:
-        pod = comm.rank // args.ranks_per_pod
-        if args.delay_ms:
-            faults.impair(pod, delay_seconds=args.delay_ms / 1000, loss=args.loss)
-        elif args.loss:
+    if comm.local_rank == 0 and args.delay_ms is None:
+        if args.loss:
             faults.lose_packets(args.loss)
         if args.gbit:
             faults.limit_rate(args.gbit * 1e9)
@@ -57,9 +55,8 @@ def rank_main(args: argparse.Namespace, stack: contextlib.ExitStack) -> None:
         for size in args.sizes:
             collective = collectives.Collective(name, size, comm.rank, comm.size)
             contestants = {OURS: [turns.timed(collective.with_paceline(comm))]}
-            if args.compress:
-                compressed = collective.with_paceline(comm, compress="bfloat16")
-                contestants[COMPRESSED] = [turns.timed(compressed)]
+            for dtype in args.compress:
+                contestants[dtype] = [turns.timed(collective.with_paceline(comm, compress=dtype))]
             if "gloo" in args.peers:
                 contestants[GLOO] = turns.gloo_turns(collective.with_gloo())
             if twin:
@@ -86,6 +83,18 @@ def rank_main(args: argparse.Namespace, stack: contextlib.ExitStack) -> None:
         args.json.write_text(json.dumps(rows))
 
 
+def emulated_link(args: argparse.Namespace) -> list[str]:
+    """The kernel can do all but a delay."""
+    if args.delay_ms is None:
+        return []
+    delay, jitter = args.delay_ms / 1000, args.jitter_ms / 1000
+    link = wire.Link(delay_seconds=delay, jitter_seconds=jitter, loss=args.loss)
+    if args.gbit:
+        queue_bytes = args.gbit * 1e9 / 8 * faults.QUEUE_SECONDS + faults.BURST_BYTES
+        link = link._replace(bits_per_second=args.gbit * 1e9, queue_bytes=queue_bytes)
+    return wire.on_all(args.pods, link)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     network.add_job_arguments(parser)
@@ -95,10 +104,13 @@ def main() -> None:
     parser.add_argument("--sizes", nargs="+", type=parse_size, default=sizes, metavar="8|4K|64M")
     peers = ["gloo", "mpi", "limit"]
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers[:2])
-    parser.add_argument("--compress", action="store_true", help="also with bfloat16 on the wire")
+    parser.add_argument(
+        "--compress", nargs="+", default=[], help="also with these types on the wire"
+    )
     parser.add_argument("--cpu", action="store_true", help="also CPU time, from 1 MiB")
     parser.add_argument("--gbit", type=float, help="limit each pod's link, in Gbit/s")
     parser.add_argument("--delay-ms", type=float, help="delay each packet, one way")
+    parser.add_argument("--jitter-ms", type=float, default=0, help="add up to this to the delay")
     parser.add_argument("--loss", type=float, default=0, help="drop this share of the packets")
     parser.add_argument("--rounds", type=int, default=7, help="turns that each side gets")
     parser.add_argument("--json", type=Path, help="write the results to this file")
@@ -114,7 +126,8 @@ def main() -> None:
         with contextlib.ExitStack() as stack:
             rank_main(args, stack)
     else:
-        network.rerun_as_job(args.pods, args.ranks_per_pod, args.mtu, args.run_flags)
+        shape = args.pods, args.ranks_per_pod, args.mtu
+        network.rerun_as_job(*shape, args.run_flags, emulated_link(args))
 
 
 if __name__ == "__main__":

@@ -1,26 +1,19 @@
 """Faults that a rank can cause in its own pod. Those of the network need `network.inside()`."""
 
 import contextlib
-import fcntl
 import functools
-import itertools
 import json
 import os
-import queue
-import random
 import socket
 import struct
 import subprocess
-import threading
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import network
 
-_TUNSETIFF, _IFF_TUN, _IFF_NO_PI = 0x400454CA, 0x0001, 0x1000
-# How many packets pass one that is reordered. QUIC and TCP take three for a sign of loss.
-_OVERTAKERS = 5
+# What a link with a limit on its rate can queue.
+QUEUE_SECONDS, BURST_BYTES = 0.005, 128 << 10
 
 
 @functools.cache
@@ -67,14 +60,17 @@ def mute_towards(pod: int) -> str:
     return f"neighbour replace {network.address(pod)} dev {network.INTERFACE} lladdr 02:0:0:0:0:1"
 
 
-def limit_rate(bits_per_second: float) -> None:
-    """Slows the switch port that leads to this pod. It queues 5 ms of packets, and drops more."""
+def limit_rate(bits_per_second: float, queue_bytes: float | None = None) -> None:
+    """Slows the switch port that leads to this pod. It drops what its queue cannot hold."""
     port = Path(f"/sys/class/net/{network.INTERFACE}/iflink").read_text().strip()
     # The ports are in the namespace of `paceline run`, which is this process's parent.
     outside = ["nsenter", f"--net=/proc/{os.getppid()}/ns/net"]
     links = json.loads(subprocess.check_output([*outside, "ip", "-json", "link"]))
     name = next(link["ifname"] for link in links if link["ifindex"] == int(port))
-    shape = f"qdisc add dev {name} root tbf rate {bits_per_second:.0f} burst 128k latency 5ms"
+    queue = f"burst {BURST_BYTES} latency {QUEUE_SECONDS}s"
+    if queue_bytes:
+        queue = f"burst 16k limit {queue_bytes:.0f}"
+    shape = f"qdisc add dev {name} root tbf rate {bits_per_second:.0f} {queue}"
     subprocess.run([*outside, "tc", *shape.split()], check=True)
 
 
@@ -88,42 +84,3 @@ def lose_packets(share: float) -> None:
     rule = f"ip saddr {network.PODS} numgen random mod 10000 < {round(share * 10000)} drop"
     chain = f"chain input {{ type filter hook input priority 0; {rule}; }}"
     subprocess.run(["nft", f"table ip loss {{ {chain}; }}"], check=True)
-
-
-def impair(pod: int, *, delay_seconds: float = 0, loss: float = 0, reordering: float = 0) -> None:
-    """Delays, drops and reorders what this pod sends to others, until the process ends.
-
-    Not every kernel has netem, so packets take a detour through a TUN device and two threads.
-    """
-    tunnel = os.open("/dev/net/tun", os.O_RDWR)
-    fcntl.ioctl(tunnel, _TUNSETIFF, struct.pack("16sH", b"detour", _IFF_TUN | _IFF_NO_PI))
-    wire = socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_RAW)
-    wire.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, network.INTERFACE.encode())
-    on_the_way: queue.SimpleQueue[tuple[float, bytes]] = queue.SimpleQueue()
-
-    def take() -> None:
-        chance = random.Random(pod)
-        # Packets that wait to be overtaken, by the count at which each goes on.
-        held: dict[int, bytes] = {}
-        for count in itertools.count():
-            packet = os.read(tunnel, 1 << 16)
-            due = time.monotonic() + delay_seconds
-            if packet[0] >> 4 == 4 and chance.random() >= loss:
-                if chance.random() < reordering:
-                    held[count + _OVERTAKERS] = packet
-                else:
-                    on_the_way.put((due, packet))
-            if count in held:
-                on_the_way.put((due, held.pop(count)))
-
-    def deliver() -> None:
-        while True:
-            due, packet = on_the_way.get()
-            if (early := due - time.monotonic()) > 0:
-                time.sleep(early)
-            wire.sendto(packet, (socket.inet_ntoa(packet[16:20]), 0))
-
-    for work in take, deliver:
-        threading.Thread(target=work, daemon=True).start()
-    ip("link set detour up txqueuelen 10000")
-    ip(f"route add {network.PODS} dev detour src {network.address(pod)} congctl cubic")

@@ -6,12 +6,14 @@ without root unless user namespaces are turned off.
 """
 
 import argparse
+import json
 import os
 import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 BRIDGE_ADDRESS = "10.77.0.254"
 PODS = "10.77.0.0/25"
@@ -38,6 +40,23 @@ def address(pod: int) -> str:
     return f"10.77.0.{pod + 1}"
 
 
+def sent_bytes(interface: str = INTERFACE) -> int:
+    """By this pod. Headers count once for each batch of packets."""
+    return int(Path(f"/sys/class/net/{interface}/statistics/tx_bytes").read_text())
+
+
+def count_bytes_to(pods: Iterable[int]) -> None:
+    """Makes `counted_bytes` count what this pod sends to those."""
+    rule = f"ip daddr {{ {', '.join(map(address, pods))} }} counter name sent"
+    chain = f"chain output {{ type filter hook output priority 0; {rule}; }}"
+    subprocess.run(["nft", f"table ip count {{ counter sent {{}}; {chain}; }}"], check=True)
+
+
+def counted_bytes() -> int:
+    listed = subprocess.check_output(["nft", "--json", "list", "counter", "ip", "count", "sent"])
+    return int(json.loads(listed)["nftables"][-1]["counter"]["bytes"])
+
+
 def inside(pods: int, mtu: int) -> list[str]:
     """The words that make the command after them run in a new network."""
     return [*_UNSHARE, sys.executable, __file__, str(pods), str(mtu)]
@@ -51,12 +70,14 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--run-flags", type=shlex.split, default=[], help=usage)
 
 
-def rerun_as_job(pods: int, ranks_per_pod: int, mtu: int, flags: Sequence[str] = ()) -> None:
+def rerun_as_job(
+    pods: int, ranks_per_pod: int, mtu: int, flags: Sequence[str] = (), before: Sequence[str] = ()
+) -> None:
     """Runs this program again as every rank of a job in a new network. Exits if that fails."""
     require()
     shape = ["-n", str(pods), "--ranks-per-pod", str(ranks_per_pod)]
     job = ["paceline", "run", *shape, *flags, *RUN_FLAGS, "--", sys.executable, *sys.argv]
-    if status := subprocess.call([*inside(pods, mtu), *job]):
+    if status := subprocess.call([*inside(pods, mtu), *before, *job]):
         sys.exit(status)
 
 

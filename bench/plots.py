@@ -30,3 +30,14 @@ def draw(sweeps: Mapping[str, list[dict[str, Any]]], file: Path) -> None:
             panel.grid(alpha=0.3)
     grid[0][0].legend(title="Lower is faster")
     figure.savefig(file, metadata={"Date": None, "Creator": None})
+
+
+def draw_losses(curves: Mapping[str, list[tuple[int, float]]], file: Path) -> None:
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "paceline", "font.size": 9})
+    figure, panel = plt.subplots(figsize=(6.5, 3.5), layout="constrained")
+    for (name, curve), style in zip(curves.items(), ["-", "-", "--", ":"], strict=False):
+        panel.plot(*zip(*curve, strict=True), style, label=name)
+    panel.set(xlabel="steps", ylabel="held-out loss of rank 0's model")
+    panel.grid(alpha=0.3)
+    panel.legend()
+    figure.savefig(file, metadata={"Date": None, "Creator": None})

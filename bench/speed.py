@@ -28,7 +28,6 @@ JOBS = {
     "7-to-1-small-buffer": f"compare.py '--run-flags=--socket-buffer 208K' {SEVEN_TO_ONE}",
     "12-pods": f"compare.py --pods 12 {MANY_PODS}",
     "32-pods": f"compare.py --pods 32 {MANY_PODS}",
-    "1-gbit": "compare.py --gbit 1 --compress --sizes 16M --rounds 3",
     "loss": "compare.py --loss 0.01 --sizes 256K 4M --peers gloo",
     "delay": "compare.py --delay-ms 10 --sizes 4K 4M --peers gloo --rounds 3",
     "delay-and-loss": "compare.py --delay-ms 10 --loss 0.01 --sizes 1M --peers gloo --rounds 3",

@@ -585,6 +585,8 @@ rules:
   - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create, patch, delete]}
   # The operator deletes a pod that has stopped answering, so that it is replaced.
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, delete]}
+  # Collectives follow the zones of the nodes.
+  - {apiGroups: [""], resources: [nodes], verbs: [get]}
   # When a quota refuses a pod, the reason appears only in an Event.
   - {apiGroups: [""], resources: [events], verbs: [list]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}

@@ -16,6 +16,7 @@ import network
 import numpy as np
 import paceline
 import pytest
+import wire
 from jobs import (
     PACELINE,
     check,
@@ -103,7 +104,7 @@ def test_ranks_that_wait_for_each_other_are_a_deadlock(comm):
 
 def delayed(comm):
     if comm.rank == 1:
-        faults.impair(1, delay_seconds=0.02)
+        wire.impair(1, wire.Link(delay_seconds=0.02))
     # TCP would remember the round trips from before the delay for five minutes.
     Path("/proc/sys/net/ipv4/tcp_min_rtt_wlen").write_text("2")
     gather_outside(comm)

@@ -183,7 +183,7 @@ def test_usage_errors_name_the_choices_and_leave_the_communicator_usable(comm):
         "out has 1 arrays, but xs has 2": lambda: comm.allreduce_many([x, x], out=[x]),
         r"xs\[1\] must be a NumPy array": lambda: comm.allgather_many([x, None]),
         r"xs\[1\]: mean is not defined for int64": lambda: comm.allreduce_many([x, [1]], "mean"),
-        "compress can only be bfloat16": lambda: comm.allreduce(x, compress="int8"),
+        "compress can only be bfloat16 or int8": lambda: comm.allreduce(x, compress="int4"),
         "compress is for floats": lambda: comm.allreduce([1], compress="bfloat16"),
         "not NoneType": lambda: comm.allreduce(None),
         "vary in size": lambda: comm.allgather(np.array([{}])),

@@ -22,6 +22,7 @@ from jobs import (
     run,
     wait_until,
 )
+from network import sent_bytes
 from test_failures import big_sum
 
 from tools import ask
@@ -74,10 +75,6 @@ def sums_in_torch(comm):
 @needs_ipv6
 def test_torch_needs_no_ipv4():
     check(without_ipv4(sums_in_torch), range(PODS))
-
-
-def sent_bytes(interface):
-    return int(Path(f"/sys/class/net/{interface}/statistics/tx_bytes").read_text())
 
 
 def sums_over_net1(comm):

@@ -9,6 +9,7 @@ import time
 import faults
 import numpy as np
 import pytest
+import wire
 from jobs import check, needs_namespaces, on_ranks, run
 
 # Twice the peer timeout.
@@ -64,7 +65,7 @@ def test_all_cores_may_be_saturated(comm):
 
 
 def impaired(comm, how):
-    faults.impair(comm.rank, **how)
+    wire.impair(comm.rank, wire.Link(**how))
     comm.barrier()
     work(comm, SECONDS)
 

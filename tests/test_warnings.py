@@ -6,6 +6,7 @@ import time
 
 import faults
 import pytest
+import wire
 from jobs import check, needs_namespaces, run
 
 from tools import ask, first, named, needs_nft, train
@@ -43,7 +44,7 @@ def crowded_sidecar(comm, delay_seconds):
         assert all(link["rtt_seconds"] < delay_seconds + 0.01 for link in status["links"]), status
 
     if comm.rank == 0 and delay_seconds:
-        faults.impair(0, delay_seconds=delay_seconds)
+        wire.impair(0, wire.Link(delay_seconds=delay_seconds))
     with faults.crowd(faults.event_loop_thread(), 6) if comm.rank else contextlib.nullcontext():
         train(comm, look)
 
@@ -100,7 +101,7 @@ def unreliable(comm):
         assert 0.008 < link["lost_packets"] / link["sent_packets"] < 0.06, link
 
     if comm.rank == 1:
-        faults.impair(1, reordering=0.1)
+        wire.impair(1, wire.Link(reordering=0.1))
     comm.barrier()
     train(comm, look, values=1 << 15)
 

@@ -4,6 +4,8 @@
 >>> comm.allreduce(gradient, "mean", out=gradient)
 """
 
+import importlib
+
 from paceline import _requirements  # noqa: F401
 
 # isort: split
@@ -22,6 +24,14 @@ from paceline._handle import Handle
 from paceline._native import VERSION as _VERSION
 
 __version__: str = _VERSION
+
+
+def __getattr__(name: str) -> object:
+    """These modules need torch, which the rest of the package does not."""
+    if name not in ("compression", "diloco"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")
+
 
 __all__ = [
     "Communicator",

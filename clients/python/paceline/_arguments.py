@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from paceline import _native
 from paceline._errors import UsageError
 
 _TITLE_LENGTH = 200
@@ -76,6 +77,11 @@ def seconds(timeout: Any) -> float | None:
 def method(op: Any, reproducible: Any, compress: Any) -> tuple[str, bool, str | None]:
     spelled = op if isinstance(op, str) else repr(op)
     return spelled, bool(reproducible), None if compress is None else text("compress", compress)
+
+
+def compression(value: Any) -> str:
+    """For a caller that will not make its first call for a while."""
+    return _native.compression(text("compress", value) or "None")
 
 
 def at_least(least: int, argument: str, value: Any) -> int:

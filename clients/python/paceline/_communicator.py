@@ -60,6 +60,12 @@ class Communicator:
     def __repr__(self) -> str:
         return f"<paceline.Communicator: rank {self.rank} of {self.size}, epoch {self.epoch}>"
 
+    @property
+    def zone(self) -> str | None:
+        """The name of this pod's zone, if it has one."""
+        made = self._open().start(_native.zone()).wait()[0]
+        return (_requests.new_array(made[0]).tobytes().decode() if made else "") or None
+
     def __enter__(self) -> Communicator:
         return self
 
@@ -78,6 +84,7 @@ class Communicator:
         out: Any = None,
         reproducible: bool = False,
         compress: str | None = None,
+        residual: Any = None,
         label: str | None = None,
         timeout: float | None = None,
         async_op: bool = False,
@@ -85,7 +92,8 @@ class Communicator:
         """The reduction of all ranks' `x`, with the same bits on each. `out` may be `x`."""
 
         def prepare() -> Prepared:
-            return _requests.allreduce(x, out, method(op, reproducible, compress))
+            prepared = _requests.allreduce(x, out, method(op, reproducible, compress))
+            return _requests.with_residual(prepared, residual)
 
         return self._call(prepare, label, timeout, async_op)
 
@@ -119,6 +127,7 @@ class Communicator:
         out: Any = None,
         reproducible: bool = False,
         compress: str | None = None,
+        residual: Any = None,
         label: str | None = None,
         timeout: float | None = None,
         async_op: bool = False,
@@ -127,7 +136,8 @@ class Communicator:
 
         def prepare() -> Prepared:
             how = method(op, reproducible, compress)
-            return producing(x, out, Request.reduce, how, None, (self.rank, self.size))
+            prepared = producing(x, out, Request.reduce, how, None, (self.rank, self.size))
+            return _requests.with_residual(prepared, residual)
 
         return self._call(prepare, label, timeout, async_op)
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from paceline import _arguments, _arrays, _native, _types
 from paceline._arrays import PLAIN, Operand, in_place, like, new_like, readable, writable
+from paceline._errors import UsageError
 from paceline._native import Request
 
 Method = tuple[str, bool, str | None]
@@ -68,6 +69,14 @@ def allreduce(x: Any, out: Any, method: Method) -> Prepared:
     source = readable(x)
     target, filled = new_like(x, source, source[0].shape) if out is None else writable(out, "out")
     return Request.allreduce(source, target, method), lambda _: filled()
+
+
+def with_residual(prepared: Prepared, residual: Any) -> Prepared:
+    if residual is not None:
+        if (own := in_place(residual)) is None:
+            raise UsageError("residual must be an array of float32 from empty()")
+        prepared[0].set_residual(own)
+    return prepared
 
 
 def _inputs(xs: Any) -> tuple[list[Any], list[Operand]]:

@@ -361,6 +361,7 @@ class DataParallel(Training):
 
     `others` are its optimizer and whatever else has a `state_dict`, such as a scheduler.
     `reduction` says whether a rank's loss is the mean or the sum over its share of the batch.
+    With `compress`, gradients cross the network as "int8" or "bfloat16", with error feedback.
 
     >>> training = paceline.elastic.DataParallel(model, optimizer)
     >>> for loss in training.steps(forward_and_backward, until=10_000):
@@ -373,6 +374,7 @@ class DataParallel(Training):
         *others: Any,
         comm: Communicator | None = None,
         reduction: Literal["mean", "sum"] = "mean",
+        compress: str | None = None,
         step: int | None = None,
         name: str | None = None,
         save_every: int | None = None,
@@ -382,7 +384,8 @@ class DataParallel(Training):
         from paceline._torch.replica import Replica
         from paceline._torch.shares import Shares
 
-        self._replica = Replica(model, others)
+        compress = None if compress is None else _arguments.compression(compress)
+        self._replica = Replica(model, others, compress)
         self._shares = Shares(model, reduction)
         self._begin(self._replica, comm, step, name, save_every, attempts, check)
 

@@ -55,6 +55,11 @@ pub fn locate() -> Request {
 }
 
 #[pyfunction]
+pub fn zone() -> Request {
+    Arrays::default().one(Operation::Checkpoint(Call::Zone), None, None)
+}
+
+#[pyfunction]
 pub fn keepers(ranks: Vec<[u64; 3]>) -> Vec<Option<u32>> {
     let ranks: Vec<_> = ranks.into_iter().map(Whereabouts::from_words).collect();
     checkpoint::keepers(&ranks).into_iter().map(|keeper| keeper.map(|rank| rank.0)).collect()

@@ -22,13 +22,13 @@ mod _native {
         arrays::{DeviceResult, download, intake_stream, nccl_version, upload, wait_for},
         checkpoint::{
             digest, keepers, locate, newest_whole, recv_area, reserve, resume, send_area,
-            send_joined,
+            send_joined, zone,
         },
         communicator::{Communicator, Pending, connect},
         dlpack::DLPackTensor,
         exit::fail_at_exit,
         grouping::Grouping,
-        request::{Request, type_name},
+        request::{Request, compression, type_name},
     };
 
     #[pymodule_export]

@@ -29,6 +29,12 @@ pub fn type_name(alias: &str) -> PyResult<&'static str> {
     alias.parse().map(DType::name).map_err(raise)
 }
 
+/// Returns a value of `compress`, if it is valid.
+#[pyfunction]
+pub fn compression(name: &str) -> PyResult<&str> {
+    Method::parse("sum", false, Some(name)).map(|_| name).map_err(raise)
+}
+
 fn rank(name: &str, value: i64, size: u32) -> PyResult<Rank> {
     raw::rank_argument(name, value, size).map_err(raise)
 }
@@ -299,6 +305,11 @@ impl Request {
     fn gpu_of_all_arrays(&self) -> Option<u32> {
         let access = self.arrays.access.as_ref().filter(|_| !self.arrays.has_any_on_host);
         access.map(|access| access.gpu().ordinal)
+    }
+
+    fn set_residual(&mut self, residual: Given<'_>) -> PyResult<()> {
+        self.raw.residual = Some(self.arrays.take(residual)?);
+        Ok(())
     }
 
     fn configure(

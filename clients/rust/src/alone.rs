@@ -8,7 +8,9 @@ use std::{
 
 use bytes::Bytes;
 use paceline_core::{ArraySpec, Rank, RankSet, Reduction};
-use paceline_protocol::{Agreement, Epoch, GroupId, GroupInfo, Misfit, Operation, Reply};
+use paceline_protocol::{
+    Agreement, Epoch, GroupId, GroupInfo, Misfit, Operation, Reply, checkpoint,
+};
 use rustc_hash::FxHashMap;
 
 use crate::{Error, ErrorKind, Result, entry::Entry};
@@ -90,6 +92,7 @@ impl Alone {
                 }
                 (Some((spec, data)), _) => array(spec.clone(), data.clone()),
             },
+            Operation::Checkpoint(checkpoint::Call::Zone) => Some(Ok(Reply::Nothing)),
             Operation::Checkpoint(_) => {
                 Some(Err(Error::usage("checkpoints in memory need a job, which has sidecars")))
             }

@@ -19,6 +19,7 @@ pub struct Entry {
     /// Memory of the library's own that `input` points into.
     pub _owned: Vec<OwnedArray>,
     pub output: Destination,
+    pub residual: Option<View>,
     pub made: Option<Result<OwnedArray>>,
     pub result: Option<Result<Reply>>,
     pub background: bool,

@@ -4,7 +4,12 @@
 use paceline_core::{ArraySpec, DType, Layout};
 use paceline_protocol::{GroupInfo, Operation};
 
-use crate::{Error, Result, buffer::OwnedArray, request::Destination, view::View};
+use crate::{
+    Error, Result,
+    buffer::OwnedArray,
+    request::{Destination, Operand},
+    view::View,
+};
 
 pub(crate) struct Piece {
     pub operation: Operation,
@@ -35,6 +40,17 @@ impl Piece {
             return Err(Error::usage(format!("the output does not fit {operation}")));
         }
         check_writable(view)
+    }
+
+    pub fn check_residual(&self, Operand { spec, view }: &Operand) -> Result<()> {
+        let wanted = self.operation.residual()?;
+        if *spec != wanted {
+            return Err(Error::usage(format!("residual is {spec}, but must be {wanted}")));
+        }
+        if self.input.iter().chain(self.output.view()).any(|x| x.is_spoiled_by(view, false)) {
+            return Err(Error::usage("residual shares memory with x or out"));
+        }
+        Ok(())
     }
 
     /// Reads from a copy of the input instead.

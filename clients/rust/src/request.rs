@@ -73,6 +73,8 @@ pub struct Request {
     /// For an allgather, a promise that all ranks give as many bytes. An input that is this rank's
     /// block of the output then needs no copy.
     pub has_equal_parts: bool,
+    /// For a compressed reduction, the shared array in which it keeps its errors of rounding.
+    pub residual: Option<Operand>,
 }
 
 impl Request {
@@ -83,6 +85,7 @@ impl Request {
             timeout: None,
             background: false,
             has_equal_parts: false,
+            residual: None,
         }
     }
 }

@@ -101,6 +101,13 @@ impl Session {
             Destination::New => Place::Private,
             Destination::View(view) => place(&state, view),
         };
+        let residual = match entry.residual.as_ref().filter(|view| view.bytes() > 0) {
+            None => None,
+            Some(view) => match place(&state, view) {
+                Place::Shared { buffer, offset_bytes } => Some((buffer, offset_bytes)),
+                _ => return Err(Error::usage("residual must be a contiguous array from empty()")),
+            },
+        };
         // A few calls that need no copies fit into the rings, so they finish without the
         // background thread.
         let is_in_reply = entry.output.view().is_some_and(View::is_inline);
@@ -120,7 +127,14 @@ impl Session {
             }
         }
         state.calls.insert(number, entry);
-        self.progress_loop.send(&mut state, &Request::Call(Box::new(request)));
+        let call = Box::new(request);
+        let request = match residual {
+            None => Request::Call(call),
+            Some((buffer, offset_bytes)) => {
+                Request::CallWithResidual { call, buffer, offset_bytes }
+            }
+        };
+        self.progress_loop.send(&mut state, &request);
         state.channel.add_starved(newly_starved(Instant::now()));
         Ok(number)
     }

@@ -101,17 +101,21 @@ fn submit(
     communicator: Option<Communicator>,
     offer: Offer,
 ) -> Result<Pending> {
-    let Request { work, label, timeout, background, has_equal_parts } = request;
+    let Request { work, label, timeout, background, has_equal_parts, residual } = request;
     let Expanded { pieces, fused, unpack } = work.expand(group, has_equal_parts)?;
+    if let Some(residual) = &residual {
+        pieces.iter().try_for_each(|piece| piece.check_residual(residual))?;
+    }
     let remarks = Remarks { label, fused };
     remarks.check()?;
     let deadline = Instant::now() + timeout.unwrap_or(backend.timeout()).min(limits::TIMEOUT);
     let start = |Piece { operation, input, owned, output }| {
-        let offers = offer(&operation, input.as_ref(), &output);
+        let offers = residual.is_none() && offer(&operation, input.as_ref(), &output);
         let entry = Entry {
             input,
             _owned: owned,
             output,
+            residual: residual.as_ref().map(|residual| residual.view.clone()),
             made: None,
             result: None,
             // The thread that will wait for an offered call may be busy with an earlier one.

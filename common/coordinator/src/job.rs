@@ -139,7 +139,15 @@ mod tests {
             Shape { pods: 1, ranks_per_pod: 1, min_pods: 1, unit_pods: 1, max_restarts: 0, spares };
         let (mut membership, key) = (Membership::new(shape, Epoch(0)), PublicKey([1; 32]));
         let (name, node, address) = ("a".into(), "n".into(), Ipv4Addr::LOCALHOST.into());
-        let member = Member { index: PodIndex(0), name, node, address, ports: vec![1], key };
+        let member = Member {
+            index: PodIndex(0),
+            name,
+            node,
+            zone: String::new(),
+            address,
+            ports: vec![1],
+            key,
+        };
         membership.register(member, Instant::now()).unwrap();
         membership.report(key, Report { awaits_start: true, ..Report::default() }, Instant::now());
         let job = Job::new(membership);

@@ -42,6 +42,8 @@ pub struct Admission {
     pub index: PodIndex,
     pub name: String,
     pub node: String,
+    /// That of its node, if it has one.
+    pub zone: Option<String>,
     pub address: IpAddr,
     /// Whether it may name another address for its links, which cannot be verified.
     pub may_choose_address: bool,
@@ -148,7 +150,7 @@ async fn register(
     from: IpAddr,
     authenticator: &impl Authenticator,
 ) -> Result<(Stream, Announcer), Denial> {
-    let Registration { version, token, ports, address: chosen, compact, roster_epoch } =
+    let Registration { version, token, ports, address: chosen, compact, roster_epoch, zone: given } =
         registration;
     if version != roster::VERSION {
         let versions = [("the sidecar", version), ("the coordinator", roster::VERSION)];
@@ -157,14 +159,18 @@ async fn register(
     if !(1..=limits::LANES).contains(&ports.len()) {
         return Err(Denial::Refused(format!("a sidecar must have 1 to {} lanes", limits::LANES)));
     }
-    let Admission { job, index, name, node, address, may_choose_address } =
+    if given.as_ref().is_some_and(|zone| zone.len() > limits::ZONE_BYTES) {
+        return Err(Denial::Refused(format!("its zone has over {} bytes", limits::ZONE_BYTES)));
+    }
+    let Admission { job, index, name, node, zone, address, may_choose_address } =
         authenticator.admit(&token, key, from).await?;
     if chosen.is_some() && !may_choose_address {
         return Err(Denial::Refused(
             "it asked to use another network interface, but its job does not set one".into(),
         ));
     }
-    let member = Member { index, name, node, address: chosen.unwrap_or(address), ports, key };
+    let zone = given.or(zone).unwrap_or_default();
+    let member = Member { index, name, node, zone, address: chosen.unwrap_or(address), ports, key };
     let stream = Stream::register(job, member).map_err(Denial::Refused)?;
     Ok((stream, Announcer::new(key, compact, roster_epoch)))
 }

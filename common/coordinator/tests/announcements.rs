@@ -58,6 +58,7 @@ impl Job {
             index: PodIndex(pod),
             name: pod.to_string(),
             node: "n".into(),
+            zone: String::new(),
             address: Ipv4Addr::LOCALHOST.into(),
             ports: vec![1],
             key: key(pod),

@@ -26,6 +26,6 @@ pub use half::{bf16, f16};
 pub use ids::{PodIndex, Rank, RankSet};
 pub use layout::Layout;
 pub use num_complex::{Complex32, Complex64};
-pub use op::{Method, Op};
+pub use op::{Compression, Method, Op};
 pub use reduce::Reduction;
 pub use stripes::Stripes;

@@ -93,38 +93,65 @@ impl FromStr for Op {
     }
 }
 
+/// The form in which floats cross the network.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Compression {
+    None,
+    BFloat16,
+    /// With a scale for each block of 128 values.
+    Int8,
+}
+
+impl Compression {
+    /// Those that users can ask for, by the names of their types.
+    pub const CHOICES: [(Self, DType); 2] =
+        [(Self::BFloat16, DType::BFloat16), (Self::Int8, DType::Int8)];
+
+    fn parse(name: &str) -> Result<Self, Invalid> {
+        let chosen = Self::CHOICES.into_iter().find(|(_, dtype)| name.parse() == Ok(*dtype));
+        chosen
+            .map(|(compression, _)| compression)
+            .ok_or_else(|| Invalid(format!("compress can only be bfloat16 or int8, not {name:?}")))
+    }
+}
+
 /// An operator, and how floats are rounded on the way.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Method {
     pub op: Op,
     /// Values are combined one by one in rank order, so the bits depend on nothing else.
     pub reproducible: bool,
-    /// Values cross the network as `bfloat16`.
-    pub compress: bool,
+    pub compress: Compression,
 }
 
 impl From<Op> for Method {
     fn from(op: Op) -> Self {
-        Self { op, reproducible: false, compress: false }
+        Self { op, reproducible: false, compress: Compression::None }
     }
 }
 
 impl Method {
     /// Reads the arguments of a reduction as users write them.
     pub fn parse(op: &str, reproducible: bool, compress: Option<&str>) -> Result<Self, Invalid> {
-        if let Some(name) = compress.filter(|name| name.parse() != Ok(DType::BFloat16)) {
-            return Err(Invalid(format!("compress can only be bfloat16, not {name:?}")));
-        }
-        Ok(Self { op: op.parse()?, reproducible, compress: compress.is_some() })
+        let compress = compress.map_or(Ok(Compression::None), Compression::parse)?;
+        Ok(Self { op: op.parse()?, reproducible, compress })
     }
 
     pub fn check(self, dtype: DType) -> Result<(), Invalid> {
-        if self.compress && self.reproducible {
+        let compresses = self.compress != Compression::None;
+        if compresses && self.reproducible {
             return Err(Invalid("reproducible cannot be combined with compress".into()));
         }
-        if self.compress && !dtype.is_float() && !dtype.is_complex() {
+        if compresses && !dtype.is_float() && !dtype.is_complex() {
             return Err(Invalid(format!(
                 "compress is for floats and complex numbers, not {dtype}"
+            )));
+        }
+        let loses_small_values = matches!(self.op, Op::Prod | Op::Min | Op::Max);
+        if self.compress == Compression::Int8 && loses_small_values {
+            return Err(Invalid(format!(
+                "compress=int8 rounds the small values of a block to 0, so it cannot be used with {}",
+                self.op
             )));
         }
         self.op.check(dtype)
@@ -134,12 +161,11 @@ impl Method {
 impl fmt::Display for Method {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let reproducible = if self.reproducible { ", reproducible=True" } else { "" };
-        write!(
-            f,
-            "op={}{reproducible}{}",
-            self.op,
-            if self.compress { ", compress=bfloat16" } else { "" }
-        )
+        write!(f, "op={}{reproducible}", self.op)?;
+        match Compression::CHOICES.iter().find(|(choice, _)| *choice == self.compress) {
+            Some((_, dtype)) => write!(f, ", compress={dtype}"),
+            None => Ok(()),
+        }
     }
 }
 

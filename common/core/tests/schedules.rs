@@ -5,13 +5,14 @@ use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     iter::Peekable,
     sync::Arc,
+    time::Duration,
 };
 
 use paceline_core::{
     PodIndex, Rank, Reduction,
     schedule::{
-        self, CREDIT_CHUNKS, LINK_CHUNKS, Part, Placement, Routes, Shards, Span, Step, Steps,
-        end_to_end,
+        self, CREDIT_CHUNKS, Part, Placement, Rounding, Routes, Schedule, Shards, Span, Step,
+        Steps, Strand, Window, end_to_end,
     },
 };
 
@@ -33,7 +34,9 @@ fn places(part: Part, elements: u64) -> impl Iterator<Item = u64> {
 /// A chunk, and the hops that led up to it.
 type Sent = (Vec<Symbol>, u32);
 
+/// One strand of a pod.
 struct Pod {
+    line: u8,
     steps: Peekable<Steps>,
     last: Vec<Symbol>,
     /// A computed step whose link is full.
@@ -46,7 +49,9 @@ struct Pod {
 
 #[derive(Default)]
 struct Run {
-    links: BTreeMap<(PodIndex, PodIndex), VecDeque<Sent>>,
+    links: BTreeMap<(PodIndex, PodIndex, u8), VecDeque<Sent>>,
+    /// The elements that went from one zone to another.
+    crossings: u64,
     outputs: BTreeMap<u32, BTreeMap<u64, Symbol>>,
     sent_elements: BTreeMap<PodIndex, u64>,
     /// The longest chain of chunks, each of which was sent after the one before had arrived.
@@ -56,21 +61,15 @@ struct Run {
 }
 
 impl Run {
-    fn new(placement: &Placement, make: impl Fn(PodIndex) -> Steps) -> Self {
+    fn new<S: Into<Schedule>>(placement: &Placement, make: impl Fn(PodIndex) -> S) -> Self {
         let mut run = Self::default();
         let start = |&index| {
-            (
-                index,
-                Pod {
-                    steps: make(index).peekable(),
-                    last: vec![],
-                    blocked: None,
-                    kept: vec![],
-                    hops: 0,
-                },
-            )
+            make(index).into().0.into_iter().map(move |Strand { line, steps }| {
+                let steps = steps.peekable();
+                (index, Pod { line, steps, last: vec![], blocked: None, kept: vec![], hops: 0 })
+            })
         };
-        let mut pods: Vec<_> = placement.pods().iter().map(start).collect();
+        let mut pods: Vec<_> = placement.pods().iter().flat_map(start).collect();
         let mut moved = true;
         while std::mem::take(&mut moved) {
             for (index, pod) in &mut pods {
@@ -91,13 +90,14 @@ impl Run {
     fn advance(&mut self, placement: &Placement, me: PodIndex, pod: &mut Pod) -> bool {
         if let Some(step) = &pod.blocked {
             if let Some(to) = step.send {
-                let link = self.links.entry((me, to)).or_default();
-                if link.len() as u64 > LINK_CHUNKS - CREDIT_CHUNKS {
+                let link = self.links.entry((me, to, pod.line)).or_default();
+                if link.len() as u64 > placement.window().chunks() - CREDIT_CHUNKS {
                     return false;
                 }
                 assert_ne!(to, me);
                 link.push_back((pod.last.clone(), pod.hops + 1));
                 *self.sent_elements.entry(me).or_default() += step.elements;
+                self.crossings += step.elements * u64::from(me.0 / ZONE != to.0 / ZONE);
             }
             pod.blocked = None;
             return true;
@@ -105,7 +105,9 @@ impl Run {
         let Some(step) = pod.steps.peek() else { return false };
         let mut sources = Vec::new();
         if let Some(from) = step.receive {
-            let Some((chunk, hops)) = self.links.entry((from, me)).or_default().pop_front() else {
+            let Some((chunk, hops)) =
+                self.links.entry((from, me, pod.line)).or_default().pop_front()
+            else {
                 return false;
             };
             let is_finished = |symbol: &Symbol| symbol.finished > 0;
@@ -163,8 +165,8 @@ impl Run {
     /// Checks that pods talked only to those whose positions differ from theirs in one bit. If each
     /// message was one chunk, the longest path may cross the cube `passes` times.
     fn assert_logarithmic(&self, placement: &Placement, chunk: u64, passes: u32) {
-        let position = |pod| placement.pods().binary_search(pod).expect("a member");
-        for (from, to) in self.links.keys() {
+        let position = |pod: &PodIndex| placement.position(*pod);
+        for (from, to, _) in self.links.keys() {
             assert!((position(from) ^ position(to)).is_power_of_two(), "{from} sent to {to}");
         }
         let pods = placement.pods().len();
@@ -183,10 +185,18 @@ fn placements() -> impl Iterator<Item = Arc<Placement>> {
     let ways: [fn(u32) -> u32; 4] = [|r| r, |r| r / 2 * 3, |r| r / 5, |r| 2 - r % 3];
     (1..=33).flat_map(move |ranks| {
         let lanes = [1, 3, 16][ranks as usize % 3];
-        let place = |pod_of| Placement::new((0..ranks).map(pod_of).map(PodIndex).collect());
-        ways.map(|pod_of| Arc::new(place(pod_of).with_lanes(lanes)))
+        let window = Window::covering(Duration::from_millis([0, 0, 3, 99][ranks as usize % 4]));
+        // In every fifth size, the order of the ring is not that of the indexes.
+        let place = move |pod_of: fn(u32) -> u32| {
+            let zone_of = |rank: Rank| if ranks % 5 == 0 { pod_of(rank.0) % 2 } else { 0 };
+            Placement::in_zones((0..ranks).map(pod_of).map(PodIndex).collect(), zone_of)
+        };
+        ways.map(|pod_of| Arc::new(place(pod_of).with_lanes(lanes).with_window(window)))
     })
 }
+
+/// In the tests of zones, a pod's zone is its index divided by this.
+const ZONE: u32 = 1000;
 
 /// A chunk that holds any message.
 const WHOLE: u64 = 1 << 20;
@@ -233,7 +243,7 @@ fn doubling_reduces_every_input_once_in_logarithmic_steps() {
             let run = Run::new(&placement, |pod| {
                 let steps = schedule::doubling(&placement, pod, elements);
                 assert!(steps.len() as u32 <= placement.pods().len().ilog2() + 1);
-                Box::new(steps.into_iter())
+                Box::new(steps.into_iter()) as Steps
             })
             .sorted();
             assert_reduced(&run, placement.size(), elements);
@@ -489,7 +499,9 @@ fn traffic(pods: u32, bytes: u64, part_bytes: u64) -> [(usize, usize); 8] {
     let rooted = Vec::from_iter((0..pods).map(|rank| 0..if rank == 0 { bytes } else { 0 }));
     let rows = vec![pods.into(); parts.len()];
     let equal = Routes::Rows { row_bytes: part_bytes, rows, cuts: vec![None; parts.len()] };
-    let reduce = |blocks| schedule::reduce(&placement, pod, bytes, blocks, &Reduction::BYTES);
+    let reduce = |blocks| {
+        schedule::reduce(&placement, pod, bytes, blocks, &Reduction::BYTES, Rounding::Freely)
+    };
     let rearrange = |routes| schedule::rearrange(&placement, pod, &routes);
     [
         reduce(None),
@@ -501,7 +513,8 @@ fn traffic(pods: u32, bytes: u64, part_bytes: u64) -> [(usize, usize); 8] {
         rearrange(star(&parts, 0, false)),
         rearrange(equal),
     ]
-    .map(|steps| {
+    .map(|Schedule(strands)| {
+        let steps = strands.into_iter().flat_map(|strand| strand.steps);
         let peers: Vec<_> = steps.flat_map(|step| [step.send, step.receive]).flatten().collect();
         (peers.len(), BTreeSet::from_iter(peers).len())
     })
@@ -567,6 +580,60 @@ fn slabs_move_between_any_two_axes() {
                         .collect()
                 },
             );
+        }
+    }
+}
+
+#[test]
+fn the_window_does_not_change_the_order_of_additions() {
+    for placement in placements().step_by(7) {
+        let outputs = [Window::LEAST, Window::LARGEST].map(|window| {
+            let placement = Placement::clone(&placement).with_window(window);
+            Run::new(&placement, |pod| schedule::ring(&placement, pod, 997, 2)).outputs
+        });
+        assert!(outputs[0] == outputs[1], "{placement:?}");
+    }
+}
+
+/// Even and uneven zones, with ranks that are dealt out over them. Each has its number of zones.
+fn zoned() -> impl Iterator<Item = (Arc<Placement>, u64)> {
+    let sizes: [&[u32]; 6] = [&[4, 4], &[1, 2], &[9, 1], &[1, 5, 1], &[3, 2, 4], &[2; 8]];
+    sizes.into_iter().flat_map(|sizes| {
+        [1, 2].map(|ranks_per_pod| {
+            let in_zone = |(zone, size): (u32, &u32)| (0..*size).map(move |at| zone * ZONE + at);
+            let mut pods: Vec<_> = (0..).zip(sizes).flat_map(in_zone).map(PodIndex).collect();
+            pods.sort_by_key(|pod| pod.0 % ZONE);
+            let pods: Vec<_> = pods.iter().flat_map(|pod| vec![*pod; ranks_per_pod]).collect();
+            let placement = Placement::in_zones(pods.clone(), |rank| pods[rank.index()].0 / ZONE);
+            (Arc::new(placement), sizes.len() as u64)
+        })
+    })
+}
+
+#[test]
+fn a_line_takes_one_copy_into_each_zone() {
+    for (placement, zones) in zoned() {
+        let ranks = placement.size();
+        for elements in [0, 1, 301] {
+            let run =
+                Run::new(&placement, |pod| schedule::line_allreduce(&placement, pod, elements, 2));
+            assert_eq!(run.crossings, 2 * (zones - 1) * elements);
+            assert_reduced(&run.sorted(), ranks, elements);
+        }
+        for length_of in LENGTHS {
+            let blocks = end_to_end((0..ranks.into()).map(length_of));
+            let [scattered, gathered] = [schedule::line_reduce_scatter, schedule::line_allgather]
+                .map(|line| Run::new(&placement, |pod| line(&placement, pod, &blocks, 2)).sorted());
+            let joined: Vec<_> = (0..ranks)
+                .flat_map(|rank| (0..length_of(rank.into())).map(move |i| input(rank, i)))
+                .collect();
+            for (rank, block) in (0..).zip(&blocks) {
+                scattered.assert_output(rank, &sums(ranks, block.clone()));
+                gathered.assert_output(rank, &joined);
+            }
+            assert!(!scattered.passed_partials);
+            let least = (zones - 1) * joined.len() as u64;
+            assert_eq!([scattered.crossings, gathered.crossings], [least; 2]);
         }
     }
 }

@@ -32,6 +32,8 @@ pub enum Call {
     Resume(Resumption),
     /// Gives this pod's [`Whereabouts`], as an array.
     Locate,
+    /// Gives the name of this pod's zone, as an array of bytes.
+    Zone,
 }
 
 impl Call {
@@ -40,7 +42,7 @@ impl Call {
             Self::Reserve { key, .. } | Self::Send { key, .. } | Self::Recv { key, .. } => {
                 Some(key)
             }
-            Self::Resume(_) | Self::Locate => None,
+            Self::Resume(_) | Self::Locate | Self::Zone => None,
         }
     }
 }

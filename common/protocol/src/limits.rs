@@ -8,6 +8,8 @@ pub const RANKS_PER_POD: u32 = 256;
 pub const RANKS_WITH_COUNTS: u32 = 2048;
 pub const LANES: usize = 16;
 pub const LABEL_BYTES: usize = 1024;
+/// The name of a zone. A Kubernetes label has the same limit.
+pub const ZONE_BYTES: usize = 63;
 /// A key of `save`.
 pub const KEY_BYTES: usize = 1024;
 /// What a pod's ranks may save in all, unless the job sets another limit.

@@ -2,7 +2,9 @@
 
 use std::{fmt, ops::Range};
 
-use paceline_core::{ArraySpec, DType, Method, Rank, RankSet, list, schedule};
+use paceline_core::{
+    ArraySpec, Compression, DType, Invalid, Method, Op, Rank, RankSet, list, schedule,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -159,6 +161,20 @@ impl Operation {
         array.element.number().ok().filter(|dtype| dtype.is_float() || dtype.is_complex())
     }
 
+    /// The array in which a compressed reduction can keep its errors of rounding.
+    pub fn residual(&self) -> Result<ArraySpec, Invalid> {
+        if let Self::Reduce { array, method, .. } = self
+            && method.compress != Compression::None
+            && matches!(method.op, Op::Sum | Op::Mean)
+            && let Ok(DType::Float32 | DType::Float16 | DType::BFloat16) = array.element.number()
+        {
+            return Ok(ArraySpec::new(DType::Float32, &array.shape));
+        }
+        Err(Invalid(format!(
+            "residual is for a compressed sum or mean of float32, float16 or bfloat16, not for {self}"
+        )))
+    }
+
     /// Whether the call is matched with those of the group's other ranks by its place in an order.
     pub fn is_collective(&self) -> bool {
         let is_own = matches!(self, Self::Join | Self::Form { .. }) || self.is_private();
@@ -168,12 +184,12 @@ impl Operation {
     /// Whether it involves only the caller and its sidecar. A refusal of such a call is not counted
     /// in any group.
     pub fn is_private(&self) -> bool {
-        use checkpoint::Call::{Locate, Reserve, Resume};
+        use checkpoint::Call::{Locate, Reserve, Resume, Zone};
         matches!(
             self,
             Self::Save { .. }
                 | Self::Load { .. }
-                | Self::Checkpoint(Reserve { .. } | Resume(_) | Locate)
+                | Self::Checkpoint(Reserve { .. } | Resume(_) | Locate | Zone)
         )
     }
 

@@ -44,6 +44,9 @@ pub struct Member {
     pub index: PodIndex,
     pub name: String,
     pub node: String,
+    /// Empty if it is not known. All such pods count as one zone.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub zone: String,
     pub address: IpAddr,
     /// One for each lane, of the job's transport.
     pub ports: Vec<u16>,
@@ -198,6 +201,9 @@ pub struct Registration {
     /// The epoch of the last roster that it was given, which it need not be sent again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub roster_epoch: Option<Epoch>,
+    /// The zone that it was told it is in, which counts instead of its node's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub zone: Option<String>,
 }
 
 /// Where a pod stands on the next epoch.

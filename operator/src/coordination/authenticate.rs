@@ -6,7 +6,7 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 use k8s_openapi::api::{
     authentication::v1::{TokenReview, TokenReviewSpec},
     batch::v1::Job,
-    core::v1::Pod,
+    core::v1::{Node, Pod},
 };
 use kube::{Api, ResourceExt, api::PostParams, runtime::reflector::ObjectRef};
 use paceline_coordinator::{Admission, Authenticator, Denial, Outcome};
@@ -33,6 +33,7 @@ const CACHE_POLL: Duration = Duration::from_millis(25);
 const CACHE_POLLS: u32 = 200;
 /// How many sidecars are identified at a time. Each needs a connection to the API server.
 const REVIEWS: usize = 64;
+const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 
 pub struct PodAuthenticator {
     cluster: Arc<Cluster>,
@@ -107,6 +108,13 @@ impl PodAuthenticator {
             .ok_or_else(|| Denial::Refused(format!("pod {name} no longer exists")))
     }
 
+    async fn zone_of(&self, pod: &Pod) -> Result<Option<String>, Denial> {
+        let _turn = self.reviews.acquire().await;
+        let nodes = Api::<Node>::all(self.cluster.client.clone());
+        let node = nodes.get_metadata_opt(observe::node(pod)).await.map_err(later)?;
+        Ok(node.and_then(|node| node.labels().get(ZONE_LABEL).cloned()))
+    }
+
     async fn place(&self, pod: &Pod, key: PublicKey) -> Result<Admission, Denial> {
         let name = pod.name_any();
         let not_in_a_job = || {
@@ -168,6 +176,7 @@ impl PodAuthenticator {
             index,
             name,
             node: observe::node(pod).into(),
+            zone: self.zone_of(pod).await?,
             address,
             may_choose_address: Settings::read(job.annotations())
                 .is_ok_and(|settings| settings.interface.is_some()),

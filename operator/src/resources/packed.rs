@@ -17,7 +17,7 @@ use paceline_protocol::{
 use serde::{Deserialize, Serialize};
 
 const COMPRESSION_LEVEL: u8 = 6;
-/// The largest roster has 2.5 MiB.
+/// The largest roster has 2.8 MiB.
 const UNPACKED_BYTES: usize = 4 << 20;
 
 /// Any change to these fields needs a new format.
@@ -36,6 +36,7 @@ struct Columns {
     ports: Vec<Vec<[u8; 2]>>,
     keys: Vec<[u8; 32]>,
     resumption: Option<Resumption>,
+    zones: Vec<String>,
 }
 
 pub fn pack(roster: &Roster) -> anyhow::Result<String> {
@@ -53,6 +54,7 @@ pub fn pack(roster: &Roster) -> anyhow::Result<String> {
         ports: members.iter().map(ports).collect(),
         keys: members.iter().map(|member| member.key.0).collect(),
         resumption,
+        zones: members.iter().map(|member| member.zone.clone()).collect(),
     };
     let bytes = postcard::to_stdvec(&columns)?;
     Ok(BASE64_STANDARD.encode(compress_to_vec_zlib(&bytes, COMPRESSION_LEVEL)))
@@ -67,6 +69,7 @@ pub fn unpack(text: &str) -> anyhow::Result<Roster> {
             index: PodIndex(*index),
             name: columns.names.get(row)?.clone(),
             node: columns.nodes.get(row)?.clone(),
+            zone: columns.zones.get(row)?.clone(),
             address: *columns.addresses.get(row)?,
             ports: columns.ports.get(row)?.iter().copied().map(u16::from_be_bytes).collect(),
             key: PublicKey(*columns.keys.get(row)?),

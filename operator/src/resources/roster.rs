@@ -98,6 +98,7 @@ pub mod tests {
             index: PodIndex(index),
             name: name(rng, random_in_pod),
             node: name(rng, random_in_node),
+            zone: format!("{:z>63}", index % 3),
             address: rng.random::<[u8; 16]>().into(),
             ports: (0..limits::LANES).map(|_| rng.random()).collect(),
             key: PublicKey(rng.random()),

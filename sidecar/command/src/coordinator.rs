@@ -116,6 +116,7 @@ impl Authenticator for Tokens {
             index: PodIndex(index as u32),
             name: index.to_string(),
             node: self.nodes[index].clone(),
+            zone: None,
             address: from,
             may_choose_address: true,
         })

@@ -52,6 +52,11 @@ pub struct JobArgs {
     #[arg(long, value_name = "NAME|SUBNET", env = "PACELINE_INTERFACE")]
     pub interface: Option<Interface>,
 
+    /// The pod's zone, such as its data centre. Collectives send as little as they can between
+    /// zones. Several names, as in a,a,b, are dealt out to the pods in turn
+    #[arg(long = "zone", value_name = "NAME", env = "PACELINE_ZONE", value_delimiter = ',', value_parser = zone)]
+    pub zones: Vec<String>,
+
     /// Connections between two pods, each with its own thread; by default, as the cores allow
     #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=limits::LANES as i64))]
     pub lanes: Option<u8>,
@@ -89,6 +94,12 @@ impl JobArgs {
         self
     }
 
+    /// For the pod with this index, which gets one of the zones.
+    pub fn of_pod(mut self, index: usize) -> Self {
+        self.zones = self.zones.iter().cycle().skip(index).take(1).cloned().collect();
+        self
+    }
+
     fn lanes(&self) -> usize {
         let own = || CpuQuota::read().map_or(cores().min(LANES_UNASKED), |_| cores()) as usize;
         self.lanes.map_or_else(own, usize::from).min(limits::LANES)
@@ -106,6 +117,12 @@ fn cores() -> u32 {
 fn socket_buffer(text: &str) -> Result<usize, String> {
     let bytes = Some(crate::bytes(text)?).filter(|bytes| (64 << 10..=1 << 29).contains(bytes));
     bytes.map(|bytes| bytes as usize).ok_or_else(|| "expected 64K to 512M".into())
+}
+
+/// Letter case does not count, so that one zone cannot be taken for two.
+fn zone(text: &str) -> Result<String, String> {
+    let name = Some(text.trim().to_lowercase()).filter(|name| name.len() <= limits::ZONE_BYTES);
+    name.ok_or_else(|| format!("expected a name of at most {} bytes", limits::ZONE_BYTES))
 }
 
 fn peer_timeout(text: &str) -> Result<Duration, String> {
@@ -162,6 +179,7 @@ impl Args {
         .chain(self.job.peer_timeout.map(|time| format!("--peer-timeout={}", time.as_secs_f64())))
         .chain(self.job.lanes.map(|lanes| format!("--lanes={lanes}")))
         .chain(self.job.interface.as_ref().map(|interface| format!("--interface={interface}")))
+        .chain(self.job.zones.iter().map(|zone| format!("--zone={zone}")))
         .chain(self.job.check_finite.then(|| "--check-finite".into()))
         .chain(self.job.no_recorder.then(|| "--no-recorder".into()))
         .chain(self.job.metrics_port.map(|port| format!("--metrics-port={port}")))
@@ -214,6 +232,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 pub async fn serve(args: Args, done: impl Future<Output = ()>) -> anyhow::Result<ExitCode> {
     let Args { sockets, coordinator, coordinator_key, token_file, address, install, job } = args;
     check_group_names(&job.groups)?;
+    anyhow::ensure!(job.zones.len() <= 1, "a pod is in one zone, not in {:?}", job.zones);
     if install {
         install_in(&sockets)
             .with_context(|| format!("cannot copy the launcher to {}", sockets.display()))?;
@@ -232,6 +251,7 @@ pub async fn serve(args: Args, done: impl Future<Output = ()>) -> anyhow::Result
         metrics_port,
         name,
         interface,
+        mut zones,
         ..
     } = job;
     let config = Config {
@@ -246,6 +266,7 @@ pub async fn serve(args: Args, done: impl Future<Output = ()>) -> anyhow::Result
         peer_timeout,
         address,
         interface,
+        zone: zones.pop().filter(|zone| !zone.is_empty()),
         max_saved_bytes,
         check_finite,
         records: !no_recorder,

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use paceline_core::{PodIndex, Rank, RankSet};
+use paceline_core::{ArraySpec, DType, PodIndex, Rank, RankSet};
 use paceline_protocol::{
     Epoch, Fault, FaultKind, GroupId, LocalRank, Operation, Reply,
     checkpoint::{self, Whereabouts},
@@ -294,6 +294,11 @@ impl Engine {
         }
     }
 
+    /// Takes the least round trip that the link to a pod has lately had.
+    pub fn set_round_trip(&mut self, pod: PodIndex, round_trip: Duration) {
+        self.peers.windows.set(pod, round_trip);
+    }
+
     /// `from` must be the authenticated sender.
     pub fn receive(&mut self, from: PodIndex, frame: Frame) {
         if let Some(world) = &mut self.world
@@ -399,6 +404,12 @@ impl Engine {
             (checkpoint::Call::Locate, Some(world)) => {
                 let data = self.lifecycle.locate(world).to_words().map(u64::to_ne_bytes).concat();
                 return self.clients.finish_whole(open, &Whereabouts::array(), None, &data.into());
+            }
+            (checkpoint::Call::Zone, Some(world)) => {
+                let own = world.roster().member(self.peers.pod());
+                let name = own.map(|member| member.zone.clone()).unwrap_or_default();
+                let array = ArraySpec::new(DType::UInt8, &[name.len() as u64]);
+                return self.clients.finish_whole(open, &array, None, &name.into());
             }
             _ => Err(Fault::usage("this pod has not been in an epoch")),
         };

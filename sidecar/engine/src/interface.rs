@@ -57,6 +57,9 @@ pub struct Call {
     pub offers: bool,
     /// The input has a NaN or an infinity. This is only set in a job that checks for them.
     pub not_finite: bool,
+    /// For error feedback: a compressed reduction adds this to its partial results, and replaces it
+    /// with what it then loses by rounding them. A pod uses that of its first rank.
+    pub residual: Option<Region>,
 }
 
 #[derive(Debug)]

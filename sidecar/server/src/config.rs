@@ -20,6 +20,8 @@ pub struct Config {
     pub address: Option<IpAddr>,
     /// The interface on which other pods reach this one, if it is not that of `address`.
     pub interface: Option<Interface>,
+    /// By default, that of the pod's node.
+    pub zone: Option<String>,
     pub coordinator: SocketAddr,
     pub coordinator_key: PublicKey,
     pub token_file: PathBuf,

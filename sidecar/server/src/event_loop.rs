@@ -162,6 +162,7 @@ impl EventLoop {
         while let Some(event) = self.links.next_event() {
             match event {
                 LinkEvent::Frame(from, frame) => self.engine.receive(from, frame),
+                LinkEvent::Opened(pod, round_trip) => self.engine.set_round_trip(pod, round_trip),
                 LinkEvent::Computed => {}
                 LinkEvent::Broken { pod, cause, .. } => self.engine.lose_pod(pod, &cause),
             }
@@ -183,7 +184,12 @@ impl EventLoop {
         }
         self.recent_starvation.end_second(newly_starved(now));
         if now < self.second_ends {
-            self.recent_links.end_period(&self.links.states());
+            let links = self.links.states();
+            for link in &links {
+                let round_trip = Duration::try_from_secs_f64(link.rtt_seconds).unwrap_or_default();
+                self.engine.set_round_trip(link.to, round_trip);
+            }
+            self.recent_links.end_period(&links);
         }
     }
 

@@ -110,6 +110,7 @@ impl Stream<'_> {
             address: self.address,
             compact: true,
             roster_epoch: self.roster.as_ref().map(|roster| roster.epoch),
+            zone: self.config.zone.clone(),
         };
         lines.send(&registration).await?;
         self.report.mark_changed();

@@ -133,19 +133,9 @@ impl Session {
 
     fn handle(&mut self, engine: &mut Engine, request: Request) -> Result<(), Ended> {
         match request {
-            Request::Call(request) => {
-                let (awaits_device, call) = (request.awaits_device, self.call(*request)?);
-                if awaits_device {
-                    engine.set_awaits_device(call.id, true);
-                    self.notify(&Notice::AwaitsDevice);
-                }
-                if self.may_make(&call) {
-                    engine.submit(call);
-                } else {
-                    engine.give_up(self.rank, TWO_PROCESSES);
-                    let result = Err(Fault::usage(format!("this rank {TWO_PROCESSES}")));
-                    self.notify(&Notice::Finished { call: call.id.number, result });
-                }
+            Request::Call(call) => self.submit(engine, *call, None)?,
+            Request::CallWithResidual { call, buffer, offset_bytes } => {
+                self.submit(engine, *call, Some(self.region(buffer, offset_bytes)?))?
             }
             Request::Release { call } => {
                 engine.set_awaits_device(CallId { client: self.id, number: call }, false)
@@ -166,6 +156,27 @@ impl Session {
                 self.buffers.insert(buffer, Region::new(Mapped(memory)));
             }
             Request::Unmap { buffer } => drop(self.buffers.remove(&buffer)),
+        }
+        Ok(())
+    }
+
+    fn submit(
+        &mut self,
+        engine: &mut Engine,
+        request: CallRequest,
+        residual: Option<Region>,
+    ) -> Result<(), Ended> {
+        let (awaits_device, call) = (request.awaits_device, self.call(request, residual)?);
+        if awaits_device {
+            engine.set_awaits_device(call.id, true);
+            self.notify(&Notice::AwaitsDevice);
+        }
+        if self.may_make(&call) {
+            engine.submit(call);
+        } else {
+            engine.give_up(self.rank, TWO_PROCESSES);
+            let result = Err(Fault::usage(format!("this rank {TWO_PROCESSES}")));
+            self.notify(&Notice::Finished { call: call.id.number, result });
         }
         Ok(())
     }
@@ -192,7 +203,7 @@ impl Session {
             .map_err(|error| malformed(format!("a memfd that cannot be mapped: {error}")))
     }
 
-    fn call(&self, request: CallRequest) -> Result<Call, Ended> {
+    fn call(&self, request: CallRequest, residual: Option<Region>) -> Result<Call, Ended> {
         let CallRequest {
             call,
             epoch,
@@ -235,6 +246,7 @@ impl Session {
             output,
             offers,
             not_finite,
+            residual,
         })
     }
 

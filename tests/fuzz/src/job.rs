@@ -6,7 +6,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use paceline_core::{ArraySpec, DType, Method, Op, PodIndex, Rank};
+use paceline_core::{ArraySpec, Compression, DType, Method, Op, PodIndex, Rank};
 use paceline_engine::{Call, CallId, ClientId, Config, Engine, Input, Output};
 use paceline_protocol::{
     Epoch, GroupId, LocalRank, Movement, Operation, Remarks, Target,
@@ -23,7 +23,7 @@ pub fn member(pod: u32) -> Member {
     let node = "node".into();
     let address = [10, 0, 0, 1].into();
     let key = PublicKey([pod as u8; 32]);
-    Member { index: PodIndex(pod), name, node, address, ports: vec![1], key }
+    Member { index: PodIndex(pod), name, node, zone: String::new(), address, ports: vec![1], key }
 }
 
 pub fn roster(pods: u32) -> Arc<Roster> {
@@ -68,6 +68,7 @@ pub fn call(number: u64, rank: Rank, group: GroupId, operation: &Operation) -> C
         output,
         offers: false,
         not_finite: false,
+        residual: None,
     }
 }
 
@@ -119,7 +120,7 @@ pub fn operations() -> Vec<Operation> {
         }));
         all.extend([
             reduce(Op::Sum.into(), Target::All),
-            reduce(Method { compress: true, ..Op::Mean.into() }, Target::Blocks),
+            reduce(Method { compress: Compression::Int8, ..Op::Mean.into() }, Target::Blocks),
             reduce(Method { reproducible: true, ..Op::Max.into() }, Target::Root(Rank(1))),
             Operation::Broadcast { root: Rank(1), array: Some(array.clone()) },
             Operation::Save { key: "a".into(), array: array.clone() },

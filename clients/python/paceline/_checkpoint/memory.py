@@ -115,9 +115,7 @@ class Reader(_Storage, StorageReader):
         joined = comm.allgather(np.concatenate([np.empty(0, np.uint8), *indexes]), label="indexes")
         texts = (text.tobytes() for text in np.split(joined, np.cumsum(table[:-1, 1])))
         entries = list(itertools.chain(*map(parts.entries, table[:, 0].tolist(), texts)))
-        metadata = parts.describe(entry for entry, _ in entries)
-        metadata.storage_data = {entry.index_in_torch(): (entry, span) for entry, span in entries}
-        return metadata
+        return parts.describe_stored(entries)
 
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any

@@ -109,3 +109,10 @@ def describe(all_entries: Iterable[Entry]) -> Metadata:
             described[key] = TensorStorageMetadata(properties, torch.Size(shape), [])
         described[key].chunks.append(ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes)))
     return Metadata(described)
+
+
+def describe_stored(stored: Sequence[tuple[Entry, Span]]) -> Metadata:
+    """With the place of each piece, for a reader."""
+    metadata = describe(entry for entry, _ in stored)
+    metadata.storage_data = {entry.index_in_torch(): (entry, span) for entry, span in stored}
+    return metadata

@@ -63,6 +63,8 @@ class Store:
 
     def __init__(self, comm: Communicator, name: str) -> None:
         self.comm, self.name = comm, name
+        self.parts = list(range(comm.size))
+        """The number of each rank's part."""
         self._copies: list[Handle[Any]] = []
         self._coming: list[Label] = []
         self.leaving: set[int] = set()
@@ -115,17 +117,22 @@ class Store:
         rows: list[list[int]] = self.comm.allgather(own[None], label="checkpoint").tolist()
         return rows
 
+    def _keepers(self, rows: list[list[int]]) -> list[int | None]:
+        return _native.keepers([row[:3] for row in rows])
+
     def begin(self, step: int, pieces: Sequence[Any]) -> None:
         """Takes this rank's part, and copies it in the background. The last one must be safe."""
         comm, rank, slot = self.comm, self.comm.rank, self._slot
         operands = [_arrays.readable(piece) for piece in pieces]
         rows = self.locate(sum(memory.nbytes for memory, _ in operands))
-        keepers = _native.keepers([row[:3] for row in rows])
+        keepers = self._keepers(rows)
         self.leaving = {other for other, row in enumerate(rows) if row[2]}
         parts = [rank, *(other for other, keeper in enumerate(keepers) if keeper == rank)]
         sizes = [rows[part][3] for part in parts]
-        self._serial += 1
-        self._coming = [Label(comm.epoch, self._serial, step, comm.size, part) for part in parts]
+        self._serial, count = self._serial + 1, len(set(self.parts))
+        self._coming = [
+            Label(comm.epoch, self._serial, step, count, self.parts[part]) for part in parts
+        ]
         self._reserve(slot, sizes)
         if not self._has_fallback:
             # State that does not fit is refused now, and not at the second checkpoint.
@@ -182,6 +189,10 @@ class Store:
         self.comm.barrier(label="checkpoint")
         self.confirm()
 
+    def _source(self, areas: list[Area]) -> Area:
+        rank = self.comm.rank
+        return next((area for area in areas if area.rank == rank), areas[rank % len(areas)])
+
     def read(
         self, spans: Sequence[Span], room: Callable[[int], Bytes | None] = lambda _: None
     ) -> Iterator[tuple[int, Bytes]]:
@@ -194,8 +205,7 @@ class Store:
         assert self.found is not None
         wanted: dict[int, list[tuple[Area, Span, list[int]]]] = defaultdict(list)
         for run, members in _runs(spans):
-            areas = self.found.areas[run.part]
-            area = next((area for area in areas if area.rank == rank), areas[rank % len(areas)])
+            area = self._source(self.found.areas[run.part])
             wanted[area.rank].append((area, run, members))
         own = [(rank, *area, *run[1:]) for runs in wanted.values() for area, run, _ in runs]
         table = comm.allgather(_table(own, 6), label="reading a checkpoint")

@@ -33,7 +33,7 @@ def find_place(objects: Objects, given: Any) -> Place:
     if given is not None:
         return _place_in(given)
     modules = [x for x in objects.given.values() if isinstance(x, torch.nn.Module)]
-    places = {_place_in(group) for module in modules for group in _groups_of(module)}
+    places = {_place_in(group) for module in modules for group in groups_of(module)}
     meshes = {x.device_mesh for x in objects.parameters() if isinstance(x, DTensor)}
     if not places and not meshes:
         return _place_in(dist.group.WORLD)
@@ -47,7 +47,7 @@ def find_place(objects: Objects, given: Any) -> Place:
     return places.pop()
 
 
-def _groups_of(model: torch.nn.Module) -> Iterator[Any]:
+def groups_of(model: torch.nn.Module) -> Iterator[Any]:
     for module in model.modules():
         if isinstance(module, torch.nn.parallel.DistributedDataParallel):
             yield module.process_group

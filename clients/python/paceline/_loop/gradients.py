@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from paceline._errors import UsageError
 from paceline._loop.data import Place, Share
 from paceline._loop.guard import Guard
+from paceline._loop.islands import Island
 from paceline._loop.objects import Objects
 from paceline._loop.ranks import Ranks
 
@@ -24,7 +25,8 @@ class Gradients:
     gradients are rescaled to the total so far, which the next pass undoes.
     """
 
-    def __init__(self, objects: Objects, guard: Guard, ranks: Ranks, place: Place) -> None:
+    def __init__(self, objects: Objects, guard: Guard, ranks: Ranks | Island, place: Place) -> None:
+        """`ranks` are those that average their gradients."""
         self._objects, self._guard, self._ranks, self._place = objects, guard, ranks, place
         self.begin_step(None)
 

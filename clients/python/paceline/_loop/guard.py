@@ -21,7 +21,7 @@ _ACCUMULATED_STEPS = 4096
 class Guard:
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
-        self._given = {id(x) for part in objects.given.values() for x in held_by(part)}
+        self._find_given()
         self._strangers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._schedulers: weakref.WeakKeyDictionary[Any, int] | None = None
         self.optimizer_steps = self._accumulated = 0
@@ -37,6 +37,9 @@ class Guard:
 
         weakref.finalize(self, register_optimizer_step_post_hook(note).remove)
 
+    def _find_given(self) -> None:
+        self._given = {id(x) for part in self._objects.given.values() for x in held_by(part)}
+
     def begin(self) -> None:
         """What has stepped outside the loop is not its concern."""
         self._strangers.clear()
@@ -50,6 +53,9 @@ class Guard:
         # An optimizer that lives for one step only, as in an evaluation, has nothing to keep.
         if self._strangers:
             gc.collect()
+            # A wrapper may have made an optimizer of its own since.
+            self._find_given()
+            self._strangers -= {x for x in self._strangers if id(x) in self._given}
         stepped = [x for x, epoch in (self._schedulers or {}).items() if x.last_epoch != epoch]
         for stranger in *self._strangers, *stepped:
             kind = "scheduler" if isinstance(stranger, LRScheduler) else "optimizer"

@@ -26,10 +26,12 @@ from paceline import _ahead, _devices, _failures, _recovery
 from paceline._checkpoint import parts
 from paceline._checkpoint.folder import Folder
 from paceline._checkpoint.memory import Reader
+from paceline._checkpoint.peers import PeerReader, PeerStore
 from paceline._checkpoint.store import Store
 from paceline._communicator import connect
 from paceline._errors import Error, UsageError
 from paceline._loop import exits, generators
+from paceline._loop.islands import Island
 from paceline._loop.objects import Objects
 from paceline._loop.ranks import Ballot, JobRanks, Ranks
 from paceline._loop.snapshot import Checkpoint, Snapshot
@@ -44,6 +46,8 @@ _SHARE = 0.011
 _FIRST_SLOWNESS = 4
 # Votes are at least this far apart, and are counted at once if a step takes the second time.
 _VOTE_SECONDS, _LONG_STEP_SECONDS = 0.05, 1.0
+# Between islands a vote takes long, and would hold the faster ones back.
+_ISLANDS_VOTE_SECONDS = 1.0
 _MILESTONE_SECONDS = 1.0
 
 # Outside a job, a second loop with the same folder may be a new run, as in a notebook.
@@ -58,10 +62,11 @@ class Keeper:
         name: str | None,
         folder: str | os.PathLike[str] | None,
         save_every: int | None,
+        island: Island | None = None,
     ) -> None:
         self._objects, self._ranks, self._save_every = objects, ranks, save_every
         self._folder = None if folder is None else Folder(folder, ranks)
-        self._name = name
+        self._name, self._island = name, island
         self._store: Store | None = None
         if isinstance(ranks, JobRanks):
             self._life = _recovery.life_of(ranks.comm)
@@ -75,7 +80,11 @@ class Keeper:
                 raise UsageError(
                     f"an earlier loop uses {self._folder.path}; give each loop a folder of its own"
                 )
-            self._store = Store(ranks.comm, f"loop/{self._identity}")
+            if island:
+                key = f"islands/{self._identity}"
+                self._store = PeerStore(ranks.comm, key, island.shard, island.ranks or [ranks.rank])
+            else:
+                self._store = Store(ranks.comm, f"loop/{self._identity}")
             self._store.find()
             exits.resume(ranks.comm)
         self._ballot: Ballot | None = None
@@ -99,7 +108,8 @@ class Keeper:
             step, checkpoint = on_disk[0], Checkpoint(FileSystemReader(on_disk[1]))
             source = str(on_disk[1])
         elif self._store and found:
-            step, checkpoint, source = found.step, Checkpoint(Reader(self._store)), "memory"
+            reader = (PeerReader if self._island else Reader)(self._store)
+            step, checkpoint, source = found.step, Checkpoint(reader), "memory"
         else:
             self._check_nothing_lost()
             return None
@@ -111,7 +121,10 @@ class Keeper:
                 "give each loop a folder of its own"
             )
         self._restore_objects(checkpoint, size)
-        self._restore_generators(checkpoint, size)
+        if source == "memory" and isinstance(self._store, PeerStore):
+            self._restore_generators(checkpoint, size, is_borrowed=not self._store.has_own)
+        else:
+            self._restore_generators(checkpoint, size, is_borrowed=False)
         fingerprint = Snapshot(self._objects.state()).fingerprint()
         self._restored = checkpoint, size, fingerprint, generators.state()
         reached = self._reached()
@@ -123,12 +136,15 @@ class Keeper:
         return position
 
     def _restore_objects(self, checkpoint: Checkpoint, size: int) -> None:
-        self._objects.restore(checkpoint, self._ranks.rank % size, size == self._ranks.size)
+        may_differ = size == self._ranks.size or self._island is not None
+        self._objects.restore(checkpoint, self._ranks.rank % size, may_differ)
+        if self._island:
+            self._island.level()
 
-    def _restore_generators(self, checkpoint: Checkpoint, size: int) -> None:
+    def _restore_generators(self, checkpoint: Checkpoint, size: int, is_borrowed: bool) -> None:
         rank, names = self._ranks.rank, sorted({*generators.names()} & {*checkpoint.names()})
         generators.restore(states := checkpoint.read(names, rank % size, _no_tensor))
-        for name in filter(checkpoint.differs, names if rank >= size else ()):
+        for name in names if is_borrowed else filter(checkpoint.differs, names * (rank >= size)):
             generators.branch(name, states[name], rank)
 
     def resume(self) -> None:
@@ -188,7 +204,8 @@ class Keeper:
     def _vote(self, step: int) -> None:
         now, (last_step, then) = time.monotonic(), self._last_vote
         seconds = (now - then) / max(step - last_step, 1) + 1e-6
-        pause = 0 if seconds > _LONG_STEP_SECONDS else math.ceil(_VOTE_SECONDS / seconds)
+        apart = _ISLANDS_VOTE_SECONDS if self._island else _VOTE_SECONDS
+        pause = 0 if seconds > _LONG_STEP_SECONDS else math.ceil(apart / seconds)
         is_full = self._store is not None and self._copying is not None and self._store.is_full()
         has_time = self._store is not None and not self._save_every and now >= self._next_save
         folder_is_due = self._folder is not None and self._folder.is_due()
@@ -230,13 +247,16 @@ class Keeper:
         self._ranks.barrier()
         began = time.monotonic()
         place = {_POSITION: {**position, "ranks": self._ranks.size, "name": self._name}}
-        snapshot = Snapshot(self._objects.state() | generators.state() | place)
+        state = self._objects.state() | generators.state() | place
+        snapshot = Snapshot(state, stands_alone=bool(store and self._island))
         items = snapshot.share(self._ranks)
         if store:
             store.begin(step, parts.pack(items))
             self._copying = self._in_memory = step
             self._plan_next_save(time.monotonic() - began)
         if folder:
+            if store and self._island:
+                items = (snapshot := Snapshot(state)).share(self._ranks)
             others = snapshot.other_leaves() if self._ranks.rank == 0 else []
             folder.write(step, items + others, snapshot.paths)
             self._in_folder = step

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 from paceline import _arguments, _failures
 from paceline._batches import Batches
 from paceline._errors import Error, UsageError
-from paceline._loop import ranks, watch
+from paceline._loop import islands, ranks, watch
 from paceline._loop.data import Loader, Share, find_place
 from paceline._loop.gradients import Gradients
 from paceline._loop.guard import Guard
@@ -56,10 +56,14 @@ class Loop:
             raise UsageError(f"folder must be a path, not {folder!r}")
         name = None if name is None else _arguments.title(name)
         objects = Objects(state)
-        self._place, self._guard = find_place(objects, data_parallel), Guard(objects)
+        self._island, self._guard = islands.find(objects), Guard(objects)
+        if self._island and data_parallel is None:
+            self._place = self._island.place()
+        else:
+            self._place = find_place(objects, data_parallel)
         self._ranks = ranks.connect()
-        self._gradients = Gradients(objects, self._guard, self._ranks, self._place)
-        self._keeper = Keeper(objects, self._ranks, name, folder, save_every)
+        self._gradients = Gradients(objects, self._guard, self._island or self._ranks, self._place)
+        self._keeper = Keeper(objects, self._ranks, name, folder, save_every, self._island)
         self._watch = None
         if isinstance(self._ranks, ranks.JobRanks) and watch.is_needed():
             self._watch = watch.Watch(self._ranks.comm, lambda: self._step)
@@ -183,8 +187,10 @@ class Loop:
                 self._is_in_body = True
                 yield value
                 self._end_step(stage)
+            if self._island:
+                self._island.synchronize()
             if self._step > stage["first_step"] and not self._guard.pending:
-                self._keeper.finish({**stage, "step": self._step})
+                self._keeper.finish({**stage, "step": self._step}, again=bool(self._island))
         finally:
             if self._watch:
                 self._watch.ask_to_stop()

@@ -109,7 +109,8 @@ class Objects:
             state[name] = _renamed(state[name], dict(enumerate(parameters)))
         return state
 
-    def restore(self, checkpoint: Checkpoint, rank: int, is_same_size: bool) -> None:
+    def restore(self, checkpoint: Checkpoint, rank: int, may_differ: bool) -> None:
+        """`may_differ` allows parameters that differ by rank, as in a world of the same size."""
         if (names := set(checkpoint.names()) - _own(checkpoint)) != set(self._parts):
             raise UsageError(
                 f"the checkpoint holds {', '.join(sorted(names))}, "
@@ -117,7 +118,7 @@ class Objects:
             )
         self._reshard()
         optimized = self._parameters_of_optimizers()
-        if not is_same_size:
+        if not may_differ:
             self._refuse_own_sharding(checkpoint)
         present = flatten_state_dict(self.state())[0]
         meshes = {x.device_mesh for x in present.values() if isinstance(x, DTensor)}

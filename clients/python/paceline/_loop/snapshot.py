@@ -102,9 +102,13 @@ class _Pickler(pickle.Pickler):
 
 
 class Snapshot:
-    """One rank's state. It refers to the program's tensors, so use it before they change."""
+    """One rank's state. It refers to the program's tensors, so use it before they change.
 
-    def __init__(self, state: Mapping[str, Any]) -> None:
+    One that `stands_alone` has all that this rank holds under the plain keys, and shares nothing.
+    """
+
+    def __init__(self, state: Mapping[str, Any], stands_alone: bool = False) -> None:
+        self._stands_alone = stands_alone
         self._leaves, self.paths = flatten_state_dict(dict(state))
         self._plain: list[Item] = []
         self._sharded: list[Item] = []
@@ -141,10 +145,12 @@ class Snapshot:
             self._plain.append(parts.tensor_item(key, tensor, tensor.shape, [0] * tensor.ndim))
             return Saved(key, tensor.device.type)
         place = _place(key, tensor)
+        if self._stands_alone:
+            place = _Place(place.offsets, 0, 0, 1)
         # The replicas of a piece take turns.
         if zlib.crc32(key.encode()) % place.replicas == place.replica:
             stored_key, piece = _key_of(place.first_rank, key), tensor._local_tensor
-            if piece.numel() or not any(place.offsets):
+            if piece.numel() or self._stands_alone or not any(place.offsets):
                 self._sharded.append(
                     parts.tensor_item(stored_key, piece, tensor.shape, place.offsets)
                 )
@@ -157,7 +163,7 @@ class Snapshot:
 
     def share(self, ranks: Ranks) -> list[Item]:
         """The items that this rank stores. The ranks divide those that are equal on all."""
-        if ranks.size == 1:
+        if ranks.size == 1 or self._stands_alone:
             return self._sharded + self._plain
         own = {item.entry.key: (_digest(item), _size(item)) for item in self._plain}
         first = ranks.broadcast(own)

@@ -17,7 +17,7 @@ from paceline._errors import Error, UsageError
 from paceline._failures import Failure
 from paceline._native import Request
 from paceline._requests import producing
-from paceline._torch import callbacks
+from paceline._torch import callbacks, compressing
 from paceline._torch.buckets import Buckets
 from paceline._torch.tensors import IntegerMean, Parts, Target, fill, flat, only
 from paceline._torch.work import Backlog, Finish, Work
@@ -81,7 +81,8 @@ class Calls:
     ) -> dict[str, Any]:
         """An integer mean travels as a sum, and must not pass for another rank's sum."""
         is_mean = any(isinstance(out, IntegerMean) for out in outs)
-        return {**self._how(comm, opts), "label": "mean"} if is_mean else self._how(comm, opts)
+        how = self._how(comm, opts) | compressing.options(comm)
+        return {**how, "label": "mean"} if is_mean else how
 
     def _target(self, tensor: Tensor, opts: Any) -> Target:
         """For the result of a reduction."""

@@ -12,6 +12,7 @@ import torch
 
 from paceline._communicator import Communicator
 from paceline._errors import UsageError
+from paceline._residuals import Residuals
 from paceline._state import Arrays, Bytes, as_bytes
 from paceline._torch.holders import check_stateful, held_by, tensors_in, undo_casts
 
@@ -25,7 +26,7 @@ class Replica:
 
     format = "paceline.elastic.torch/1"
 
-    def __init__(self, model: Any, others: Sequence[Any]) -> None:
+    def __init__(self, model: Any, others: Sequence[Any], compress: str | None) -> None:
         if not isinstance(model, torch.nn.Module):
             raise UsageError(f"model must be a torch.nn.Module, not {type(model).__name__}")
         if isinstance(model, torch.nn.parallel.DistributedDataParallel):
@@ -33,6 +34,7 @@ class Replica:
         for other in others:
             check_stateful(other, type(other).__name__)
         self._parts = [model, *others]
+        self._compress, self._residuals = compress, Residuals()
         self._modules = torch.nn.ModuleList(
             p for p in self._parts if isinstance(p, torch.nn.Module)
         )
@@ -99,10 +101,25 @@ class Replica:
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
         if factor not in (0, 1) and gradients:
             torch._foreach_mul_(gradients, float(factor))
-        arrays = [used, *gradients]
-        comm.allreduce_many(arrays, op, out=arrays, label="gradients")
+        if self._compress:
+            counting = comm.allreduce(used, op, out=used, label="gradients", async_op=True)
+            self._reduce_compressed(comm, gradients, op)
+            counting.wait()
+        else:
+            arrays = [used, *gradients]
+            comm.allreduce_many(arrays, op, out=arrays, label="gradients")
         for parameter, gradient, share in zip(parameters, gradients, used, strict=True):
             parameter.grad = gradient if share else None
+
+    def _reduce_compressed(self, comm: Communicator, all_gradients: list[Any], op: str) -> None:
+        for kind in dict.fromkeys((x.dtype, x.device.type) for x in all_gradients):
+            gradients = [x for x in all_gradients if (x.dtype, x.device.type) == kind]
+            sizes = tuple(x.numel() for x in gradients)
+            joined = torch.cat([x.reshape(-1) for x in gradients])
+            residual = self._residuals.of(comm, joined, kind, sizes)
+            comm.allreduce(joined, op, out=joined, compress=self._compress, residual=residual)
+            for gradient, reduced in zip(gradients, torch.split(joined, list(sizes)), strict=True):
+                gradient.copy_(reduced.view(gradient.shape))
 
     def check_complete(self) -> None:
         """What was left out begins again on all ranks alike, so no comparison would show it."""

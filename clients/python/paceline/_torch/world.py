@@ -164,6 +164,11 @@ def default(store: Store, rank: int, size: int, timeout: timedelta) -> Group:
     return Group(_current, range(size), timeout)
 
 
+def current() -> Communicator | None:
+    """That of torch's default group, if it is one of ours."""
+    return _current.comm if _current and _current.groups else None
+
+
 def subgroup(ranks: Sequence[int], timeout: timedelta) -> Group:
     if _current is None or _current.groups == 0:
         raise UsageError(

@@ -49,6 +49,7 @@ mod tests {
             index: PodIndex(0),
             name: "a".into(),
             node: "n".into(),
+            zone: String::new(),
             address: Ipv4Addr::LOCALHOST.into(),
             ports: vec![1],
             key,

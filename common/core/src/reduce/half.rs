@@ -53,6 +53,16 @@ impl Wide {
     }
 }
 
+/// Converts between float types, applying `change` to the values as `float32`.
+pub fn through_f32(into: (DType, &mut [u8]), from: (DType, &[u8]), change: impl Fn(&mut [u8])) {
+    let mut wide = Wide::new();
+    let sources = from.1.chunks(BLOCK_ELEMENTS * from.0.bytes());
+    for (target, source) in into.1.chunks_mut(BLOCK_ELEMENTS * into.0.bytes()).zip(sources) {
+        change(wide.load(from.0, source));
+        wide.store(into.0, target);
+    }
+}
+
 /// The CPU's own vector conversions. Each returns how many elements it has done.
 ///
 /// `half` has these too, but it chooses the instructions anew for every eight elements.

@@ -2,18 +2,20 @@
 //!
 //! An input is *lifted* into a partial result (squared, scaled, or made 0 or 1), partial results
 //! *merge* in any order, and the last one is *finished* into the output. A partial result may
-//! have a wider type than the input. Between pods, either may be *packed* into `bfloat16`.
+//! have a wider type than the input. Between pods, either may be *packed* into a narrower one.
 
 mod half;
+mod int8;
 mod number;
 mod simd;
+mod wire;
 
 use self::{
-    half::{BLOCK_ELEMENTS, Wide},
-    number::{Number, Ordered, from_bf16, to_bf16},
-    simd::{convert, map, zip},
+    half::{BLOCK_ELEMENTS, Wide, through_f32},
+    number::{Number, Ordered},
+    simd::{map, zip},
 };
-use crate::{Complex32, Complex64, DType, Invalid, Method, Op, bf16};
+use crate::{Complex32, Complex64, Compression, DType, Invalid, Method, Op, bf16};
 
 /// Evaluates `$body` with `$T` as the Rust type that computes `$dtype`.
 macro_rules! with_type {
@@ -77,7 +79,7 @@ pub struct Reduction {
     /// For a mean, what the final sum is divided by.
     divisor: Option<f64>,
     ordered: bool,
-    packed: bool,
+    packing: Compression,
 }
 
 impl Reduction {
@@ -89,7 +91,7 @@ impl Reduction {
         merge: Merge::Or,
         divisor: None,
         ordered: false,
-        packed: false,
+        packing: Compression::None,
     };
 
     /// Returns `None` for [`Op::Local`], which reduces nothing.
@@ -100,8 +102,12 @@ impl Reduction {
         let rounds = (dtype.is_float() || dtype.is_complex())
             && matches!(op, Op::Sum | Op::Prod | Op::Mean | Op::SumSquares);
         let ordered = method.reproducible && rounds;
-        let packed = method.compress && !is_half(dtype);
-        let mut partial = if ordered && is_half(dtype) { DType::Float32 } else { dtype };
+        let packing = match method.compress {
+            Compression::BFloat16 if is_half(dtype) => Compression::None,
+            other => other,
+        };
+        let widens = is_half(dtype) && (ordered || packing == Compression::Int8);
+        let mut partial = if widens { DType::Float32 } else { dtype };
         let mut divisor = None;
         let logical = dtype == DType::Bool;
         let (lift, merge) = match op {
@@ -134,7 +140,7 @@ impl Reduction {
                 (Lift::Scale(scale), Merge::Add)
             }
         };
-        Ok(Some(Self { input: dtype, partial, lift, merge, divisor, ordered, packed }))
+        Ok(Some(Self { input: dtype, partial, lift, merge, divisor, ordered, packing }))
     }
 
     /// Whether inputs must be folded in one by one, in rank order.
@@ -142,47 +148,8 @@ impl Reduction {
         self.ordered
     }
 
-    /// The size on the wire of one element of a partial result, or of a finished one.
-    pub fn wire_bytes(&self, finished: bool) -> usize {
-        match (self.packed, finished) {
-            (true, _) => 2 * (1 + usize::from(self.input.is_complex())),
-            (false, true) => self.element_bytes(),
-            (false, false) => self.partial_bytes(),
-        }
-    }
-
     fn is_double(&self) -> bool {
         matches!(self.input, DType::Float64 | DType::Complex128)
-    }
-
-    /// Puts a result, partial or finished, into its form on the wire.
-    pub fn pack(&self, values: Vec<u8>) -> Vec<u8> {
-        if !self.packed {
-            return values;
-        }
-        let mut wire = vec![0; values.len() / self.element_bytes() * self.wire_bytes(true)];
-        if self.is_double() {
-            convert(&mut wire, &values, |x: f64| to_bf16(x as f32));
-        } else {
-            convert(&mut wire, &values, to_bf16);
-        }
-        wire
-    }
-
-    /// Whether the form on the wire differs from the plain one.
-    pub fn is_packed(&self) -> bool {
-        self.packed
-    }
-
-    /// The reverse of [`pack`](Self::pack), for a reduction that is packed.
-    pub fn unpack(&self, wire: &[u8]) -> Vec<u8> {
-        let mut values = vec![0; wire.len() / self.wire_bytes(true) * self.element_bytes()];
-        if self.is_double() {
-            convert(&mut values, wire, |x: bf16| f64::from(from_bf16(x)));
-        } else {
-            convert(&mut values, wire, from_bf16);
-        }
-        values
     }
 
     fn lifts(&self) -> bool {
@@ -192,7 +159,7 @@ impl Reduction {
     /// Whether one buffer can hold an input, then its partial result and then the output, each in
     /// its form on the wire.
     pub fn works_in_place(&self) -> bool {
-        !self.packed && !(is_half(self.input) && (self.lifts() || self.divisor.is_some()))
+        !self.is_packed() && !(is_half(self.input) && (self.lifts() || self.divisor.is_some()))
     }
 
     /// Makes a partial result of one input, if the reduction works in place.
@@ -287,16 +254,6 @@ impl Reduction {
 
 fn is_half(dtype: DType) -> bool {
     matches!(dtype, DType::Float16 | DType::BFloat16)
-}
-
-/// Converts between float types, applying `change` to the values as `float32`.
-fn through_f32(into: (DType, &mut [u8]), from: (DType, &[u8]), change: impl Fn(&mut [u8])) {
-    let mut wide = Wide::new();
-    let sources = from.1.chunks(BLOCK_ELEMENTS * from.0.bytes());
-    for (target, source) in into.1.chunks_mut(BLOCK_ELEMENTS * into.0.bytes()).zip(sources) {
-        change(wide.load(from.0, source));
-        wide.store(into.0, target);
-    }
 }
 
 impl Lift {

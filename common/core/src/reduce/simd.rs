@@ -1,4 +1,4 @@
-//! The three loops behind every kernel, compiled once for each instruction set and chosen at run
+//! The loops behind the kernels, compiled once for each instruction set and chosen at run
 //! time. NEON is part of every AArch64 target, so there the default version uses it.
 //!
 //! The loops take bytes of any alignment, since chunks lie wherever a frame or a staging buffer put
@@ -15,6 +15,8 @@ macro_rules! vectorised {
         $function
     )+};
 }
+
+pub(super) use vectorised;
 
 vectorised! {
     /// `into[i] = f(into[i], from[i])`

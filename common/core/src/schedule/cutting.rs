@@ -1,4 +1,4 @@
-//! Cutting arrays into blocks and chunks, and how many chunks may be under way.
+//! Cutting arrays into blocks and chunks.
 
 use std::ops::Range;
 
@@ -7,18 +7,6 @@ pub const CHUNK_BYTES: usize = 256 << 10;
 /// The chunk size of a large call. With its headers, such a chunk fits into four of the kernel's
 /// UDP batches.
 pub const PIPELINE_CHUNK_BYTES: u64 = 240 << 10;
-/// How many chunks of one call a pod may send to another before that one has read the first.
-pub const LINK_CHUNKS: u64 = 16;
-/// A receiver gives new credit each time that it has read this many chunks.
-pub const CREDIT_CHUNKS: u64 = LINK_CHUNKS / 4;
-/// How many independent chunks a ring keeps moving, so that links stay busy while pods compute.
-/// More would cover a longer round trip, but would push the chunks out of the cache.
-pub const CHAINS: u64 = LINK_CHUNKS / 4;
-
-/// As [`CHAINS`], for pods with so many lanes. Each lane has chunks to work on while others travel.
-pub fn chains(lanes: usize) -> u64 {
-    (3 * lanes as u64).clamp(CHAINS, LINK_CHUNKS - CREDIT_CHUNKS)
-}
 
 /// The next few items of each source in turn.
 pub fn lap<I: Iterator>(sources: &mut [I], each: usize) -> Vec<I::Item> {
@@ -45,6 +33,6 @@ pub fn end_to_end(lengths: impl IntoIterator<Item = u64>) -> Vec<Range<u64>> {
 }
 
 /// The offset and length of each chunk of `len` elements.
-pub fn chunks(len: u64, chunk: u64) -> impl Iterator<Item = (u64, u64)> {
+pub fn chunks(len: u64, chunk: u64) -> impl Iterator<Item = (u64, u64)> + Clone {
     (0..len.div_ceil(chunk)).map(move |index| (index * chunk, chunk.min(len - index * chunk)))
 }

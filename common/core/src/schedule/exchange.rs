@@ -4,21 +4,20 @@
 use std::sync::Arc;
 
 use super::{
-    cutting::{LINK_CHUNKS, PIPELINE_CHUNK_BYTES, chunks, lap},
+    cutting::{PIPELINE_CHUNK_BYTES, chunks, lap},
     placement::Placement,
     routes::{Piece, Routes},
     step::{Part, Step, Steps},
+    window::Window,
 };
 use crate::{PodIndex, Rank};
 
 /// What all other pods together may send ahead to one, in a call where each sends to each.
 const FAN_IN_BYTES: u64 = 64 << 20;
-/// Chunks for each other pod in one lap. Two laps are in flight.
-const LAP_CHUNKS: usize = LINK_CHUNKS as usize / 4;
 
 /// The chunk of an [`exchange`], which shrinks as more pods can send to one.
 pub(super) fn exchange_chunk_bytes(placement: &Placement) -> u64 {
-    (FAN_IN_BYTES / LINK_CHUNKS / placement.pods().len() as u64)
+    (FAN_IN_BYTES / Window::LEAST.chunks() / placement.pods().len() as u64)
         .clamp(1 << 10, PIPELINE_CHUNK_BYTES)
 }
 
@@ -61,10 +60,13 @@ pub fn exchange(placement: &Arc<Placement>, pod: PodIndex, routes: &Routes, chun
         (1..=pods).map(|distance| between(pod, placement.at(position + distance))).collect();
     let mut incoming: Vec<_> =
         (1..pods).map(|distance| between(placement.at(position + pods - distance), pod)).collect();
-    let first = lap(&mut outgoing, LAP_CHUNKS);
+    // Two laps are in flight, and a pod can be one lap ahead of another.
+    let room = (FAN_IN_BYTES / chunk / (pods - 1).max(1)).max(Window::LEAST.chunks());
+    let each = placement.window().chunks().min(room) as usize / 4;
+    let first = lap(&mut outgoing, each);
     let laps = std::iter::from_fn(move || {
-        let mut steps = lap(&mut outgoing, LAP_CHUNKS);
-        steps.extend(lap(&mut incoming, LAP_CHUNKS));
+        let mut steps = lap(&mut outgoing, each);
+        steps.extend(lap(&mut incoming, each));
         (!steps.is_empty()).then_some(steps)
     });
     Box::new(first.into_iter().chain(laps.flatten()))

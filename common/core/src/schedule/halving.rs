@@ -57,7 +57,7 @@ pub fn halving_allreduce(
     segment: u64,
     chunk: u64,
 ) -> Steps {
-    let (cube, mut script) = (Cube::new(placement, pod), Script::new(chunk));
+    let (cube, mut script) = (Cube::new(placement, pod), Script::new(placement, chunk));
     for (offset, elements) in chunks(elements, segment) {
         let part = Part::all(offset);
         let result = if let Some(proxy) = cube.proxy {
@@ -85,7 +85,7 @@ pub fn halving_reduce_scatter(
     blocks: &[Range<u64>],
     chunk: u64,
 ) -> Steps {
-    let (cube, mut script) = (Cube::new(placement, pod), Script::new(chunk));
+    let (cube, mut script) = (Cube::new(placement, pod), Script::new(placement, chunk));
     let elements = blocks.iter().map(len).sum();
     let locals = placement.ranks_in(pod);
     let own_elements = locals.iter().map(|rank| len(&blocks[rank.index()])).sum();
@@ -122,7 +122,7 @@ pub fn doubling_allgather(
     blocks: &[Range<u64>],
     chunk: u64,
 ) -> Steps {
-    let (cube, mut script) = (Cube::new(placement, pod), Script::new(chunk));
+    let (cube, mut script) = (Cube::new(placement, pod), Script::new(placement, chunk));
     let len_of = |rank: Rank| len(&blocks[rank.index()]);
     let read = |&rank: &Rank| script.read(Part::of(rank, 0), len_of(rank), None);
     let mut held: Held = placement.ranks_in(pod).iter().map(read).collect();

@@ -6,7 +6,7 @@
 use std::{ops::Range, sync::Arc};
 
 use super::{
-    cutting::{CHAINS, LINK_CHUNKS, chunks, lap},
+    cutting::{chunks, lap},
     placement::Placement,
     step::{Part, Step, Steps},
 };
@@ -95,10 +95,10 @@ pub fn ordered(
     crossings.sort_unstable();
     let busiest = crossings.chunk_by(|a, b| a == b).map(<[_]>::len).max().unwrap_or(0) as u64
         + u64::from(blocks.is_some());
-    let lag = LINK_CHUNKS / 2 / busiest.max(1);
+    let lag = placement.window().chunks() / 2 / busiest.max(1);
     if lag == 0 {
-        let batches =
-            (0..count.div_ceil(CHAINS)).flat_map(move |_| lap(&mut streams, CHAINS as usize));
+        let each = placement.window().chains(1);
+        let batches = (0..count.div_ceil(each)).flat_map(move |_| lap(&mut streams, each as usize));
         return Box::new(batches.flatten());
     }
     let beats = (0..count + lag * line.len() as u64).flat_map(move |beat| {

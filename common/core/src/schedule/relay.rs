@@ -32,7 +32,7 @@ pub fn relay(placement: &Placement, pod: PodIndex, routes: &Routes, chunk: u64) 
     let mut relay = Relay {
         placement,
         routes,
-        script: Script::new(chunk),
+        script: Script::new(placement, chunk),
         in_transit: vec![Held::default(); placement.size() as usize],
         arrived: BTreeMap::new(),
     };

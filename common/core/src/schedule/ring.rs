@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use super::{
-    cutting::{block, chains, chunks, lap},
+    cutting::{block, chunks, lap},
     placement::Placement,
     step::{Part, Step, Steps},
+    window::Window,
 };
 use crate::{PodIndex, Rank};
 
@@ -26,13 +27,17 @@ pub fn ring(placement: &Placement, pod: PodIndex, elements: u64, chunk: u64) -> 
     }
     let (previous, next) = placement.neighbours(pod);
     let least_laps = elements.div_ceil(chunk * pods).max(1);
-    let chains = least_laps.min(chains(placement.lanes()));
-    let laps = least_laps.div_ceil(chains);
+    // The cuts decide the order of additions, so they must not depend on the measured window.
+    let least_chains = least_laps.min(Window::LEAST.chains(placement.lanes()));
+    let all_laps = least_laps.next_multiple_of(least_chains);
+    let laps = all_laps.div_ceil(placement.chains());
+    let chains = all_laps.div_ceil(laps);
     let hops = 2 * (pods - 1);
 
     let step = move |lap: u64, chain: u64, hop: u64| {
         let origin = (position + 2 * pods - hop) % pods;
-        let range = block(elements, laps * chains * pods, (lap * chains + chain) * pods + origin);
+        let (parts, index) = (all_laps * pods, (lap * chains + chain) * pods + origin);
+        let range = if index < parts { block(elements, parts, index) } else { 0..0 };
         let part = Part::all(range.start);
         Step {
             elements: range.end - range.start,
@@ -117,7 +122,7 @@ fn around(
         })
     };
     let mut hops: Vec<_> = (0..pods).map(chunks_at).collect();
-    let each = chains(placement.lanes()) as usize;
+    let each = placement.chains() as usize;
     let laps = std::iter::from_fn(move || Some(lap(&mut hops, each)).filter(|lap| !lap.is_empty()));
     Box::new(laps.flatten())
 }

@@ -6,13 +6,11 @@
 use std::collections::VecDeque;
 
 use super::{
-    cutting::{LINK_CHUNKS, chunks},
+    cutting::chunks,
+    placement::Placement,
     step::{Part, Span, Step, Steps},
 };
 use crate::PodIndex;
-
-/// How many chunks a pod sends in a swap before it reads its partner's first.
-const LEAD_CHUNKS: usize = LINK_CHUNKS as usize / 2;
 
 /// Elements that a pod has kept, in some order. Rearranging them moves no data.
 #[derive(Debug, Default, Clone)]
@@ -79,14 +77,17 @@ pub(super) enum Incoming {
 
 pub(super) struct Script {
     chunk: u64,
+    /// How many chunks a pod sends in a swap before it reads its partner's first.
+    lead_chunks: usize,
     steps: Vec<Step>,
     /// The step that made each kept chunk.
     keepers: Vec<usize>,
 }
 
 impl Script {
-    pub fn new(chunk: u64) -> Self {
-        Self { chunk, steps: Vec::new(), keepers: Vec::new() }
+    pub fn new(placement: &Placement, chunk: u64) -> Self {
+        let lead_chunks = placement.window().chunks() as usize / 2;
+        Self { chunk, lead_chunks, steps: Vec::new(), keepers: Vec::new() }
     }
 
     /// Adds a step, with `recalled` as a source.
@@ -155,7 +156,7 @@ impl Script {
             }
         };
         let mut received = Held::default();
-        send(self, LEAD_CHUNKS);
+        send(self, self.lead_chunks);
         for (_, elements) in chunks(len, self.chunk) {
             let step = Step { elements, receive: Some(partner), finish, ..Step::default() };
             received.append(self.keep(own.take(elements.min(own.len())), step));

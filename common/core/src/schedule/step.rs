@@ -1,8 +1,36 @@
 //! The steps that schedules consist of.
 
+use smallvec::SmallVec;
+
 use crate::{PodIndex, Rank, Stripes};
 
 pub type Steps = Box<dyn Iterator<Item = Step> + Send>;
+
+/// The most lines that a schedule has.
+pub const LINES: u8 = 8;
+
+/// Steps that run in order.
+pub struct Strand {
+    /// Each line has its own sequence of chunks between two pods, and its own credit. In each pod,
+    /// only one strand sends in a sequence, and only one receives.
+    pub line: u8,
+    pub steps: Steps,
+}
+
+/// All that one pod does in a call. Its strands run side by side, and only a lone one keeps results.
+pub struct Schedule(pub SmallVec<[Strand; 1]>);
+
+impl From<Steps> for Schedule {
+    fn from(steps: Steps) -> Self {
+        Self::from_iter([Strand { line: 0, steps }])
+    }
+}
+
+impl FromIterator<Strand> for Schedule {
+    fn from_iter<I: IntoIterator<Item = Strand>>(strands: I) -> Self {
+        Self(strands.into_iter().collect())
+    }
+}
 
 /// One chunk's way through one pod: its sources are combined, and the result goes to its sinks.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]

@@ -35,7 +35,7 @@ pub fn tree_broadcast(
     chunk: u64,
 ) -> Steps {
     let (parent, children) = family(placement, pod, root);
-    let mut script = Script::new(chunk);
+    let mut script = Script::new(placement, chunk);
     for (offset, elements) in chunks(elements, chunk) {
         let read = parent.is_none().then_some(Part::of(root, offset));
         let step = Step { elements, read, receive: parent, ..Step::default() };
@@ -54,7 +54,7 @@ pub fn tree_reduce(
     chunk: u64,
 ) -> Steps {
     let (parent, children) = family(placement, pod, root);
-    let mut script = Script::new(chunk);
+    let mut script = Script::new(placement, chunk);
     for (offset, elements) in chunks(elements, chunk) {
         let (partial, last) = collect(&mut script, &children, offset, elements);
         let write = parent.is_none().then_some(Part::of(root, offset));
@@ -66,7 +66,7 @@ pub fn tree_reduce(
 /// Reduces to the first pod and broadcasts from there. No allreduce needs fewer messages.
 pub fn tree_allreduce(placement: &Placement, pod: PodIndex, elements: u64, chunk: u64) -> Steps {
     let (parent, children) = family(placement, pod, placement.ranks_at(0)[0]);
-    let mut script = Script::new(chunk);
+    let mut script = Script::new(placement, chunk);
     for (offset, elements) in chunks(elements, chunk) {
         let (partial, last) = collect(&mut script, &children, offset, elements);
         let result = if let Some(parent) = parent {

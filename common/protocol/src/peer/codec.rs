@@ -191,7 +191,7 @@ mod tests {
     }
 
     fn sample() -> (Vec<Frame>, Vec<u8>) {
-        let chunk = GroupBody::Chunk { flow: Flow::Collective(Seq(300)), index: 2 };
+        let chunk = GroupBody::Chunk { flow: Flow::Collective(Seq(300)), line: 0, index: 2 };
         let frames = vec![
             Frame {
                 epoch: Epoch(1),

@@ -3,7 +3,7 @@
 use std::{ops::Range, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use paceline_core::{ArraySpec, Method, PodIndex, Rank, RankSet, number};
+use paceline_core::{ArraySpec, Method, PodIndex, Rank, RankSet, number, schedule::Window};
 use serde::{Deserialize, Serialize};
 
 use super::Payload;
@@ -82,14 +82,16 @@ pub enum GroupBody {
     Envelope(Envelope),
     /// The receive for this offer has been made.
     Accept(MessageId),
-    /// `index` counts the flow's chunks between these two pods.
+    /// `index` counts the flow's chunks between these two pods, on one of its schedule's lines.
     Chunk {
         flow: Flow,
+        line: u8,
         index: u64,
     },
-    /// The receiver has read this many of the flow's chunks.
+    /// The receiver has read this many of the line's chunks.
     Credit {
         flow: Flow,
+        line: u8,
         read: u64,
     },
 }
@@ -134,6 +136,10 @@ pub struct Summary {
     pub offers: u32,
     /// The ranks whose input has a NaN or an infinity.
     pub not_finite: RankSet,
+    /// The largest that any of the pods needs for its paths to the others.
+    pub window: Window,
+    /// Whether any of the ranks keeps the errors of a compressed reduction.
+    pub has_residual: bool,
 }
 
 impl Summary {

@@ -94,6 +94,12 @@ pub enum Request {
     /// A call that the client ran over NCCL has timed out because of these ranks, which fails the
     /// group.
     Stalled(Epoch, GroupId, RankSet, String),
+    /// A compressed reduction with error feedback. Its residual is in shared memory.
+    CallWithResidual {
+        call: Box<CallRequest>,
+        buffer: u64,
+        offset_bytes: u64,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -163,7 +163,8 @@ async fn prepare(
     let mut pods = Vec::new();
     for (index, invitation) in (0..).map(PodIndex).zip(invitations) {
         let sockets = folder.join(index.to_string());
-        let sidecar = invitation.accept(&sockets, args.job.clone().sharing_cores(args.pods))?;
+        let job = args.job.clone().sharing_cores(args.pods).of_pod(index.0 as usize);
+        let sidecar = invitation.accept(&sockets, job)?;
         let sidecar =
             args.wrapped(index, program.iter().cloned().chain(sidecar.to_command_line()))?;
         let mut torchrun = Torchrun::of(&args.command);

@@ -3,6 +3,7 @@
 mod areas;
 mod clients;
 mod kept;
+pub mod links;
 mod open;
 pub mod recorder;
 pub mod saved;

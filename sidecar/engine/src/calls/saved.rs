@@ -21,8 +21,9 @@ use paceline_protocol::{
 use super::{
     areas::Areas,
     clients::Clients,
+    links::Links,
     open::Open,
-    transfer::{Advance, Inbox, Transfer},
+    transfer::{Advance, Transfer},
 };
 use crate::{
     interface::{CallId, Input},
@@ -146,8 +147,14 @@ impl Saved {
         let (here, ends) = (Placement::new(vec![pod]), (Rank(0), Rank(0)));
         let steps = schedule::message(&here, pod, ends, array.bytes(), CHUNK_BYTES as u64);
         let flow = Flow::Collective(Seq(0));
-        let transfer =
-            Transfer::new(GroupId::WORLD, flow, Reduction::BYTES, steps, 1, Inbox::default());
+        let transfer = Transfer::new(
+            GroupId::WORLD,
+            flow,
+            Reduction::BYTES,
+            steps.into(),
+            1,
+            Links::default(),
+        );
         let queue = self.queues.entry(open.call.local_rank).or_default();
         queue.moving = Some(Moving { open, array, transfer, growth_bytes });
     }

@@ -129,6 +129,8 @@ pub struct Task {
     /// The share in whose slot the result is computed. It is then sent from there, and returned to
     /// that rank, without a copy.
     pub(super) in_place: Option<usize>,
+    /// The errors that this pod made in rounding the last time, for the whole array.
+    pub(super) residual: Option<Region>,
     pub(super) outcome: Outcome,
     is_revoked: Arc<RwLock<bool>>,
 }
@@ -154,6 +156,7 @@ impl Task {
             recalled: None,
             shares,
             in_place: None,
+            residual: None,
             outcome: Outcome::default(),
             is_revoked: lease.0.clone(),
         }
@@ -185,26 +188,59 @@ impl Task {
                 .or(self.recalled.take().map(Payload::from))
                 .expect("every step has a source"),
             (None, received) => {
-                let result = self.combine(received);
+                let partial = self.combine(received);
                 // A result that other pods get too must be rounded here as it is for them.
                 let Step { send, keep, recall, .. } = &self.step;
                 if send.is_none() && keep.is_none() && recall.is_empty() {
-                    let unrounded = Payload::from(result);
+                    self.set_residual(|| vec![0; partial.len()]);
+                    let unrounded = Payload::from(self.finish(partial));
                     return (unrounded.clone(), unrounded);
                 }
-                self.reduction.pack(result).into()
+                self.pack(partial).into()
             }
         };
-        let output = self.step.write.map(|_| self.unpack(wire.clone())).unwrap_or_default();
+        let output = self.step.write.map(|_| self.unpack(wire.clone(), true)).unwrap_or_default();
         (wire, output)
     }
 
+    fn finish(&self, partial: Vec<u8>) -> Vec<u8> {
+        if self.step.finish { self.reduction.finish(partial) } else { partial }
+    }
+
+    /// Turns the step's partial result into its form on the wire.
+    fn pack(&self, partial: Vec<u8>) -> Vec<u8> {
+        if !self.reduction.is_packed() {
+            return self.finish(partial);
+        }
+        let exact = self.residual.as_ref().map(|_| partial.clone());
+        let wire = self.reduction.pack(&self.finish(partial), self.step.finish);
+        self.set_residual(|| {
+            let mut error = exact.unwrap_or_default();
+            self.reduction.subtract_sent(&mut error, &wire, self.step.finish);
+            error
+        });
+        wire
+    }
+
     /// Turns a result from its form on the wire into its plain one.
-    fn unpack(&self, wire: Payload) -> Payload {
+    fn unpack(&self, wire: Payload, finished: bool) -> Payload {
         if self.reduction.is_packed() {
-            self.reduction.unpack(&wire.into_bytes()).into()
+            self.reduction.unpack(&wire.into_bytes(), self.step.elements as usize, finished).into()
         } else {
             wire
+        }
+    }
+
+    /// The residual, and the offset in it of the inputs that the step reads.
+    fn residual(&self) -> Option<(&Region, usize)> {
+        let offset = self.step.read?.offset_elements as usize * self.reduction.partial_bytes();
+        Some((self.residual.as_ref()?, offset))
+    }
+
+    fn set_residual(&self, errors: impl FnOnce() -> Vec<u8>) {
+        if let Some((residual, offset)) = self.residual() {
+            let errors = errors();
+            residual.lock().write(offset, &errors);
         }
     }
 
@@ -225,9 +261,9 @@ impl Task {
 
     fn combine(&mut self, received: Option<Payload>) -> Vec<u8> {
         let mut result: Option<Vec<u8>> =
-            received.map(|chunk| self.unpack(chunk).into_bytes().into());
+            received.map(|chunk| self.unpack(chunk, false).into_bytes().into());
         if let Some(recalled) = self.recalled.take() {
-            let recalled = self.unpack(recalled.into()).into_bytes();
+            let recalled = self.unpack(recalled.into(), false).into_bytes();
             match &mut result {
                 Some(partial) => self.reduction.merge(partial, &recalled),
                 None => result = Some(recalled.into()),
@@ -237,8 +273,12 @@ impl Task {
             Some(partial) => self.reduction.fold(partial, input),
             None => result = Some(self.reduction.lift(input)),
         });
-        let result = result.expect("every step has a source");
-        if self.step.finish { self.reduction.finish(result) } else { result }
+        let mut partial = result.expect("every step has a source");
+        if let Some((residual, offset)) = self.residual() {
+            let len = partial.len();
+            self.reduction.add_residual(&mut partial, residual.lock().read(offset, len));
+        }
+        partial
     }
 
     /// Visits the inputs of the shares from `first` on.

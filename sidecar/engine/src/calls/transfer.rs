@@ -1,6 +1,6 @@
 //! The executor that runs every schedule.
 //!
-//! Steps pass through four stages, in order and several at a time:
+//! The steps of each strand pass through four stages, in order and several at a time:
 //!
 //! 1. A step *starts* once its chunk has arrived and it has a slot of each client that it streams
 //!    from or to. Those clients are asked for the inputs that it reads.
@@ -9,14 +9,11 @@
 //! 3. It is *collected* once the task has run. The clients are asked to copy out the result.
 //! 4. It is *delivered* once the next pod has given credit.
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    iter::Peekable,
-};
+use std::{collections::VecDeque, iter::Peekable};
 
 use paceline_core::{
     PodIndex, Reduction, copy,
-    schedule::{self, CREDIT_CHUNKS, LINK_CHUNKS, Step, Steps},
+    schedule::{CREDIT_CHUNKS, Schedule, Step, Steps, Strand, Window},
 };
 use paceline_protocol::{
     GroupId,
@@ -28,6 +25,7 @@ use smallvec::SmallVec;
 use super::{
     clients::Clients,
     kept::Kept,
+    links::{Link, Links},
     open::Open,
     task::{Computed, Extent, Lease, Outcome, Share, Sink, Source, Task},
 };
@@ -35,48 +33,6 @@ use crate::{
     interface::{Input, Output},
     peers::{Peers, Violation},
 };
-
-/// The chunks of one call from each pod. They may come before the call's plan is known, and lanes
-/// may bring them out of order.
-#[derive(Default)]
-pub struct Inbox(BTreeMap<PodIndex, Arrivals>);
-
-#[derive(Default)]
-struct Arrivals {
-    read: u64,
-    chunks: BTreeMap<u64, Payload>,
-}
-
-impl Inbox {
-    pub fn put(&mut self, from: PodIndex, index: u64, chunk: Payload) -> Result<(), Violation> {
-        let arrivals = self.0.entry(from).or_default();
-        let credited = (arrivals.read..arrivals.read + LINK_CHUNKS).contains(&index);
-        if !credited || arrivals.chunks.insert(index, chunk).is_some() {
-            return Err(Violation(from, "a chunk that it had no credit for"));
-        }
-        Ok(())
-    }
-
-    fn has_next(&self, from: PodIndex) -> bool {
-        self.0.get(&from).is_some_and(|arrivals| arrivals.chunks.contains_key(&arrivals.read))
-    }
-
-    /// Returns the next chunk, and how many have been read including this one.
-    fn take(&mut self, from: PodIndex) -> Option<(Payload, u64)> {
-        let arrivals = self.0.get_mut(&from)?;
-        let chunk = arrivals.chunks.remove(&arrivals.read)?;
-        arrivals.read += 1;
-        Some((chunk, arrivals.read))
-    }
-}
-
-#[derive(Default)]
-struct Credit {
-    /// The chunks of steps that have started.
-    planned: u64,
-    sent: u64,
-    read: u64,
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Advance {
@@ -89,21 +45,51 @@ pub struct Transfer {
     group: GroupId,
     flow: Flow,
     reduction: Reduction,
-    steps: Peekable<Steps>,
-    /// How many steps may be between start and delivery. The number is small so that their chunks
-    /// stay in the cache, and so that one call cannot take a whole staging buffer.
+    /// How many steps of a strand may be between start and delivery. The number is small so that
+    /// their chunks stay in the cache, and so that one call cannot take a whole staging buffer.
     depth: usize,
+    pipelines: SmallVec<[Pipeline; 1]>,
+    /// How many steps have started that neither receive nor send.
+    local_steps: u64,
+    kept: Kept,
+    lease: Lease,
+    pub links: Links,
+}
+
+/// The steps of one strand, in their stages.
+struct Pipeline {
+    line: u8,
+    steps: Peekable<Steps>,
     /// Each with the number that picks its lane.
     started: VecDeque<(u64, Box<Task>)>,
     launched: VecDeque<(Step, Outcome)>,
     /// Chunks that wait for credit.
     collected: VecDeque<(PodIndex, Payload)>,
-    /// How many steps have started that neither receive nor send.
-    local_steps: u64,
-    kept: Kept,
-    lease: Lease,
-    pub inbox: Inbox,
-    credit: BTreeMap<PodIndex, Credit>,
+}
+
+impl Pipeline {
+    fn new(Strand { line, steps }: Strand) -> Self {
+        Self {
+            line,
+            steps: steps.peekable(),
+            started: VecDeque::new(),
+            launched: VecDeque::new(),
+            collected: VecDeque::new(),
+        }
+    }
+
+    fn under_way(&self) -> usize {
+        self.started.len() + self.launched.len() + self.collected.len()
+    }
+
+    fn is_done(&mut self) -> bool {
+        self.under_way() == 0 && self.steps.peek().is_none()
+    }
+
+    fn waits_for(&mut self) -> Option<PodIndex> {
+        let delivery = self.collected.front().map(|(to, _)| *to);
+        delivery.or_else(|| self.steps.peek()?.receive)
+    }
 }
 
 impl Transfer {
@@ -111,37 +97,26 @@ impl Transfer {
         group: GroupId,
         flow: Flow,
         reduction: Reduction,
-        steps: Steps,
+        schedule: Schedule,
         lanes: usize,
-        inbox: Inbox,
+        links: Links,
     ) -> Self {
         Self {
             group,
             flow,
             reduction,
-            steps: steps.peekable(),
-            depth: schedule::chains(lanes) as usize,
-            started: VecDeque::new(),
-            launched: VecDeque::new(),
-            collected: VecDeque::new(),
+            depth: Window::LEAST.chains(lanes) as usize,
+            pipelines: schedule.0.into_iter().map(Pipeline::new).collect(),
             local_steps: 0,
             lease: Lease::default(),
             kept: Kept::default(),
-            inbox,
-            credit: BTreeMap::new(),
+            links,
         }
     }
 
-    pub fn credit(&mut self, from: PodIndex, read: u64) {
-        if let Some(credit) = self.credit.get_mut(&from) {
-            credit.read = read.clamp(credit.read, credit.sent);
-        }
-    }
-
-    /// Returns the pod whose credit or chunk the transfer needs next.
+    /// Returns a pod whose credit or chunk the transfer needs next.
     pub fn waits_for(&mut self) -> Option<PodIndex> {
-        let delivery = self.collected.front().map(|(to, _)| *to);
-        delivery.or_else(|| self.steps.peek()?.receive)
+        self.pipelines.iter_mut().find_map(Pipeline::waits_for)
     }
 
     /// `calls` are the calls of this pod's ranks, in rank order.
@@ -155,56 +130,56 @@ impl Transfer {
             open.moving_since.get_or_insert(clients.now());
         }
         let mut moved = false;
-        while self.collect(clients, calls)
-            || self.deliver(peers)
-            || self.start(clients, peers, calls)?
-            || self.launch(clients)
-        {
-            moved = true;
+        for strand in 0..self.pipelines.len() {
+            while self.collect(strand, clients, calls)
+                || self.deliver(strand, peers)
+                || self.start(strand, clients, peers, calls)?
+                || self.launch(strand, clients)
+            {
+                moved = true;
+            }
         }
-        Ok(match (self.under_way() == 0 && self.steps.peek().is_none(), moved) {
+        // The strands share the slots of the staging buffers, so they take turns at going first.
+        self.pipelines.rotate_left(usize::from(moved));
+        Ok(match (self.pipelines.iter_mut().all(Pipeline::is_done), moved) {
             (true, _) => Advance::Done,
             (false, true) => Advance::Moved,
             (false, false) => Advance::Blocked,
         })
     }
 
-    fn under_way(&self) -> usize {
-        self.started.len() + self.launched.len() + self.collected.len()
-    }
-
     fn start(
         &mut self,
+        strand: usize,
         clients: &mut Clients,
         peers: &mut Peers,
         calls: &[Open],
     ) -> Result<bool, Violation> {
-        let is_full = self.under_way() >= self.depth;
-        let Some(step) = self.steps.peek() else { return Ok(false) };
-        let is_awaited = step.receive.is_some_and(|from| !self.inbox.has_next(from));
+        let pipeline = &mut self.pipelines[strand];
+        let (line, is_full) = (pipeline.line, pipeline.under_way() >= self.depth);
+        let Some(step) = pipeline.steps.peek() else { return Ok(false) };
+        let is_awaited = step.receive.is_some_and(|pod| !self.links.has_next(Link { pod, line }));
         if is_awaited || is_full {
             return Ok(false);
         }
         let Some(shares) = shares(&self.reduction, clients, calls, step) else { return Ok(false) };
-        let step = self.steps.next().expect("it has just been seen");
+        let step = pipeline.steps.next().expect("it has just been seen");
         let mut received = None;
         // A chunk is computed on the lane that sends it, or else on the one that it came by.
         let mut number = self.local_steps;
-        if let Some(from) = step.receive
-            && let Some((chunk, read)) = self.inbox.take(from)
+        if let Some(pod) = step.receive
+            && let Some((chunk, read)) = self.links.take(Link { pod, line })
         {
-            if chunk.len() != step.elements as usize * self.reduction.wire_bytes(!step.combines()) {
-                return Err(Violation(from, "a chunk of the wrong length"));
+            if chunk.len() != self.reduction.wire_bytes(step.elements as usize, !step.combines()) {
+                return Err(Violation(pod, "a chunk of the wrong length"));
             }
             if read.is_multiple_of(CREDIT_CHUNKS) {
-                peers.send_in(self.group, from, GroupBody::Credit { flow: self.flow, read });
+                peers.send_in(self.group, pod, GroupBody::Credit { flow: self.flow, line, read });
             }
             (received, number) = (Some(chunk), read - 1);
         }
-        if let Some(to) = step.send {
-            let credit = self.credit.entry(to).or_default();
-            number = credit.planned;
-            credit.planned += 1;
+        if let Some(pod) = step.send {
+            number = self.links.plan(Link { pod, line });
         }
         self.local_steps += u64::from(step.receive.or(step.send).is_none());
         for Share { call, source, slot, .. } in &shares {
@@ -213,12 +188,16 @@ impl Transfer {
                 clients.request_copy(*call, extent.copy(Direction::FromInput, slot.id()));
             }
         }
-        let task = Task::new(self.reduction, step, received, shares, &self.lease);
-        self.started.push_back((number, Box::new(task)));
+        let mut task = Task::new(self.reduction, step, received, shares, &self.lease);
+        if self.reduction.takes_residual() {
+            task.residual = calls.iter().find_map(|open| open.call.residual.clone());
+        }
+        pipeline.started.push_back((number, Box::new(task)));
         Ok(true)
     }
 
-    fn launch(&mut self, clients: &mut Clients) -> bool {
+    fn launch(&mut self, strand: usize, clients: &mut Clients) -> bool {
+        let pipeline = &mut self.pipelines[strand];
         let is_filled = |share: &Share| {
             let staging = clients.staging(share.call.client);
             share.slot.as_ref().is_none_or(|slot| staging.is_some_and(|s| s.is_copied(slot.id())))
@@ -226,12 +205,14 @@ impl Transfer {
         let is_ready = |(_, task): &mut (u64, Box<Task>)| {
             task.shares.iter().all(is_filled) && self.kept.has(&task.step.recall)
         };
-        let Some((number, mut task)) = self.started.pop_front_if(is_ready) else { return false };
+        let Some((number, mut task)) = pipeline.started.pop_front_if(is_ready) else {
+            return false;
+        };
         task.recalled = self.kept.recall(&task.step.recall);
         if task.recalled.is_none() && self.reduction.works_in_place() {
             task.in_place = keep_first_slot(clients, &task.shares);
         }
-        self.launched.push_back((task.step.clone(), task.outcome.clone()));
+        pipeline.launched.push_back((task.step.clone(), task.outcome.clone()));
         if task.step.combines() || task.step.write.is_some() {
             clients.request_task(number, task);
         } else {
@@ -241,8 +222,9 @@ impl Transfer {
         true
     }
 
-    fn collect(&mut self, clients: &mut Clients, calls: &mut [Open]) -> bool {
-        let Some((step, outcome)) = self.launched.front() else { return false };
+    fn collect(&mut self, strand: usize, clients: &mut Clients, calls: &mut [Open]) -> bool {
+        let pipeline = &mut self.pipelines[strand];
+        let Some((step, outcome)) = pipeline.launched.front() else { return false };
         let Some(Computed { wire, output, filled }) = outcome.replace(None) else { return false };
         if let Some(part) = step.write {
             let extent = Extent::new(&self.reduction, step, part);
@@ -255,19 +237,18 @@ impl Transfer {
             }
         }
         self.kept.offer(step, &wire);
-        self.collected.extend(step.send.map(|to| (to, wire)));
-        self.launched.pop_front();
+        pipeline.collected.extend(step.send.map(|to| (to, wire)));
+        pipeline.launched.pop_front();
         true
     }
 
-    fn deliver(&mut self, peers: &mut Peers) -> bool {
-        let Some(&(to, _)) = self.collected.front() else { return false };
-        let credit = self.credit.entry(to).or_default();
-        let has_credit = credit.sent < credit.read + LINK_CHUNKS;
-        let Some((_, wire)) = self.collected.pop_front_if(|_| has_credit) else { return false };
-        let body = GroupBody::Chunk { flow: self.flow, index: credit.sent };
-        peers.send_with(to, Body::Group(self.group, body), wire);
-        credit.sent += 1;
+    fn deliver(&mut self, strand: usize, peers: &mut Peers) -> bool {
+        let Pipeline { line, ref mut collected, .. } = self.pipelines[strand];
+        let Some(&(pod, _)) = collected.front() else { return false };
+        let Some(index) = self.links.spend(Link { pod, line }) else { return false };
+        let (_, wire) = collected.pop_front().expect("it has just been seen");
+        let body = GroupBody::Chunk { flow: self.flow, line, index };
+        peers.send_with(pod, Body::Group(self.group, body), wire);
         true
     }
 }

@@ -23,7 +23,11 @@ pub fn check(call: &Call, rank: Rank, size: u32) -> Result<(), Fault> {
         Output::Nothing => true,
         _ => !matches!(call.operation, Operation::Send { .. } | Operation::Save { .. }),
     };
-    if !input_fits || !output_fits {
+    let residual_fits = match &call.residual {
+        Some(region) => holds(region.bytes(), &call.operation.residual()?),
+        None => true,
+    };
+    if !input_fits || !output_fits || !residual_fits {
         return Err(Fault::usage(format!("the memory given does not fit {}", call.operation)));
     }
     Ok(())

@@ -19,12 +19,8 @@ pub struct Overlay<'a> {
 
 impl<'a> Overlay<'a> {
     pub fn of(members: &'a Members) -> Self {
-        Self::new(members.placement.pods(), members.pod)
-    }
-
-    /// `pods` are in ascending order, and include `pod`.
-    fn new(pods: &'a [PodIndex], pod: PodIndex) -> Self {
-        Self { pods, here: pods.partition_point(|other| *other < pod) }
+        let placement = &members.placement;
+        Self { pods: placement.pods(), here: placement.position(members.pod) as usize }
     }
 
     fn bits(&self) -> impl Iterator<Item = usize> {
@@ -62,7 +58,8 @@ mod tests {
     fn neighbours_are_mutual_and_the_tree_reaches_every_pod_through_them() {
         for len in 1..70 {
             let pods: Vec<_> = (0..len).map(|place| PodIndex(3 * place + 1)).collect();
-            let at = |pod| Overlay::new(&pods, pod);
+            let at =
+                |pod: PodIndex| Overlay { pods: &pods, here: pods.binary_search(&pod).unwrap() };
             let mut reached = vec![pods[0]];
             for &pod in &pods {
                 let neighbours = at(pod).neighbours();

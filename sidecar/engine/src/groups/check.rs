@@ -99,10 +99,12 @@ impl Check {
             if open.call.not_finite {
                 check.summary.not_finite.add(&RankSet::of(open.rank));
             }
+            check.summary.has_residual |= open.call.residual.is_some();
             check.summary.offers += u32::from(open.call.offers);
             check.summary.notes.extend(note.map(|note| (open.rank.0..open.rank.0 + 1, note)));
         }
         notes::join(&mut check.summary.notes);
+        check.summary.window = peers.windows.within(&members.placement);
         if check.summary.claims.len() == 1 {
             check.summary.partial = check.reduce_in_pod(peers, calls);
         }
@@ -201,6 +203,8 @@ impl Check {
         ours.inputs.extend(theirs.inputs);
         ours.counts.add(theirs.counts);
         ours.not_finite.add(&theirs.not_finite);
+        ours.window = ours.window.max(theirs.window);
+        ours.has_residual |= theirs.has_residual;
         ours.offers = ours.offers.saturating_add(theirs.offers);
         ours.partial = match (self.reduction, ours.partial.take(), theirs.partial) {
             (Some(reduction), Some(a), Some(b)) if ours.claims.len() == 1 && a.len() == b.len() => {

@@ -17,7 +17,8 @@ use super::{
 use crate::{
     calls::{
         Clients, Open,
-        transfer::{Advance, Inbox, Transfer},
+        links::{Link, Links},
+        transfer::{Advance, Transfer},
     },
     peers::{Peers, Violation},
 };
@@ -27,7 +28,7 @@ enum Phase {
     /// Waiting for this pod's ranks, or for its turn.
     #[default]
     Gathering,
-    Checking(Check, Inbox),
+    Checking(Check, Links),
     Moving(Results<ArraySpec>, Box<Transfer>),
 }
 
@@ -68,7 +69,7 @@ impl Collective {
 
     pub fn begin(&mut self, peers: &mut Peers, members: &Members, joiners: u32) {
         self.phase =
-            Phase::Checking(Check::new(peers, members, &self.calls, joiners), Inbox::default());
+            Phase::Checking(Check::new(peers, members, &self.calls, joiners), Links::default());
     }
 
     pub fn put_summary(
@@ -84,22 +85,17 @@ impl Collective {
         Ok(())
     }
 
-    pub fn put_chunk(
-        &mut self,
-        from: PodIndex,
-        index: u64,
-        chunk: Payload,
-    ) -> Result<(), Violation> {
+    pub fn put_chunk(&mut self, from: Link, index: u64, chunk: Payload) -> Result<(), Violation> {
         match &mut self.phase {
-            Phase::Gathering => Err(Violation(from, "a chunk before the signature check")),
-            Phase::Checking(_, inbox) => inbox.put(from, index, chunk),
-            Phase::Moving(_, transfer) => transfer.inbox.put(from, index, chunk),
+            Phase::Gathering => Err(Violation(from.pod, "a chunk before the signature check")),
+            Phase::Checking(_, links) => links.put(from, index, chunk),
+            Phase::Moving(_, transfer) => transfer.links.put(from, index, chunk),
         }
     }
 
-    pub fn credit(&mut self, from: PodIndex, read: u64) {
+    pub fn credit(&mut self, from: Link, read: u64) {
         if let Phase::Moving(_, transfer) = &mut self.phase {
-            transfer.credit(from, read);
+            transfer.links.credit(from, read);
         }
     }
 
@@ -126,14 +122,16 @@ impl Collective {
                 if !check.advance(peers, members, seq, &mut self.early)? {
                     return Ok(Advance::Blocked);
                 }
-                let Phase::Checking(check, inbox) = mem::take(&mut self.phase) else {
+                let Phase::Checking(check, links) = mem::take(&mut self.phase) else {
                     unreachable!()
                 };
-                match plan(members, seq, &self.calls, check.end(peers))? {
-                    Some(plan) => Ok(self.follow(clients, members, seq, plan, inbox, new_groups)),
+                let summary = check.end(peers);
+                let links = links.with_window(summary.window);
+                match plan(members, seq, &self.calls, summary)? {
+                    Some(plan) => Ok(self.follow(clients, members, seq, plan, links, new_groups)),
                     None => {
                         let check = Check::recount(peers, members, &self.calls);
-                        self.phase = Phase::Checking(check, inbox);
+                        self.phase = Phase::Checking(check, links);
                         self.advance(clients, peers, members, seq, new_groups)
                     }
                 }
@@ -159,7 +157,7 @@ impl Collective {
         members: &Members,
         seq: Seq,
         plan: Plan,
-        inbox: Inbox,
+        links: Links,
         new_groups: &mut Vec<Members>,
     ) -> Advance {
         match plan {
@@ -178,7 +176,7 @@ impl Collective {
                     }
                 }
                 let (flow, lanes) = (Flow::Collective(seq), members.placement.lanes());
-                let transfer = Transfer::new(members.id, flow, reduction, steps, lanes, inbox);
+                let transfer = Transfer::new(members.id, flow, reduction, steps, lanes, links);
                 self.phase = Phase::Moving(outputs, Box::new(transfer));
                 return Advance::Moved;
             }

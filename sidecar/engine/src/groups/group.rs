@@ -21,6 +21,7 @@ use super::{
     members::Members,
 };
 use crate::{
+    calls::links::Link,
     calls::{Clients, Open, transfer::Advance},
     peers::{Peers, Violation},
 };
@@ -218,31 +219,31 @@ impl Group {
                     self.begin_next(clients, peers)?;
                 }
             }
-            GroupBody::Chunk { flow: Flow::Collective(seq), index } => {
+            GroupBody::Chunk { flow: Flow::Collective(seq), line, index } => {
                 if let Some(collective) = self.collectives.get_mut(&seq) {
-                    collective.put_chunk(from, index, payload)?;
+                    collective.put_chunk(Link { pod: from, line }, index, payload)?;
                 }
             }
-            GroupBody::Credit { flow: Flow::Collective(seq), read } => {
+            GroupBody::Credit { flow: Flow::Collective(seq), line, read } => {
                 if let Some(collective) = self.collectives.get_mut(&seq) {
-                    collective.credit(from, read);
+                    collective.credit(Link { pod: from, line }, read);
                 }
             }
-            GroupBody::Chunk { flow, index } => {
+            GroupBody::Chunk { flow, line, index } => {
                 if let Some(transfer) = self.mailbox.transfer(flow) {
-                    transfer.inbox.put(from, index, payload)?;
+                    transfer.links.put(Link { pod: from, line }, index, payload)?;
                 }
             }
-            GroupBody::Credit { flow, read } => {
+            GroupBody::Credit { flow, line, read } => {
                 if let Some(transfer) = self.mailbox.transfer(flow) {
-                    transfer.credit(from, read);
+                    transfer.links.credit(Link { pod: from, line }, read);
                 }
             }
             GroupBody::Envelope(envelope) => {
                 self.mailbox.take_envelope(clients, peers, &self.members, from, envelope)?;
                 self.review(clients, peers);
             }
-            GroupBody::Accept(id) => self.mailbox.accepted(&self.members, from, id)?,
+            GroupBody::Accept(id) => self.mailbox.accepted(peers, &self.members, from, id)?,
         }
         Ok(())
     }

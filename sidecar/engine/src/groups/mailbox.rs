@@ -21,7 +21,8 @@ use super::{departures::Departures, error::GroupError, members::Members};
 use crate::{
     calls::{
         Clients, Open,
-        transfer::{Advance, Inbox, Transfer},
+        links::Links,
+        transfer::{Advance, Transfer},
     },
     peers::{
         Peers, Violation,
@@ -214,11 +215,12 @@ impl Mailbox {
             clients.fail_all(calls, &fault);
             return self.accept_next(clients, peers, members, from);
         }
-        self.start(members, id, calls, array, (src, dst))
+        self.start(peers, members, id, calls, array, (src, dst))
     }
 
     pub fn accepted(
         &mut self,
+        peers: &Peers,
         members: &Members,
         from: PodIndex,
         id: MessageId,
@@ -228,13 +230,14 @@ impl Mailbox {
             && let Some(array) = send.call.operation.array().cloned()
         {
             let ends = (send.rank, dst);
-            self.start(members, id, vec![send], array, ends)?;
+            self.start(peers, members, id, vec![send], array, ends)?;
         }
         Ok(())
     }
 
     fn start(
         &mut self,
+        peers: &Peers,
         members: &Members,
         id: MessageId,
         calls: Vec<Open>,
@@ -251,8 +254,10 @@ impl Mailbox {
             PIPELINE_CHUNK_BYTES,
         );
         let lanes = members.placement.lanes();
+        let links =
+            Links::default().with_window(peers.windows.to(members.placement.pod_of(ends.1)));
         let transfer =
-            Transfer::new(members.id, flow, Reduction::BYTES, steps, lanes, Inbox::default());
+            Transfer::new(members.id, flow, Reduction::BYTES, steps.into(), lanes, links);
         let Some(twin) = self.moving.insert(flow, Moving { transfer, calls, array, ends }) else {
             return Ok(());
         };

@@ -29,7 +29,8 @@ impl Members {
         let on_one_node = world_ranks
             .iter()
             .all(|rank| !node(rank).is_empty() && node(rank) == node(&world_ranks[0]));
-        let placement = Placement::new(pods.clone()).with_lanes(lanes.unwrap_or(1));
+        let zone = |rank: Rank| &roster.home(world_ranks[rank.index()]).zone;
+        let placement = Placement::in_zones(pods.clone(), zone).with_lanes(lanes.unwrap_or(1));
         let placement = Arc::new(placement.with_one_node(on_one_node));
         let ranks_per_pod = ranks_per_pod(&pods, Some(placement.pods().len()));
         let check_pattern = schedule::check_pattern(&placement, pod);

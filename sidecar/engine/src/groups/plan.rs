@@ -1,11 +1,11 @@
 //! Decides how a collective goes on once its signature check has finished.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use bytes::Bytes;
 use paceline_core::{
     ArraySpec, Method, PodIndex, Rank, Reduction,
-    schedule::{self, PIPELINE_CHUNK_BYTES as CHUNK, Steps},
+    schedule::{self, PIPELINE_CHUNK_BYTES as CHUNK, Placement, Rounding, Schedule, Window},
 };
 use paceline_protocol::{
     Agreement, CountsDigest, Fault, FaultKind, Handover, Misfit, Movement, Resolved, Seq, Target,
@@ -23,7 +23,7 @@ pub enum Plan {
     /// All the data came with the check, so these are the final results.
     Whole(Results<(ArraySpec, Bytes)>),
     /// The outputs, and the schedule that produces them.
-    Run(Results<ArraySpec>, Reduction, Steps),
+    Run(Results<ArraySpec>, Reduction, Schedule),
     /// The ranks of each color, in their new order.
     Split(BTreeMap<i64, Vec<Rank>>),
     Agreed(Agreement),
@@ -43,6 +43,7 @@ struct Planner<'a> {
     inputs: Vec<(Rank, Bytes)>,
     /// Whether all ranks have offered to move the data themselves.
     is_offered: bool,
+    window: Window,
 }
 
 /// Returns `None` if the counts of an all-to-all do not agree, and a recount must show whose.
@@ -53,10 +54,28 @@ pub fn plan(
     summary: Summary,
 ) -> Result<Option<Plan>, GroupError> {
     let pod = members.pod;
-    let Summary { claims, notes, mut inputs, counts, partial, offers, not_finite } = summary;
+    let Summary {
+        claims,
+        notes,
+        mut inputs,
+        counts,
+        partial,
+        offers,
+        not_finite,
+        window,
+        has_residual,
+    } = summary;
     inputs.sort_unstable_by_key(|(rank, _)| *rank);
-    let planner =
-        Planner { members, pod, seq, calls, notes, inputs, is_offered: offers == members.size() };
+    let planner = Planner {
+        members,
+        pod,
+        seq,
+        calls,
+        notes,
+        inputs,
+        is_offered: offers == members.size(),
+        window,
+    };
     let plan = match mismatch::common_call(members, seq, claims).map_err(GroupError::SeenByAll)? {
         SharedArguments::Barrier => Some(Plan::Whole(planner.each(|_| None))),
         SharedArguments::Reduce { array, .. } if !not_finite.is_empty() => {
@@ -73,7 +92,8 @@ pub fn plan(
             Some(Plan::Handed(Handover { seq, shards: None }))
         }
         SharedArguments::Reduce { array, method, to } => {
-            planner.reduce(&array, method, &to, partial)
+            let rounding = if has_residual { Rounding::Once } else { Rounding::Freely };
+            planner.reduce(&array, method, &to, partial, rounding)
         }
         SharedArguments::Broadcast { root, array } => {
             array.and_then(|array| planner.broadcast(root, &array))
@@ -109,6 +129,15 @@ impl Planner<'_> {
         self.members.placement.ranks_in(self.pod).iter().copied().map(result).collect()
     }
 
+    /// With the window that the pods have agreed on for this call.
+    fn placement(&self) -> Arc<Placement> {
+        let placement = &self.members.placement;
+        if placement.window() == self.window {
+            return placement.clone();
+        }
+        Arc::new(Placement::clone(placement).with_window(self.window))
+    }
+
     fn input_of(&self, rank: Rank) -> Option<&Bytes> {
         let at = self.inputs.binary_search_by_key(&rank, |(rank, _)| *rank).ok()?;
         Some(&self.inputs[at].1)
@@ -120,8 +149,8 @@ impl Planner<'_> {
         method: Method,
         to: &Target,
         partial: Option<Bytes>,
+        rounding: Rounding,
     ) -> Option<Plan> {
-        let placement = &self.members.placement;
         let size = self.members.size();
         let part = |rank, row: u64| {
             let rows = to.rows(array.rows(), rank, size);
@@ -130,8 +159,13 @@ impl Planner<'_> {
         let outputs = self.each(|rank| to.output(array, rank, size));
         let row = array.row();
         let Some(reduction) = check::reduction(array, method, size) else {
-            let steps = schedule::local(placement, self.pod, |rank| part(rank, row.bytes()), CHUNK);
-            return Some(Plan::Run(outputs, Reduction::BYTES, steps));
+            let steps = schedule::local(
+                &self.members.placement,
+                self.pod,
+                |rank| part(rank, row.bytes()),
+                CHUNK,
+            );
+            return Some(Plan::Run(outputs, Reduction::BYTES, steps.into()));
         };
         let partial = if reduction.is_ordered() {
             self.fold_in_order(array, &reduction)
@@ -158,8 +192,14 @@ impl Planner<'_> {
             }
             _ => Some((0..size).map(|rank| part(Rank(rank), row.elements())).collect()),
         };
-        let steps =
-            schedule::reduce(placement, self.pod, array.elements(), blocks.as_deref(), &reduction);
+        let steps = schedule::reduce(
+            &self.placement(),
+            self.pod,
+            array.elements(),
+            blocks.as_deref(),
+            &reduction,
+            rounding,
+        );
         Some(Plan::Run(outputs, reduction, steps))
     }
 
@@ -181,7 +221,7 @@ impl Planner<'_> {
             return (data.len() as u64 == array.bytes())
                 .then(|| Plan::Whole(self.each(|_| Some((array.clone(), data.clone())))));
         }
-        let steps = schedule::broadcast(&self.members.placement, self.pod, root, array.bytes());
+        let steps = schedule::broadcast(&self.placement(), self.pod, root, array.bytes());
         Some(Plan::Run(self.each(|_| Some(array.clone())), Reduction::BYTES, steps))
     }
 
@@ -215,9 +255,9 @@ impl Planner<'_> {
         if !(0..).zip(sizes()).all(enclosed) {
             let steps = match how {
                 Movement::Allgather => {
-                    schedule::allgather(placement, self.pod, &schedule::end_to_end(sizes()))
+                    schedule::allgather(&self.placement(), self.pod, &schedule::end_to_end(sizes()))
                 }
-                _ => schedule::rearrange(placement, self.pod, &routes),
+                _ => schedule::rearrange(&self.placement(), self.pod, &routes),
             };
             return Some(Ok(Plan::Run(
                 self.each(|rank| outputs[rank.index()].clone()),
@@ -244,7 +284,7 @@ impl Planner<'_> {
     fn exchange(&self, template: &ArraySpec, digest: CountsDigest) -> Option<Plan> {
         let routes = counts::routes(self.calls, template.row().bytes(), digest.most_rows)?;
         let output = |open: &Open| open.call.operation.output(open.rank, self.members.size());
-        let steps = schedule::rearrange(&self.members.placement, self.pod, &routes);
+        let steps = schedule::rearrange(&self.placement(), self.pod, &routes);
         Some(Plan::Run(self.calls.iter().map(output).collect(), Reduction::BYTES, steps))
     }
 

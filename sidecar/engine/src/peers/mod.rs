@@ -4,6 +4,7 @@
 pub mod budget;
 pub mod contacts;
 mod violation;
+mod windows;
 
 use std::{
     collections::{BTreeSet, VecDeque},
@@ -22,6 +23,7 @@ pub use self::violation::Violation;
 use self::{
     budget::{Backlog, Budget, Reservation},
     contacts::Contacts,
+    windows::Windows,
 };
 
 #[derive(Default)]
@@ -36,6 +38,7 @@ pub struct Peers {
     budget: Budget,
     backlog: Backlog,
     outgoing: VecDeque<(PodIndex, Frame)>,
+    pub windows: Windows,
 }
 
 impl Peers {
@@ -45,6 +48,7 @@ impl Peers {
         self.pod = pod;
         self.budget = Budget::new(roster.members.len());
         self.contacts.set_roster(Some(roster.clone()));
+        self.windows.retain(|pod| roster.member(pod).is_some());
         self.left.clear();
         self.notices.clear();
     }

@@ -101,6 +101,7 @@ impl Cluster {
             remarks: Default::default(),
             offers: false,
             not_finite: false,
+            residual: None,
             timeout,
             input: match &input {
                 None => Input::Nothing,

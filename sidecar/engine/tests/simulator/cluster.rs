@@ -73,6 +73,8 @@ pub struct Cluster {
     pub pods: Vec<Pod>,
     /// Pods are put on this many nodes in turn.
     nodes: usize,
+    /// Likewise for zones.
+    zones: usize,
     pub control: Control,
     pub network: Network<Happening>,
     /// These ranks have stopped acting on notices.
@@ -128,6 +130,7 @@ impl Cluster {
             ranks_per_pod,
             pods: Vec::new(),
             nodes: 1 + seed as usize % 5,
+            zones: [1, 1, 2, 3][seed as usize % 4],
             control,
             network,
             frozen: BTreeSet::new(),
@@ -156,10 +159,11 @@ impl Cluster {
         key[..8].copy_from_slice(&(host as u64).to_be_bytes());
         let name = host.to_string();
         let node = format!("node-{}", host % self.nodes);
+        let zone = format!("zone-{}", host % self.zones);
         let address = [127, 0, 0, 1].into();
         // Groups then differ in how many chunks they keep moving.
         let ports = vec![0; [8, 3, 1][host / 2 % 3]];
-        let member = Member { index, name, node, address, ports, key: PublicKey(key) };
+        let member = Member { index, name, node, zone, address, ports, key: PublicKey(key) };
         let timeout = Duration::from_secs(600);
         let config = Config {
             ranks_per_pod: self.ranks_per_pod as u32,

@@ -307,8 +307,10 @@ fn a_chunk_without_credit_is_a_failure_of_its_sender() {
     let world = Group::world(&cluster);
     let calls = world.allreduce(&mut cluster, &[0, 1], 100_000, None);
     cluster.run_for(Duration::from_secs(1));
-    let body =
-        Body::Group(world.id, GroupBody::Chunk { flow: Flow::Collective(Seq(0)), index: 1000 });
+    let body = Body::Group(
+        world.id,
+        GroupBody::Chunk { flow: Flow::Collective(Seq(0)), line: 0, index: 1000 },
+    );
     cluster.inject(2, 0, Frame { epoch: Epoch(1), body, payload: vec![0; 8].into() });
     fail(&mut cluster, calls, FaultKind::PeerLost, &[2]);
 }

@@ -125,6 +125,7 @@ impl Frontend {
             output,
             offers: false,
             not_finite,
+            residual: None,
         };
         let (sender, reply) = oneshot::channel();
         self.event_loop.send(Command::Call(Box::new(call), sender));

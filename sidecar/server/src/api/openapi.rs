@@ -3,7 +3,7 @@
 //! utoipa's macros describe one handler each, and one handler serves all calls here. So this module
 //! uses its builders, and the crate is compiled without its macros.
 
-use paceline_core::{DType, Op};
+use paceline_core::{Compression, DType, Op};
 use paceline_protocol::limits;
 use utoipa::openapi::{
     Array, Components, ComponentsBuilder, Content, HeaderBuilder, HttpMethod, InfoBuilder,
@@ -125,7 +125,7 @@ fn query_parameter(name: &str, required: bool) -> ParameterBuilder {
         ),
         "compress" => (
             "Converts values to this type while they travel between pods",
-            choice(vec![DType::BFloat16.to_string()]).into(),
+            choice(Compression::CHOICES.map(|(_, dtype)| dtype.to_string()).into()).into(),
         ),
         "label" => (
             "A name for this call. The call fails unless all ranks give the same label",

@@ -155,6 +155,7 @@ mod tests {
     fn status(change: impl Fn(&mut PodState)) -> Status {
         let pods = || (0..3).map(PodIndex);
         let member = |index: PodIndex| Member {
+            zone: String::new(),
             index,
             name: String::new(),
             node: String::new(),

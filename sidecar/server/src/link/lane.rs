@@ -1,6 +1,6 @@
 //! What a transport must implement, and the events that it reports.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use paceline_core::PodIndex;
 use paceline_protocol::{
@@ -14,6 +14,8 @@ use rustix::event::PollFd;
 #[derive(Debug)]
 pub enum LinkEvent {
     Frame(PodIndex, Frame),
+    /// A connection has opened, with about this round trip.
+    Opened(PodIndex, Duration),
     /// A task has been run.
     Computed,
     /// Frames to or from this pod may have been lost.

@@ -221,6 +221,13 @@ impl<C: Copy> Peers<C> {
         }
     }
 
+    pub fn report_open(&mut self, pod: PodIndex, round_trip: Duration) {
+        self.dials.end(pod);
+        if self.lane == 0 {
+            self.events.push_back(LinkEvent::Opened(pod, round_trip));
+        }
+    }
+
     pub fn report_broken(&mut self, pod: PodIndex, cause: &str) {
         if let Some(&Peer { key, .. }) = self.by_pod.get(&pod) {
             self.events.push_back(LinkEvent::Broken { pod, key, cause: cause.into() });

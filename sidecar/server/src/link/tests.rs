@@ -31,7 +31,7 @@ impl Pod {
         while let Some(event) = self.links.next_event() {
             match event {
                 LinkEvent::Frame(from, frame) => self.frames.push((from, frame)),
-                LinkEvent::Computed => {}
+                LinkEvent::Computed | LinkEvent::Opened(..) => {}
                 LinkEvent::Broken { pod: from, cause, .. } => self.broken.push((from, cause)),
             }
         }
@@ -50,6 +50,7 @@ fn pod(index: u32, lanes: usize, transport: Transport) -> Pod {
         index: PodIndex(index),
         name,
         node,
+        zone: String::new(),
         address,
         ports: links.ports(),
         key: identity.public_key(),
@@ -74,8 +75,10 @@ fn heartbeat() -> Frame {
 }
 
 fn chunk(index: u64) -> Frame {
-    let body =
-        Body::Group(GroupId::WORLD, GroupBody::Chunk { flow: Flow::Collective(Seq(0)), index });
+    let body = Body::Group(
+        GroupId::WORLD,
+        GroupBody::Chunk { flow: Flow::Collective(Seq(0)), line: 0, index },
+    );
     Frame { epoch: Epoch(1), body, payload: vec![index as u8; 200_001].into() }
 }
 

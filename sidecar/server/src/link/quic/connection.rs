@@ -14,12 +14,16 @@ use paceline_protocol::{
     peer::{Decoder, Frame, PREAMBLE},
     roster::PublicKey,
 };
-use quinn_proto::{Dir, ReadError, StreamId};
+use quinn_proto::{ConnectionEvent, Dir, ReadError, StreamId};
 use rustls::pki_types::CertificateDer;
 
 use super::{
     congestion::{self, Congestion},
-    path::Path,
+    gaps::Gaps,
+    numbering::Number,
+    pacer::Pacer,
+    path::{Note, Path},
+    resequencer::Resequencer,
     settings,
 };
 use crate::link::outbox::{CHANNELS, Channel, Outbox};
@@ -28,6 +32,8 @@ use crate::link::outbox::{CHANNELS, Channel, Outbox};
 /// else. Unless that pause has a limit, 3 s of blackout can look like 6 s of a silent pod.
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_HANDSHAKE_PAUSE: Duration = Duration::from_secs(1);
+/// The streams are read after so many held packets, which stays well below quinn's limit on gaps.
+const RELEASED_PACKETS: usize = 256;
 
 pub struct Connection {
     pub quic: quinn_proto::Connection,
@@ -54,6 +60,9 @@ pub struct Connection {
     /// quinn counts packets to decide when to acknowledge, but one packet can be a whole window. So
     /// we set a time too.
     pub acknowledge_by: Option<Instant>,
+    pub pacer: Pacer,
+    pub resequencer: Resequencer<ConnectionEvent>,
+    gaps: [Gaps; 2],
     decoders: [Decoder; 2],
 }
 
@@ -80,7 +89,30 @@ impl Connection {
             last_sent: started,
             last_chunk: None,
             acknowledge_by: None,
+            pacer: Pacer::new(started),
+            resequencer: Resequencer::default(),
+            gaps: Default::default(),
             decoders: Default::default(),
+        }
+    }
+
+    /// Gives quinn a packet that has arrived, unless it has to wait for earlier ones.
+    pub fn take_packet(&mut self, number: Option<Number>, packet: ConnectionEvent, now: Instant) {
+        let due = match number {
+            Some(number) => self.resequencer.push(number, packet, now),
+            None => Some(packet),
+        };
+        due.into_iter().for_each(|packet| self.quic.handle_event(packet));
+        if self.resequencer.take_error() {
+            Note::Reordered.send(&mut self.quic);
+        }
+    }
+
+    /// Gives quinn the packets that have waited and are now due.
+    pub fn release_packets(&mut self, now: Instant) {
+        for packet in std::iter::from_fn(|| self.resequencer.pop(now)).take(RELEASED_PACKETS) {
+            self.quic.handle_event(packet);
+            self.unread = true;
         }
     }
 
@@ -130,10 +162,6 @@ impl Connection {
         self.quic.handle_timeout(now);
     }
 
-    fn outgoing(&self, channel: Channel) -> StreamId {
-        StreamId::new(self.quic.side(), Dir::Uni, channel as u64)
-    }
-
     /// Opens both channels, once the handshake is done.
     pub fn greet(&mut self) -> Result<(), Malformed> {
         for priority in [1, 0] {
@@ -154,14 +182,15 @@ impl Connection {
     pub fn read(&mut self, mut deliver: impl FnMut(Frame)) -> Result<bool, Malformed> {
         let mut has_chunk = false;
         let side = !self.quic.side();
-        for (channel, decoder) in (0..).zip(&mut self.decoders) {
+        for ((channel, decoder), gaps) in (0..).zip(&mut self.decoders).zip(&mut self.gaps) {
             let mut stream = self.quic.recv_stream(StreamId::new(side, Dir::Uni, channel));
-            let Ok(mut reader) = stream.read(true) else { continue };
+            let Ok(mut reader) = stream.read(false) else { continue };
             let result = loop {
                 match reader.next(usize::MAX) {
                     Ok(Some(piece)) => {
                         has_chunk |= channel == Channel::Chunks as u64 && decoder.greeted();
-                        if let Err(malformed) = decoder.feed_shared(&piece.bytes, &mut deliver) {
+                        let decode = |bytes: &Bytes| decoder.feed_shared(bytes, &mut deliver);
+                        if let Err(malformed) = gaps.add(piece.offset, piece.bytes, decode) {
                             break Err(malformed);
                         }
                     }
@@ -189,16 +218,19 @@ impl Connection {
         Ok(has_chunk)
     }
 
-    /// Gives QUIC as much as its flow control and the congestion window allow, without copying.
-    pub fn write(&mut self, outbox: &mut Outbox) {
+    /// Gives QUIC as much as its flow control, the window and the pacer allow, without copying.
+    pub fn write(&mut self, outbox: &mut Outbox, now: Instant) {
         if self.has_finished {
             return;
         }
-        let mut written = self.write_up_to(usize::MAX, Channel::Control, outbox);
+        let mut written = write_up_to(&mut self.quic, usize::MAX, Channel::Control, outbox);
         if outbox.front(Channel::Chunks).is_some() {
             let free_bytes =
                 self.path.congestion.free_bytes(&mut self.quic).saturating_sub(written);
-            written += self.write_up_to(free_bytes, Channel::Chunks, outbox);
+            let (rate, least_bytes) =
+                (self.path.congestion.bytes_a_second(), self.path.mtu.bytes());
+            let write = |bytes| write_up_to(&mut self.quic, bytes, Channel::Chunks, outbox);
+            written += self.pacer.pace(now, rate, (least_bytes.into(), free_bytes), write);
         }
         self.path.congestion.note_written(written, !outbox.is_empty());
         if self.is_retiring && outbox.is_empty() {
@@ -211,30 +243,11 @@ impl Connection {
         self.is_retiring && self.has_finished && self.has_read_all == [true; 2]
     }
 
-    fn write_up_to(&mut self, most_bytes: usize, channel: Channel, outbox: &mut Outbox) -> usize {
-        let id = self.outgoing(channel);
-        let mut total = 0;
-        while let Some(pieces) = outbox.front(channel) {
-            for piece in pieces.iter_mut().filter(|piece| !piece.is_empty()) {
-                let mut part = [piece.slice(..piece.len().min(most_bytes - total))];
-                let written =
-                    self.quic.send_stream(id).write_chunks(&mut part).map_or(0, |w| w.bytes);
-                piece.advance(written);
-                total += written;
-                if !piece.is_empty() {
-                    return total;
-                }
-            }
-            outbox.pop(channel);
-        }
-        total
-    }
-
     /// Ends both channels. Returns true once the peer has acknowledged all of them.
     pub fn finish(&mut self) -> bool {
         self.has_finished = true;
         for channel in CHANNELS {
-            let id = self.outgoing(channel);
+            let id = outgoing(&self.quic, channel);
             self.dirty |= self.quic.send_stream(id).finish().is_ok();
         }
         self.quic.streams().send_streams() == 0
@@ -247,4 +260,31 @@ impl Connection {
         self.path.close();
         self.dirty = true;
     }
+}
+
+fn outgoing(quic: &quinn_proto::Connection, channel: Channel) -> StreamId {
+    StreamId::new(quic.side(), Dir::Uni, channel as u64)
+}
+
+fn write_up_to(
+    quic: &mut quinn_proto::Connection,
+    most_bytes: usize,
+    channel: Channel,
+    outbox: &mut Outbox,
+) -> usize {
+    let id = outgoing(quic, channel);
+    let mut total = 0;
+    while let Some(pieces) = outbox.front(channel) {
+        for piece in pieces.iter_mut().filter(|piece| !piece.is_empty()) {
+            let mut part = [piece.slice(..piece.len().min(most_bytes - total))];
+            let written = quic.send_stream(id).write_chunks(&mut part).map_or(0, |w| w.bytes);
+            piece.advance(written);
+            total += written;
+            if !piece.is_empty() {
+                return total;
+            }
+        }
+        outbox.pop(channel);
+    }
+    total
 }

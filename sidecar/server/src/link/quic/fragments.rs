@@ -20,7 +20,7 @@ pub const MIN_DATAGRAM_BYTES: u16 = 1200;
 /// The most unfinished packets of all senders together. They take up to 16 MiB.
 const UNFINISHED: usize = 256;
 /// An unfinished packet is given up once its sender has begun this many later ones.
-const REORDERED_PACKETS: i16 = 16;
+const REORDERED_PACKETS: i16 = 128;
 
 /// First bytes. Neither has the bit 0x40, which is set in every QUIC packet.
 const FRAGMENT: u8 = 1;
@@ -282,7 +282,7 @@ mod tests {
 
     #[test]
     fn packets_that_are_never_finished_take_bounded_memory() {
-        for (senders, most_bytes) in [(1, 1 << 20), (1000, 16 << 20)] {
+        for (senders, most_bytes) in [(1, 8 << 20), (1000, 16 << 20)] {
             let mut reassembly = Reassembly::default();
             for number in 0..1000 {
                 let run = Run { token: [0; 4], number, stride: 1200, packet_bytes: 64_000 };

@@ -14,10 +14,15 @@
 mod congestion;
 mod connection;
 pub mod fragments;
+mod gaps;
 mod gauge;
+mod losses;
+mod numbering;
+mod pacer;
 mod packet_size;
 mod path;
 mod path_mtu;
+mod resequencer;
 mod room;
 mod settings;
 mod socket;
@@ -42,6 +47,7 @@ pub use self::socket::route;
 use self::{
     connection::Connection,
     fragments::{Datagram, MIN_DATAGRAM_BYTES, Reassembly, Token},
+    numbering::{LONG_HEADER, Number},
     path::Note,
     room::Room,
     settings::Settings,
@@ -57,8 +63,6 @@ const BURST: usize = 8;
 /// Small datagrams, or as many bytes, read before the caller gets a turn. Without GRO, a count of
 /// batches would have us acknowledge every few packets.
 const BURST_DATAGRAMS: usize = 200;
-/// The bit that marks the packets of a handshake.
-const LONG_HEADER: u8 = 0x80;
 
 pub struct QuicLane {
     socket: Socket,
@@ -268,11 +272,11 @@ impl QuicLane {
         if packet[0] & LONG_HEADER != 0 {
             packet = packet[..].into();
         }
-        let mut reply = Vec::new();
+        let (number, mut reply) = (Number::take(&mut packet), Vec::new());
         match self.endpoint.handle(now, meta.addr, meta.dst_ip, ecn, packet, &mut reply) {
             Some(DatagramEvent::ConnectionEvent(handle, event)) => {
                 if let Some(connection) = self.connections.get_mut(&handle) {
-                    connection.quic.handle_event(event);
+                    connection.take_packet(number, event, now);
                     if !std::mem::replace(&mut connection.unread, true) {
                         self.due.push(handle);
                     }
@@ -339,6 +343,9 @@ impl QuicLane {
 
     /// Takes a connection's events and frames.
     fn attend(&mut self, now: Instant, handle: ConnectionHandle) {
+        if let Some(connection) = self.connections.get_mut(&handle) {
+            connection.release_packets(now);
+        }
         let mut lost = None;
         while let Some(event) =
             self.connections.get_mut(&handle).and_then(|connection| connection.quic.poll())
@@ -362,7 +369,7 @@ impl QuicLane {
             let result = connection.read(|frame| is_idle |= self.peers.deliver(pod, frame));
             connection.is_retiring |= is_idle;
             if connection.open && !was_open {
-                self.peers.dials.end(pod);
+                self.peers.report_open(pod, connection.quic.rtt());
             }
             match result {
                 Ok(true) => self.room.note_chunk(connection, now),
@@ -444,7 +451,7 @@ impl QuicLane {
         if let Some(peer) =
             connection.pod.filter(|_| connection.open).and_then(|pod| self.peers.get(pod))
         {
-            connection.write(&mut peer.outbox);
+            connection.write(&mut peer.outbox, now);
         }
         if let Some(pod) = connection.pod.filter(|_| connection.has_retired())
             && connection.finish()
@@ -473,6 +480,8 @@ impl QuicLane {
             // A probe that waits for the socket goes out once that has room.
             connection.path.next_timer().filter(|_| self.socket.is_ready()),
             connection.acknowledge_by,
+            connection.resequencer.due(),
+            connection.pacer.take_timer(),
             handshake_deadline(connection),
         ];
         connection.timer = timers.into_iter().flatten().min();

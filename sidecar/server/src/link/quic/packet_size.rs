@@ -1,7 +1,7 @@
 //! Chooses the size of a connection's packets.
 //!
 //! Large packets cost less CPU time, but one lost datagram loses a whole packet. So the size follows
-//! the rate of loss.
+//! the rate of loss. Congestion control also sets a limit, which keeps bursts short.
 //!
 //! quinn has no setter for the size. A connection starts with packets of one datagram, and quinn
 //! probes for larger ones. We send only the probes up to a limit, and have quinn start over when
@@ -17,6 +17,9 @@ const PACKETS_A_LOSS: u64 = 32;
 /// Long enough to measure the rate of loss that the largest packets can bear, and to be worth the
 /// 150 KB of probes that growing takes.
 const PERIOD_BYTES: u64 = 4 << 20;
+/// On a long path, a search can take many periods. One that has not reached the limit after so many
+/// has lost its probes.
+const SEARCH_PERIODS: u32 = 16;
 /// This many losses are enough to shrink packets before a period has ended.
 const EARLY_LOSSES: u64 = 4;
 
@@ -27,11 +30,13 @@ pub struct PacketSize {
     limit_bytes: u16,
     sent_bytes: u64,
     losses: u64,
+    /// Since the search began.
+    periods: u32,
 }
 
 impl PacketSize {
     pub fn new(least_bytes: u16) -> Self {
-        Self { least_bytes, limit_bytes: least_bytes, sent_bytes: 0, losses: 0 }
+        Self { least_bytes, limit_bytes: least_bytes, sent_bytes: 0, losses: 0, periods: 0 }
     }
 
     /// No larger probe may be sent.
@@ -49,22 +54,30 @@ impl PacketSize {
     }
 
     /// Takes the size that quinn uses now. Returns true if its search must start over.
-    pub fn review(&mut self, current_bytes: u16) -> bool {
-        let bearable = self.sent_bytes.checked_div(self.losses * PACKETS_A_LOSS);
-        let bearable = bearable.and_then(|bytes| bytes.try_into().ok()).unwrap_or(u16::MAX);
+    pub fn review(&mut self, current_bytes: u16, most_bytes: u64) -> bool {
+        let narrow = |bytes: u64| bytes.try_into().unwrap_or(u16::MAX);
+        let by_loss =
+            self.sent_bytes.checked_div(self.losses * PACKETS_A_LOSS).map_or(u16::MAX, narrow);
+        let by_speed = narrow(most_bytes);
+        let bearable = by_loss.min(by_speed);
         let target = bearable.clamp(self.least_bytes, MAX_PACKET_BYTES);
-        let is_lossy = self.losses >= EARLY_LOSSES && bearable < current_bytes / 2;
-        let shrinks = current_bytes > self.least_bytes && is_lossy;
+        let is_lossy = self.losses >= EARLY_LOSSES && by_loss < current_bytes / 2;
+        let is_slow = self.losses > 0 && by_speed < current_bytes / 2;
+        let shrinks = current_bytes > self.least_bytes && (is_lossy || is_slow);
         if !shrinks && self.sent_bytes < PERIOD_BYTES {
             return false;
         }
         let quarter = (MAX_PACKET_BYTES - self.least_bytes).div_ceil(4);
         let worthwhile = current_bytes.saturating_mul(2).max(self.least_bytes + quarter);
-        let grows = current_bytes < target && target >= worthwhile.min(MAX_PACKET_BYTES);
+        self.periods = self.periods.saturating_add(1);
+        let is_searching =
+            self.limit_bytes >= worthwhile.min(MAX_PACKET_BYTES) && self.periods < SEARCH_PERIODS;
+        let grows =
+            !is_searching && current_bytes < target && target >= worthwhile.min(MAX_PACKET_BYTES);
         // quinn takes heavy loss for a path that has shrunk, and falls below the starting size.
         let restarts = shrinks || grows || current_bytes < self.least_bytes;
         if restarts {
-            self.limit_bytes = target;
+            (self.limit_bytes, self.periods) = (target, 0);
         }
         (self.sent_bytes, self.losses) = (0, 0);
         restarts
@@ -79,11 +92,17 @@ mod tests {
         size: PacketSize,
         packet_bytes: u16,
         restarts: usize,
+        most_bytes: u64,
     }
 
     impl Link {
         fn new() -> Self {
-            Self { size: PacketSize::new(1472), packet_bytes: 1472, restarts: 0 }
+            Self {
+                size: PacketSize::new(1472),
+                packet_bytes: 1472,
+                restarts: 0,
+                most_bytes: u64::MAX,
+            }
         }
 
         /// Sends so many datagrams, and loses one in every `period`. Returns the size of packets.
@@ -96,7 +115,7 @@ mod tests {
                 if before / period != sent / period {
                     self.size.lost();
                 }
-                if self.size.review(self.packet_bytes) {
+                if self.size.review(self.packet_bytes, self.most_bytes) {
                     let mut found = [64_000, 48_368, 32_736, 17_103].into_iter();
                     let allowed = found.find(|bytes| *bytes <= self.size.limit_bytes());
                     self.packet_bytes = allowed.unwrap_or(1472);
@@ -113,6 +132,13 @@ mod tests {
         assert_eq!([link.send(1500, u64::MAX), link.send(1500, u64::MAX)], [1472, 64_000]);
         assert_eq!(link.send(1500, 100), 1472);
         assert_eq!(link.send(6000, u64::MAX), 64_000);
+    }
+
+    #[test]
+    fn a_slow_path_gets_small_packets() {
+        for (most_bytes, bytes) in [(2500, 1472), (25_000, 17_103)] {
+            assert_eq!(Link { most_bytes, ..Link::new() }.send(9000, u64::MAX), bytes);
+        }
     }
 
     #[test]

@@ -13,6 +13,7 @@ use super::{
     congestion::Congestion,
     fragments::{self, Run, Token},
     gauge::{Arrival, Gauge, Reading},
+    numbering::Number,
     packet_size::PacketSize,
     path_mtu::PathMtu,
     socket::{Socket, wall_clock_us},
@@ -25,6 +26,8 @@ pub enum Note {
     /// The receiver of the note may fill this many bytes of the sender's socket buffer.
     Room(u32),
     Reading(Reading),
+    /// Packets that were taken for lost have come late, and such ones will now be waited for.
+    Reordered,
 }
 
 impl Note {
@@ -51,6 +54,7 @@ pub struct Path {
     size: PacketSize,
     pub congestion: Arc<Congestion>,
     runs: u16,
+    next_number: Number,
     lost_packets: u64,
     pub gauge: Gauge,
 }
@@ -63,6 +67,7 @@ impl Path {
             size: PacketSize::new(congestion.datagram_bytes),
             congestion,
             runs: 0,
+            next_number: Number::default(),
             lost_packets: 0,
             gauge: Gauge::default(),
         }
@@ -91,6 +96,7 @@ impl Path {
                     let packets = quic.stats().udp_rx.datagrams;
                     self.gauge.hear(reading, Arrival { at_us, packets, socket_drops });
                 }
+                Ok(Note::Reordered) => self.congestion.note_reordering(),
                 Err(_) => {}
             }
         }
@@ -99,7 +105,7 @@ impl Path {
             self.size.lost();
             self.mtu.suspect(now);
         }
-        if self.size.review(quic.current_mtu()) {
+        if self.size.review(quic.current_mtu(), self.congestion.packet_bytes()) {
             let (to, bytes) = (quic.remote_address(), self.size.limit_bytes());
             tracing::debug!(%to, bytes, "packets have a new limit");
             self.congestion.carry_over(quic.congestion_state());
@@ -141,12 +147,16 @@ impl Path {
         })
     }
 
-    /// Cuts a packet that is too large for one datagram.
+    /// Numbers the packets, and cuts one that is too large for one datagram.
     fn fit(&mut self, mut transmit: Transmit, buffer: &mut Vec<u8>) -> Transmit {
         let count = |batch: &Transmit| batch.segment_size.map_or(1, |n| batch.size.div_ceil(n));
         let (stride, packets) = (self.mtu.bytes(), count(&transmit));
         self.size.sent(transmit.size);
         self.congestion.note_sent(transmit.size);
+        if self.token.is_some() {
+            let packets = buffer.chunks_mut(transmit.segment_size.unwrap_or(transmit.size));
+            packets.for_each(|packet| self.next_number.stamp(packet));
+        }
         if let Some(token) = self.token
             && transmit.segment_size.is_none()
             && transmit.size > stride.into()

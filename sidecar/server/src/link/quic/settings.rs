@@ -1,4 +1,4 @@
-//! QUIC's settings, for links inside a data centre.
+//! QUIC's settings.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -11,8 +11,9 @@ use quinn_proto::{
 };
 
 use super::{
-    congestion::Congestion,
+    congestion::{Congestion, LARGEST_WINDOW_BYTES},
     fragments::{MAX_PACKET_BYTES, MIN_DATAGRAM_BYTES},
+    numbering::Ids,
     packet_size::SEARCH_STEP_BYTES,
     socket,
 };
@@ -20,9 +21,6 @@ use super::{
 const ALPN: &[u8] = b"paceline";
 /// Four of these fill a batch. Only loopback offers more, and gains nothing from it.
 const MAX_DATAGRAM_BYTES: u16 = 16_376;
-/// quinn closes a connection whose stream has over 1,024 gaps, which a window of this size cannot
-/// have even if every second packet is lost.
-const STREAM_WINDOW_BYTES: u32 = 2 << 20;
 /// A loss at the end of a call is noticed only after this, and QUIC's default is 25 ms.
 const ACK_DELAY: Duration = Duration::from_millis(1);
 /// The acknowledgement of a small call rides on the next one, which saves a packet each way.
@@ -54,7 +52,7 @@ impl Settings {
 
     pub fn endpoint(&self) -> Endpoint {
         let mut config = EndpointConfig::default();
-        config.grease_quic_bit(false);
+        config.grease_quic_bit(false).cid_generator(|| Box::new(Ids::default()));
         config.max_udp_payload_size(MAX_PACKET_BYTES).expect("the size is within QUIC's range");
         Endpoint::new(Arc::new(config), Some(Arc::new(self.server.clone())), true, None)
     }
@@ -82,7 +80,7 @@ pub fn largest_payload(peer: SocketAddr) -> u16 {
 }
 
 pub fn congestion(peer: SocketAddr) -> Arc<Congestion> {
-    Congestion::new(STREAM_WINDOW_BYTES.into(), largest_payload(peer))
+    Congestion::new(largest_payload(peer))
 }
 
 fn transport(congestion: &Arc<Congestion>) -> Arc<TransportConfig> {
@@ -106,9 +104,9 @@ fn transport(congestion: &Arc<Congestion>) -> Arc<TransportConfig> {
         .max_idle_timeout(None)
         .max_concurrent_bidi_streams(0u8.into())
         .max_concurrent_uni_streams(2u8.into())
-        .stream_receive_window(STREAM_WINDOW_BYTES.into())
+        .stream_receive_window(LARGEST_WINDOW_BYTES.into())
         // Above what the two streams can use, so that chunks never hold up the control channel.
-        .send_window(4 * u64::from(STREAM_WINDOW_BYTES))
+        .send_window(4 * u64::from(LARGEST_WINDOW_BYTES))
         .send_fairness(false)
         .datagram_receive_buffer_size(Some(NOTES_BYTES))
         .datagram_send_buffer_size(NOTES_BYTES);

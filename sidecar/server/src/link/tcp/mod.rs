@@ -13,7 +13,7 @@ use std::{
     net::{IpAddr, SocketAddr, TcpListener, TcpStream},
     os::fd::OwnedFd,
     sync::Arc,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use paceline_core::PodIndex;
@@ -298,7 +298,8 @@ impl TcpLane {
             self.deadlines.remove(&id);
             let dialled = connection.dialled;
             if let Some(pod) = pod.filter(|_| dialled) {
-                self.peers.dials.end(pod);
+                let seconds = info::read(&connection.stream).map_or(0.0, |link| link.rtt_seconds);
+                self.peers.report_open(pod, Duration::from_secs_f64(seconds));
             }
             let is_older = |(other, c): &(&u64, &Connection)| {
                 **other < id && c.pod == pod && c.dialled == dialled

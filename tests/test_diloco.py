@@ -1,0 +1,266 @@
+"""Streaming DiLoCo, against the same arithmetic in one plain process."""
+
+import copy
+import io
+from pathlib import Path
+
+import loops
+import paceline
+import pytest
+import torch
+import torch.distributed as dist
+from jobs import check, expect, marker, on_ranks, run
+from loops import check_weights, dataset, initialize, loss_of, new_model, once, weights
+from paceline import UsageError
+from paceline._loop import keeper
+from paceline.diloco import DiLoCo, island
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+
+EVERY, OVERLAP, STEPS, BATCH = 4, 3, 22, 12
+RATE, MOMENTUM = 0.6, 0.4
+# Of the model's parameters: the largest goes to the first fragment, and each next to the lighter.
+FRAGMENTS = [[0], [2, 1, 3]]
+
+
+def inner(model):
+    return torch.optim.AdamW(model.parameters(), lr=0.02, foreach=False)
+
+
+def wrap(model, **options):
+    outer = lambda shared: torch.optim.SGD(shared, RATE, MOMENTUM, nesterov=True)  # noqa: E731
+    return DiLoCo(
+        model, inner(model), every=EVERY, fragments=2, overlap=OVERLAP, outer=outer, **options
+    )
+
+
+def samples(step):
+    return torch.arange(step * BATCH, (step + 1) * BATCH) % loops.SAMPLES
+
+
+class Oracle:
+    """`islands` gives the ranks of each."""
+
+    def __init__(self, islands):
+        self.islands, self.steps, self.due = islands, 0, {}
+        self.members = [(model := new_model(), inner(model)) for _ in islands]
+        self.shared = [p.detach().clone() for p in new_model().parameters()]
+        self.momenta = [torch.zeros_like(x) for x in self.shared]
+
+    def values(self, at):
+        return [list(model.parameters())[at].data for model, _ in self.members]
+
+    def mean(self, values):
+        sizes = [len(ranks) for ranks in self.islands]
+        return sum(x * size for x, size in zip(values, sizes, strict=True)) / sum(sizes)
+
+    def apply(self, at):
+        _, sent = self.due.pop(at)
+        change = self.shared[at] - self.mean(sent)
+        self.momenta[at] = MOMENTUM * self.momenta[at] + change
+        self.shared[at] -= RATE * (change + MOMENTUM * self.momenta[at])
+        for value, then in zip(self.values(at), sent, strict=True):
+            value += self.shared[at] - then
+
+    def train(self, until):
+        for step in range(self.steps, until):
+            shares = samples(step).tensor_split(sum(map(len, self.islands)))
+            for (model, optimizer), ranks in zip(self.members, self.islands, strict=True):
+                optimizer.zero_grad()
+                loss_of(model, *dataset()[torch.cat([shares[rank] for rank in ranks])]).backward()
+                optimizer.step()
+            for turn, fragment in zip([2, 0], FRAGMENTS, strict=True):
+                for at in fragment:
+                    if (step + 1) % EVERY == turn:
+                        self.due[at] = step + OVERLAP, [x.clone() for x in self.values(at)]
+                    if self.due.get(at, [None])[0] == step:
+                        self.apply(at)
+        self.steps = until
+        return self
+
+    def become(self, sources):
+        """Each new pod goes on with the state of one of the old ones."""
+        self.islands = [[rank] for rank in range(len(sources))]
+        self.members = [copy.deepcopy(self.members[source]) for source in sources]
+        self.due = {at: (step, [x[s] for s in sources]) for at, (step, x) in self.due.items()}
+        return self
+
+    def result(self):
+        for at in list(self.due):
+            self.apply(at)
+        for at in range(len(self.shared)):
+            self.values(at)[0].copy_(self.mean(self.values(at)))
+        return self.members[0][0]
+
+
+def parallel(layout, within):
+    model, group = new_model(), island(within)
+    if layout == "ddp":
+        return torch.nn.parallel.DistributedDataParallel(model, process_group=group)
+    return fully_shard(model, mesh=DeviceMesh.from_group(group, "cpu"))
+
+
+def own_loss(model, step):
+    return loss_of(
+        model, *dataset()[samples(step).tensor_split(dist.get_world_size())[dist.get_rank()]]
+    )
+
+
+def in_islands(comm, layout, within, backend, islands):
+    initialize(backend)
+    optimizer = wrap(model := parallel(layout, within))
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        own_loss(model, step).backward()
+        optimizer.step()
+        if step == 6:
+            torch.save(optimizer.state_dict(), file := io.BytesIO())
+            optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    optimizer.synchronize()
+    check_weights(model, Oracle(islands).train(STEPS).result())
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("shape", "arguments"),
+    [
+        ((3, 1), ("ddp", "zone", "paceline", [[0, 2], [1]])),
+        ((2, 2), ("fsdp", "pod", "gloo", [[0, 1], [2, 3]])),
+    ],
+    ids=["ddp-in-zones", "fsdp-in-pods"],
+)
+def test_islands_average_at_every_step_and_fragments_in_turn(shape, arguments):
+    job = run(in_islands, *shape, ["--zone", "a,b"], arguments)
+    check(job, range(shape[0] * shape[1]))
+
+
+def start_loop(model, **options):
+    keeper._ISLANDS_VOTE_SECONDS = 1e-9
+    optimizer = wrap(model)
+    return optimizer, paceline.elastic.Loop(model=model, optimizer=optimizer, **options)
+
+
+def loses_and_gains_a_pod(comm):
+    initialize()
+    optimizer, loop = start_loop(model := new_model(), save_every=1)
+    if comm.rank == 0:
+        with marker("worlds").open("a") as file:
+            print(loop.step, comm.size, file=file)
+    for step in loop.steps(STEPS):
+        if step == 9 and loops.pod() == 1 and once("lost"):
+            loops.lose_pod()
+        if step == 14 and comm.size == 2:
+            loops.let_in(1)
+        optimizer.zero_grad()
+        loop.backward(own_loss(model, step))
+        optimizer.step()
+        # No island may get far ahead, or the job could end before the pod is missed.
+        comm.barrier()
+    worlds = [tuple(map(int, line.split())) for line in marker("worlds").read_text().splitlines()]
+    (_, three), (lost, two), (joined, again) = worlds
+    assert (three, two, again) == (3, 2, 3) and 7 <= lost <= 9 and 14 < joined < STEPS
+    oracle = Oracle([[0], [1], [2]]).train(lost).become([0, 2]).train(joined).become([0, 1, 1])
+    check_weights(model, oracle.train(STEPS).result())
+
+
+def test_under_loop_each_pod_keeps_its_own_state_and_a_new_one_takes_a_peers(tmp_path):
+    flags = ["--min-pods=2", "--max-restarts=1", *loops.gated(tmp_path)]
+    check(run(loses_and_gains_a_pod, 3, flags=flags), range(3))
+
+
+def resumes(comm, layout, folder, is_first_job):
+    initialize()
+    optimizer, loop = start_loop(model := parallel(layout, "pod"), folder=folder, save_every=1)
+
+    def train(step):
+        optimizer.zero_grad()
+        loop.backward(own_loss(model, step), weight=1)
+        optimizer.step()
+
+    for step in loop.steps(STEPS):
+        assert is_first_job
+        if step == 7 and comm.rank == 3 and once("died"):
+            loops.die()
+        if step == 11:
+            break
+        train(step)
+    if is_first_job:
+        return loop.save()
+    for step in loop.steps(STEPS):
+        train(step)
+    return check_weights(model, Oracle([[0, 1], [2, 3]]).train(STEPS).result())
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp"])
+def test_a_restart_and_a_new_job_resume_in_the_middle_of_a_round(layout, tmp_path):
+    for is_first in True, False:
+        check(run(resumes, 2, 2, ["--max-restarts=1"], (layout, str(tmp_path), is_first)), range(4))
+
+
+def replaced_in_a_zone(comm):
+    initialize()
+    optimizer, loop = start_loop(model := parallel("ddp", "zone"), save_every=1)
+    for step in loop.steps(STEPS + 1):
+        if step == 9 and loops.pod() == 0 and once("lost"):
+            loops.lose_pod()
+
+        # The loop ends with gradients left.
+        optimizer.zero_grad()
+        loop.backward(own_loss(model, step))
+        if step < STEPS:
+            optimizer.step()
+    check_weights(model, Oracle([[0, 2], [1]]).train(STEPS).result())
+    expect(UsageError, [], lambda: wrap(parallel("fsdp", "zone")), "sharded differently on rank")
+
+
+def test_a_new_pod_takes_the_state_of_its_own_island():
+    check(run(replaced_in_a_zone, 3, flags=["--zone", "b,a", "--max-restarts=1"]), range(3))
+
+
+@on_ranks((2, 1))
+def test_ranks_begin_alike_and_an_overflow_on_one_keeps_them_in_step(comm):
+    torch.manual_seed(comm.rank)
+    model = torch.nn.Linear(200, 200)
+    optimizer = DiLoCo(model, inner(model), every=3, fragments=1, compress="int8")
+    assert (comm.allgather(weights(model)[None]) == weights(model)).all()
+    scaler, before = torch.amp.GradScaler("cpu"), model(torch.ones(200)).square().mean()
+    for step in range(10):
+        optimizer.zero_grad()
+        spoiled = float("inf") if (step, comm.rank) == (4, 1) else 1
+        scaler.scale(model(torch.ones(200)).square().mean() * spoiled).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    optimizer.synchronize()
+    assert (comm.allgather(weights(model)[None]) == weights(model)).all()
+    assert weights(model).isfinite().all() and model(torch.ones(200)).square().mean() != before
+    assert optimizer.state[model.bias]["step"] == 10 - comm.rank
+
+
+def test_the_stored_state_opens_and_mistakes_are_named():
+    optimizer = wrap(model := new_model())
+    stored = torch.load(Path(__file__).with_name("fixtures") / "diloco-1.pt")
+    model.load_state_dict(stored["model"])
+    optimizer.load_state_dict(stored["optimizer"])
+    for step in range(7, STEPS):
+        optimizer.zero_grad()
+        loss_of(model, *dataset()[samples(step)]).backward()
+        optimizer.step()
+    optimizer.synchronize()
+    check_weights(model, Oracle([[0]]).train(STEPS).result())
+
+    mistakes = {
+        "less than every": lambda: DiLoCo(model, inner(model), every=4, overlap=4),
+        "model and then its optimizer": lambda: DiLoCo(inner(model), model),
+        "that the model lacks": lambda: DiLoCo(model, inner(new_model())),
+        "bfloat16 or int8": lambda: wrap(model, compress="int4"),
+        "only change after": lambda: DiLoCo(model, inner(model)).load_state_dict(
+            stored["optimizer"]
+        ),
+        'a "pod" or a "zone"': lambda: island("rack"),
+    }
+    for text, mistake in mistakes.items():
+        expect(UsageError, [], mistake, text)
+    given = {"model": model, "first": optimizer, "second": inner(model)}
+    expect(UsageError, [], lambda: paceline.elastic.Loop(**given), "what second changes")
+    model[0].requires_grad_(False)
+    expect(UsageError, [], wrap(model).step, "was frozen")

@@ -4,11 +4,13 @@ torch's dispatcher would take the latter for tensors on the host, so the tests c
 """
 
 import contextlib
+import logging
 import os
 import signal
 import sys
 import time
 from datetime import timedelta
+from typing import Any, NamedTuple
 
 import gpus
 import paceline
@@ -199,6 +201,17 @@ def test_a_future_holds_up_neither_the_host_nor_the_callers_stream(comm):
     dist.destroy_process_group()
 
 
+class ReadsWhenShown(NamedTuple):
+    x: Any
+
+    def __str__(self):
+        return str(self.x.cpu()[0])
+
+
+def is_killed(how):
+    return how in ("killed", "logged")
+
+
 def fails_behind_the_host(comm, how):
     backend, last = start(seconds=3 if how == "stuck" else None), comm.size - 1
     x, taken = cuda(torch.ones(100_000)), []
@@ -207,15 +220,21 @@ def fails_behind_the_host(comm, how):
         counter("gate_is_shut").value = 1
         double().double_kernel(torch.cuda.current_stream().cuda_stream, 0)
     signal.alarm(60)
+    if how == "logged":
+        # Neither a like error that the program caught earlier, nor one at the prompt, may hide it.
+        sys.last_value = earlier = paceline.PeerLostError("in another group", [last])
+        paceline._failures.note_raised(earlier, comm.epoch)
     works = [backend.allreduce([x], blocking()) for _ in range(3)]
 
     def look():
         gather_outside(comm)
         if comm.rank == last:
-            if how == "killed":
+            if is_killed(how):
                 os.kill(os.getpid(), signal.SIGKILL)
             counter("gpu_has_failed").value = how == "broken"
             wait_until(lambda: False)
+        if how == "logged":
+            logging.getLogger(__name__).warning("the loss is %s", ReadsWhenShown(x))
         taken.append(x.cpu())
 
     error = paceline.StallError if how == "stuck" else paceline.PeerLostError
@@ -234,12 +253,12 @@ def fails_behind_the_host(comm, how):
 @needs_double
 @pytest.mark.parametrize(
     ("how", "pods", "ranks"),
-    [("killed", 2, 2), ("killed", 2, 1), ("stuck", 1, 2), ("broken", 2, 1)],
+    [("killed", 2, 2), ("killed", 2, 1), ("logged", 2, 1), ("stuck", 1, 2), ("broken", 2, 1)],
 )
 def test_a_failure_behind_the_host_names_the_rank_before_a_result_is_seen(how, pods, ranks):
     flags = ["--min-pods", "1"]
     job = run(fails_behind_the_host, pods, ranks, flags, (how,))
-    check(job, range(pods * ranks - (how == "killed")))
+    check(job, range(pods * ranks - is_killed(how)))
 
 
 def ends_behind_a_stuck_stream(comm):

@@ -11,6 +11,8 @@ import contextlib
 import os
 import sys
 import threading
+import time
+from types import FrameType
 
 from paceline import _failures, _native
 from paceline._errors import Error
@@ -18,15 +20,15 @@ from paceline._failures import Failure
 
 # This module takes no lock, because `interrupt` can come between any two of its lines.
 _running: dict[Call, None] = {}
-_failed: dict[object, Failure] = {}
-_is_exiting = False
+# Each with the time at which its call began.
+_failed: dict[object, tuple[Failure, int]] = {}
 first_failure: str | None = None
 """Once this is set, the program's state may hold anything, even if it has caught the error."""
 
 
 class Call:
     def __init__(self, pending: _native.Pending, epoch: int) -> None:
-        self._pending, self._epoch = pending, epoch
+        self._pending, self._epoch, self.began = pending, epoch, time.monotonic_ns()
         self.done, self.error = pending.done, pending.late_error
         _running[self] = None
 
@@ -35,8 +37,13 @@ class GpuFailure(Failure):
     """Whichever thread takes it is part of the training, so nobody need be interrupted."""
 
     def take(self) -> Exception:
-        _failures.raised_in_main.add(_failures.cause_of(self._error, self._epoch))
+        _failures.raised_in_main[_failures.cause_of(self._error, self._epoch)] = time.monotonic_ns()
         return super().take()
+
+
+def _is_known(cause: object, began: int) -> bool:
+    """An error that the program caught before this call began says nothing of this one."""
+    return _failures.raised_in_main.get(cause, 0) > began
 
 
 def _sweep() -> None:
@@ -48,8 +55,8 @@ def _sweep() -> None:
         if error := call.error():
             first_failure = first_failure or f"a call on the GPU failed: {error}"
             cause = _failures.cause_of(error, call._epoch)
-            if cause not in _failures.raised_in_main and cause not in _failed:
-                _failed[cause] = Failure(error, call._epoch, "a call on the GPU")
+            if not _is_known(cause, call.began) and cause not in _failed:
+                _failed[cause] = Failure(error, call._epoch, "a call on the GPU"), call.began
         if has_ended:
             _running.pop(call, None)
 
@@ -57,23 +64,38 @@ def _sweep() -> None:
 def check(*, is_training: bool = True) -> None:
     """Raises the error of a call that has failed, unless the program has been given it."""
     _sweep()
-    for cause, failure in list(_failed.items()):
-        if cause in _failures.raised_in_main:
+    for cause, (failure, began) in list(_failed.items()):
+        if _is_known(cause, began):
             _failed.pop(cause, None)
             failure.take()
             continue
         if is_training:
-            _failures.raised_in_main.add(cause)
+            _failures.raised_in_main[cause] = time.monotonic_ns()
         raise failure.take()
 
 
-def interrupt() -> None:
-    if not _is_exiting and not hasattr(sys, "last_value"):
-        try:
-            check()
-        except Error as error:
-            _failures.note_interrupt(error)
-            raise
+def _would_swallow(frame: FrameType | None) -> bool:
+    """Finalizers and `logging` print an exception and go on."""
+    while frame:
+        name, module = frame.f_code.co_name, frame.f_globals.get("__name__")
+        if name == "__del__" or module in ("logging", "weakref"):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def interrupt() -> bool:
+    """Returns true if it must be tried again."""
+    if not threading.main_thread().is_alive():
+        return False
+    if _would_swallow(sys._getframe()):
+        return True
+    try:
+        check()
+    except Error as error:
+        _failures.note_interrupt(error)
+        raise
+    return False
 
 
 def _wait() -> None:
@@ -90,8 +112,6 @@ def confirm() -> None:
 
 
 def _finish_at_exit() -> None:
-    global _is_exiting
-    _is_exiting = True
     _wait()
     _sweep()
 

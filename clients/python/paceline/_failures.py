@@ -7,6 +7,7 @@ import contextlib
 import os
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Hashable
 
@@ -20,8 +21,8 @@ UNAWAITED = "a call that nobody waited for"
 
 _unseen: dict[Hashable, str] = {}
 _raised: set[Hashable] = set()
-raised_in_main: set[Hashable] = set()
-"""The causes of the errors that the main thread has been given."""
+raised_in_main: dict[Hashable, int] = {}
+"""When the main thread was last given an error of each cause, by `time.monotonic_ns`."""
 _printed: set[Hashable] = set()
 _waits: list[Callable[[], None]] = []
 _watched_process = 0
@@ -43,7 +44,7 @@ def note_raised(error: BaseException, epoch: int) -> None:
         _raised.add(cause := _cause(error, epoch))
         _unseen.pop(cause, None)
         if threading.current_thread() is threading.main_thread():
-            raised_in_main.add(cause)
+            raised_in_main[cause] = time.monotonic_ns()
 
 
 def note_interrupt(error: BaseException) -> None:

@@ -21,7 +21,16 @@ pub fn raise() {
         IS_QUEUED.store(false, SeqCst);
         let check = |py: Python<'_>| {
             let checked = py.import("paceline._ahead").and_then(|it| it.call_method0("interrupt"));
-            checked.map_err(|error| error.restore(py)).map_or(-1, |_| 0)
+            match checked.and_then(|again| again.is_truthy()) {
+                Ok(again) => {
+                    again.then(raise);
+                    0
+                }
+                Err(error) => {
+                    error.restore(py);
+                    -1
+                }
+            }
         };
         Python::try_attach(check).unwrap_or(0)
     }

@@ -130,13 +130,19 @@ mod tests {
     };
 
     use super::*;
-    use crate::{Outcome, Shape, Spares};
+    use crate::{Outcome, Replacement, Shape};
 
     #[tokio::test]
     async fn a_roster_that_can_never_be_stored_fails_the_job_and_is_not_announced() {
-        let spares = Spares::Never;
-        let shape =
-            Shape { pods: 1, ranks_per_pod: 1, min_pods: 1, unit_pods: 1, max_restarts: 0, spares };
+        let replacement = Replacement::Never;
+        let shape = Shape {
+            pods: 1,
+            ranks_per_pod: 1,
+            min_pods: 1,
+            unit_pods: 1,
+            max_restarts: 0,
+            replacement,
+        };
         let (mut membership, key) = (Membership::new(shape, Epoch(0)), PublicKey([1; 32]));
         let (name, node, address) = ("a".into(), "n".into(), Ipv4Addr::LOCALHOST.into());
         let member = Member {

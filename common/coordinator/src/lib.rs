@@ -18,6 +18,6 @@ mod stream;
 pub use announcer::Announcer;
 pub use job::{Job, StoreError, pause_after};
 pub use line::Line;
-pub use membership::{Membership, Outcome, Summary, View};
+pub use membership::{Decision, Lessons, Membership, Outcome, Summary, View};
 pub use service::{Admission, Authenticator, Denial, listen, serve};
-pub use shape::{Shape, Spares};
+pub use shape::{Replacement, Shape};

@@ -13,13 +13,15 @@ pub struct Shape {
     /// Pods join and leave in units of this many consecutive indexes, so that groups stay whole.
     pub unit_pods: u32,
     pub max_restarts: u32,
-    pub spares: Spares,
+    pub replacement: Replacement,
 }
 
 /// When a lost pod is replaced without using up a restart.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Spares {
+pub enum Replacement {
     Never,
+    /// Only if it was stopped from outside, as by an eviction.
+    AfterEviction,
     /// While some pod is left that can hand the job's state on.
     WhileAnySurvives,
     /// Whoever owns the pods decides when to give up.
@@ -27,6 +29,11 @@ pub enum Spares {
 }
 
 impl Shape {
+    /// Whether the job goes on after one of its pods was asked to leave.
+    pub(crate) fn lets_pods_leave(&self) -> bool {
+        matches!(self.replacement, Replacement::AfterEviction | Replacement::WhileAnySurvives)
+    }
+
     /// Those of the pods whose whole unit is among them.
     pub fn whole_units(&self, pods: impl IntoIterator<Item = PodIndex>) -> BTreeSet<PodIndex> {
         let pods: BTreeSet<_> = pods.into_iter().collect();

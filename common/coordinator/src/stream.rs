@@ -66,8 +66,8 @@ impl Stream {
                 }
                 Message::Ask { id, topic } => job.relay.ask(Question { asker: key, id, topic }),
                 Message::Answer { question, json } => job.relay.answer(question, json),
-                Message::Findings { findings } => {
-                    job.change(|membership| membership.note_findings(key, findings))
+                Message::Findings { findings, pace } => {
+                    job.change(|membership| membership.note_findings(key, findings, pace))
                 }
                 Message::LastCalls { json } => {
                     job.change(|membership| membership.keep_last_calls(key, json))

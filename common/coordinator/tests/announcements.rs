@@ -3,7 +3,7 @@
 
 use std::{net::Ipv4Addr, time::Instant};
 
-use paceline_coordinator::{Announcer, Membership, Shape, Spares};
+use paceline_coordinator::{Announcer, Membership, Replacement, Shape};
 use paceline_core::PodIndex;
 use paceline_protocol::{
     Epoch,
@@ -41,9 +41,9 @@ fn shuffled(pods: std::ops::Range<u32>) -> Vec<u32> {
 impl Job {
     /// Pod 0 has a sidecar of release 0.1.0.
     fn start(pods: u32, min_pods: u32) -> Self {
-        let spares = Spares::WhileAnySurvives;
+        let replacement = Replacement::WhileAnySurvives;
         let shape =
-            Shape { pods, ranks_per_pod: 2, min_pods, unit_pods: 1, max_restarts: 0, spares };
+            Shape { pods, ranks_per_pod: 2, min_pods, unit_pods: 1, max_restarts: 0, replacement };
         let membership = Membership::new(shape, Epoch(0));
         let mut job =
             Self { membership, streams: Vec::new(), epoch: Epoch(0), now: Instant::now() };
@@ -169,9 +169,10 @@ fn the_loss_of_a_working_pod_is_listed_however_many_others_are_gone() {
 #[test]
 fn many_joiners_are_announced_a_few_times() {
     let mut job = Job::start(4, 2);
-    let spares = Spares::WhileAnySurvives;
+    let replacement = Replacement::WhileAnySurvives;
     let (ranks_per_pod, unit_pods, max_restarts) = (2, 1, 0);
-    let shape = Shape { pods: 204, ranks_per_pod, min_pods: 2, unit_pods, max_restarts, spares };
+    let shape =
+        Shape { pods: 204, ranks_per_pod, min_pods: 2, unit_pods, max_restarts, replacement };
     job.membership.reshape(shape);
     let mut counts = Vec::new();
     for pod in 4..204 {

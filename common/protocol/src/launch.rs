@@ -6,6 +6,7 @@
 
 use std::{
     fmt,
+    net::SocketAddr,
     path::{Path, PathBuf},
 };
 
@@ -15,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Fault, LocalRank,
     checkpoint::Resumption,
-    roster::{Assignment, Closing},
+    roster::{Assignment, Closing, PublicKey},
 };
 
 pub const VERSION: u32 = 3;
@@ -24,8 +25,31 @@ pub const VERSION: u32 = 3;
 pub const FOLLOW_ON: &str = ", after its last call ended with: ";
 /// These words from the coordinator show the same.
 pub const JOB_HAS_FAILED: &str = "the job has failed";
+/// These show that a signal from outside has ended the pod. Its number follows.
+pub const STOPPED: &str = "this pod was stopped by signal";
 /// Where a training container on Kubernetes has the sockets and the launcher.
 pub const POD_FOLDER: &str = "/run/paceline";
+
+/// Where a sidecar finds its coordinator. On Kubernetes this is an annotation of the pod, which the
+/// sidecar sees as a file, so the operator can change it while the pod runs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Contact {
+    pub address: SocketAddr,
+    pub key: PublicKey,
+}
+
+impl Contact {
+    pub fn parse(text: &str) -> Option<Self> {
+        let (key, address) = text.trim().split_once('@')?;
+        Some(Self { address: address.parse().ok()?, key: key.parse().ok()? })
+    }
+}
+
+impl fmt::Display for Contact {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}@{}", self.key, self.address)
+    }
+}
 
 pub fn launcher_socket(folder: &Path) -> PathBuf {
     folder.join("launcher.sock")

@@ -288,14 +288,24 @@ pub enum Message {
         question: Question,
         json: String,
     },
-    /// The first pod sends these whenever they change.
+    /// The first pod sends these after each of its surveys.
     Findings {
         findings: Vec<Finding>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pace: Option<Pace>,
     },
     /// A `PodTrace`, ahead of the report of a failure report.
     LastCalls {
         json: String,
     },
+}
+
+/// How many calls the first pod's ranks have made between two of its surveys, in one epoch.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pace {
+    pub epoch: Epoch,
+    pub calls: u32,
+    pub ms: u32,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -394,6 +404,9 @@ pub struct Progress {
     pub resumption: Option<Resumption>,
     /// Whether the job can go on after a pod has left.
     pub drains: bool,
+    /// A member is being stopped from outside, so ranks that fail with this epoch use no restart.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_evicting: bool,
     /// The job can neither shrink nor restart, so it gains nothing from a quick verdict on silence.
     pub is_rigid: bool,
     /// The number of this pod's last [`Doubt`], and those of its pods that have finished.

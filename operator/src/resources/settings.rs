@@ -4,7 +4,7 @@
 use std::{collections::BTreeMap, ops::RangeInclusive};
 
 use anyhow::{Context, ensure};
-use paceline_coordinator::{Shape, Spares};
+use paceline_coordinator::{Shape, Replacement};
 use paceline_core::{NamedGrouping, check_groups, list, unit_pods};
 use paceline_protocol::{
     limits,
@@ -168,14 +168,14 @@ impl Settings {
     /// give up, through its `backoffLimit`.
     pub fn shape(&self, pods: u32, is_ours: bool) -> Shape {
         let Self { ranks_per_pod, max_restarts, .. } = *self;
-        let spares = match (self.min_pods, is_ours) {
-            (Some(_), _) => Spares::WhileAnySurvives,
-            (None, true) => Spares::Never,
-            (None, false) => Spares::Always,
+        let replacement = match (self.min_pods, is_ours) {
+            (Some(_), _) => Replacement::WhileAnySurvives,
+            (None, true) => Replacement::Never,
+            (None, false) => Replacement::Always,
         };
         let min_pods = self.min_pods.unwrap_or(pods).min(pods);
         let unit_pods = unit_pods(&self.groups, ranks_per_pod);
-        Shape { pods, ranks_per_pod, min_pods, unit_pods, max_restarts, spares }
+        Shape { pods, ranks_per_pod, min_pods, unit_pods, max_restarts, replacement }
     }
 }
 

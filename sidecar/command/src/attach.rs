@@ -8,7 +8,7 @@ use std::{io, net::IpAddr, path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::{Context, ensure};
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use paceline_coordinator::{Job, Membership, Shape, Spares};
+use paceline_coordinator::{Job, Membership, Replacement, Shape};
 use paceline_protocol::{
     Epoch, LocalRank,
     launch::{Direction, Ending, Exit, News, rank_socket},
@@ -110,8 +110,8 @@ async fn lead(
         "a job has 1 to {} ranks",
         limits::RANKS
     );
-    let (min_pods, spares) = (pods, Spares::Never);
-    let shape = Shape { pods, ranks_per_pod, min_pods, unit_pods: 1, max_restarts: 0, spares };
+    let (min_pods, replacement) = (pods, Replacement::Never);
+    let shape = Shape { pods, ranks_per_pod, min_pods, unit_pods: 1, max_restarts: 0, replacement };
     coordinator::start(&Job::new(Membership::new(shape, Epoch(0))), address, nodes)
 }
 

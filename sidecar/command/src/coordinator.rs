@@ -50,6 +50,8 @@ impl Invitation {
             sockets: sockets.into(),
             coordinator: self.coordinator,
             coordinator_key: self.key,
+            coordinator_file: None,
+            memory_limit: None,
             token_file,
             address: None,
             install: false,

@@ -2,14 +2,14 @@
 
 use std::{ffi::OsString, fs, io::Write, path::PathBuf, process::ExitCode, time::Duration};
 
-use paceline_protocol::roster::Closing;
+use paceline_protocol::{launch::STOPPED, roster::Closing};
 use tokio::sync::mpsc;
 
 use crate::{
     children::{Children, stop_signals},
     failure::Failure,
     launcher::{
-        Launcher, Order, TorchArgs, greet, standby,
+        Hold, Launcher, Order, TorchArgs, greet, standby,
         torchrun::{self, Torchrun},
     },
     output::say,
@@ -25,9 +25,17 @@ pub struct Args {
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = crate::seconds)]
     grace: Duration,
 
+    /// How long they have after the SIGTERM that follows, before they are killed
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = crate::seconds)]
+    kill_delay: Duration,
+
     /// How long SIGTERM is held back in an elastic job, so that ranks can leave at a step boundary
-    #[arg(long, value_name = "SECONDS", default_value = "15", value_parser = crate::seconds)]
+    #[arg(long, value_name = "SECONDS", default_value = "7", value_parser = crate::seconds)]
     drain_time: Duration,
+
+    /// The same in a job that resumes from checkpoints, whose ranks first make one
+    #[arg(long, value_name = "SECONDS", default_value = "15", value_parser = crate::seconds)]
+    handover_time: Duration,
 
     /// A file to add the cause of a failure to
     #[arg(long, value_name = "FILE")]
@@ -53,7 +61,9 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let Args {
         sockets,
         grace,
+        kill_delay,
         drain_time,
+        handover_time,
         termination_log,
         master_port,
         torch,
@@ -71,6 +81,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         torchrun: Torchrun::of(&command),
         command,
         grace,
+        kill_delay,
         master_port,
         defaults: Vec::new(),
         torch,
@@ -80,7 +91,8 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let pass_on_signals = async {
         while let Some(signal) = signals.recv().await {
             stopped.get_or_insert(signal);
-            let _ = sender.send(Order::Drain(signal, drain_time));
+            let _ = sender
+                .send(Order::Drain(signal, Hold { step: drain_time, checkpoint: handover_time }));
         }
         std::future::pending().await
     };
@@ -95,7 +107,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         (Some(Closing::Finished), ..) | (None, None, None) => return Ok(ExitCode::SUCCESS),
         // Status 0 would tell Kubernetes that this pod's part of the job is done.
         (_, Some(signal), _) => {
-            let message = format!("this pod was stopped by signal {}", signal.as_raw());
+            let message = format!("{STOPPED} {}", signal.as_raw());
             (message, String::new(), ExitCode::from(128 + signal.as_raw() as u8))
         }
         (Some(Closing::Failed(cause)), None, Some(failure)) if failure.terminated => {

@@ -146,6 +146,14 @@ pub struct Args {
     #[arg(long, value_name = "KEY")]
     pub coordinator_key: PublicKey,
 
+    /// A file with KEY@ADDRESS, which takes the place of those two flags whenever it holds that
+    #[arg(long, value_name = "FILE")]
+    pub coordinator_file: Option<PathBuf>,
+
+    /// The memory limit of this process's container. A save that would come too close is refused
+    #[arg(long, value_name = "BYTES", value_parser = crate::bytes)]
+    pub memory_limit: Option<u64>,
+
     /// A file with the token that proves which pod this is
     #[arg(long, value_name = "FILE")]
     pub token_file: PathBuf,
@@ -184,6 +192,12 @@ impl Args {
         .chain(self.job.no_recorder.then(|| "--no-recorder".into()))
         .chain(self.job.metrics_port.map(|port| format!("--metrics-port={port}")))
         .chain(self.job.name.as_ref().map(|name| format!("--name={name}")))
+        .chain(self.memory_limit.map(|bytes| format!("--memory-limit={bytes}")))
+        .chain(
+            self.coordinator_file
+                .iter()
+                .map(|path| format!("--coordinator-file={}", path.display())),
+        )
         .chain(self.address.map(|address| format!("--address={address}")))
         .chain(self.install.then(|| "--install".into()));
         let groups = self.job.groups.iter().map(|group| format!("--group={group}"));
@@ -230,7 +244,17 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 
 /// Until a signal comes or `done` completes.
 pub async fn serve(args: Args, done: impl Future<Output = ()>) -> anyhow::Result<ExitCode> {
-    let Args { sockets, coordinator, coordinator_key, token_file, address, install, job } = args;
+    let Args {
+        sockets,
+        coordinator,
+        coordinator_key,
+        coordinator_file,
+        memory_limit,
+        token_file,
+        address,
+        install,
+        job,
+    } = args;
     check_group_names(&job.groups)?;
     anyhow::ensure!(job.zones.len() <= 1, "a pod is in one zone, not in {:?}", job.zones);
     if install {
@@ -259,6 +283,8 @@ pub async fn serve(args: Args, done: impl Future<Output = ()>) -> anyhow::Result
         ranks_per_pod,
         coordinator,
         coordinator_key,
+        coordinator_file,
+        memory_limit,
         token_file,
         groups,
         links,

@@ -79,6 +79,11 @@ impl Engine {
         }
     }
 
+    /// Has saves refused that would take the process too close to this many bytes.
+    pub fn limit_memory(&mut self, bytes: u64) {
+        self.saved.limit_memory(bytes);
+    }
+
     fn update(&mut self) {
         let hearing = (&self.detector, self.peers.contacts());
         self.lifecycle.update(&mut self.clients, hearing, self.world.as_ref());

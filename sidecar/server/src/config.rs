@@ -24,6 +24,10 @@ pub struct Config {
     pub zone: Option<String>,
     pub coordinator: SocketAddr,
     pub coordinator_key: PublicKey,
+    /// Holds a `Contact` that replaces the two above, and may change at any time.
+    pub coordinator_file: Option<PathBuf>,
+    /// The bytes at which the kernel would kill the sidecar.
+    pub memory_limit: Option<u64>,
     pub token_file: PathBuf,
     pub groups: Vec<NamedGrouping>,
     pub links: LinkConfig,

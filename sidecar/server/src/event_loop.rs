@@ -70,7 +70,7 @@ impl EventLoop {
         report: watch::Sender<Report>,
     ) -> io::Result<(Sender<Command>, oneshot::Receiver<()>)> {
         let Config { ranks_per_pod, timeout, peer_timeout, max_saved_bytes, records, .. } = *config;
-        let engine = Engine::new(
+        let mut engine = Engine::new(
             paceline_engine::Config {
                 ranks_per_pod,
                 timeout,
@@ -80,6 +80,7 @@ impl EventLoop {
             },
             Instant::now(),
         );
+        config.memory_limit.into_iter().for_each(|bytes| engine.limit_memory(bytes));
         let (sender, commands) = queue::queue()?;
         let (done, ended) = oneshot::channel();
         let event_loop = Self {

@@ -11,7 +11,9 @@ use std::{
 use paceline_identity::{Identity, SERVER_NAME};
 use paceline_io::{Lines, keep_alive};
 use paceline_protocol::{
-    LocalRank, limits,
+    LocalRank,
+    launch::Contact,
+    limits,
     roster::{self, Announcement, Message, Registration, Report, Roster},
 };
 use tokio::{
@@ -71,9 +73,10 @@ async fn reach_leader(address: SocketAddr) -> io::Result<TcpStream> {
 impl Stream<'_> {
     /// Returns only with an error that trying again would not fix.
     pub async fn follow(mut self) -> Error {
-        let mut pause = FIRST_PAUSE;
+        let (mut pause, mut told) = (FIRST_PAUSE, Vec::new());
         loop {
-            let Err(failure) = self.attempt(&mut pause).await;
+            let contact = self.contact();
+            let Err(failure) = self.attempt(contact, &mut pause).await;
             self.event_loop.send(Command::CoordinatorLost);
             let error = match failure {
                 Failure::Final(error) if !self.was_member => return error,
@@ -81,7 +84,12 @@ impl Stream<'_> {
                 Failure::Transient(error) => error,
             };
             if pause == FIRST_PAUSE {
-                tracing::warn!(%error, coordinator = %self.config.coordinator, "no connection to the coordinator; trying again");
+                told.clear();
+            }
+            // Each kind of error is told once, since the first is often not the one that lasts.
+            if !told.contains(&error.kind()) {
+                told.push(error.kind());
+                tracing::warn!(%error, coordinator = %contact.address, "no connection to the coordinator; trying again");
             } else {
                 tracing::debug!(%error, "still no connection to the coordinator");
             }
@@ -90,17 +98,36 @@ impl Stream<'_> {
         }
     }
 
-    async fn attempt(&mut self, pause: &mut Duration) -> Result<Infallible, Failure> {
+    fn contact(&self) -> Contact {
+        let given = Contact { address: self.config.coordinator, key: self.config.coordinator_key };
+        let read = |path| Contact::parse(&std::fs::read_to_string(path).ok()?);
+        self.config.coordinator_file.as_ref().and_then(read).unwrap_or(given)
+    }
+
+    async fn attempt(
+        &mut self,
+        contact: Contact,
+        pause: &mut Duration,
+    ) -> Result<Infallible, Failure> {
         // Tokens rotate, so the file is read each time.
         let path = &self.config.token_file;
         let token = std::fs::read_to_string(path)
             .map_err(|cause| Failure::Final(Error::Token { path: path.clone(), cause }))?;
         let connect = async {
-            let stream = reach_leader(self.config.coordinator).await?;
+            let stream = reach_leader(contact.address).await?;
             keep_alive(&stream)?;
-            let connector =
-                TlsConnector::from(Arc::new(self.identity.client(self.config.coordinator_key)));
-            connector.connect(SERVER_NAME.try_into().map_err(io::Error::other)?, stream).await
+            let connector = TlsConnector::from(Arc::new(self.identity.client(contact.key)));
+            let name = SERVER_NAME.try_into().map_err(io::Error::other)?;
+            connector.connect(name, stream).await.map_err(|error| match error.kind() {
+                kind @ io::ErrorKind::InvalidData => io::Error::new(
+                    kind,
+                    format!(
+                        "it has not shown the key {}, which may have been replaced: {error}",
+                        contact.key
+                    ),
+                ),
+                _ => error,
+            })
         };
         let mut lines = Lines::new(timeout(CONNECT_TIME, connect).await??, limits::LINE_BYTES);
         let registration = Registration {

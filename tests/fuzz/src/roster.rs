@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use paceline_coordinator::{Announcer, Membership, Shape, Spares};
+use paceline_coordinator::{Announcer, Membership, Replacement, Shape};
 use paceline_core::{PodIndex, Rank};
 use paceline_engine::Engine;
 use paceline_protocol::{
@@ -25,9 +25,15 @@ pub const TARGET: Target = Target { name: "roster", run, seeds };
 fn run(data: &[u8]) -> bool {
     let mut now = Instant::now();
     let ranks_per_pod = job::RANKS_PER_POD;
-    let spares = Spares::WhileAnySurvives;
-    let shape =
-        Shape { pods: PODS, ranks_per_pod, min_pods: 1, unit_pods: 1, max_restarts: 1, spares };
+    let replacement = Replacement::WhileAnySurvives;
+    let shape = Shape {
+        pods: PODS,
+        ranks_per_pod,
+        min_pods: 1,
+        unit_pods: 1,
+        max_restarts: 1,
+        replacement,
+    };
     let mut membership = Membership::restore(shape, job::roster(PODS), now);
     (0..PODS).for_each(|pod| _ = membership.register(job::member(pod), now));
     let mut engine = job::engine(now);
@@ -43,7 +49,9 @@ fn run(data: &[u8]) -> bool {
         if let Ok(message) = serde_json::from_slice(line) {
             match message {
                 Message::Report(report) => membership.report(member.key, *report, now),
-                Message::Findings { findings } => membership.note_findings(member.key, findings),
+                Message::Findings { findings, pace } => {
+                    membership.note_findings(member.key, findings, pace)
+                }
                 Message::LastCalls { json } => membership.keep_last_calls(member.key, json),
                 Message::Ask { .. } | Message::Answer { .. } => {}
             }

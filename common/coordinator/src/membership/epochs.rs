@@ -55,7 +55,14 @@ impl Membership {
             let index = pod.member.index;
             let present = pod.is_member || pod.streams > 0;
             let wanted = !self.drops(pod) && !self.finished.contains(&index);
-            let claim = |pod: &Pod| (pod.silent_since.is_none(), pod.is_member, pod.since);
+            let claim = |pod: &Pod| {
+                (
+                    pod.silent_since.is_none(),
+                    pod.is_member,
+                    pod.quarantined_until.is_none(),
+                    pod.since,
+                )
+            };
             if pod.is_active() && !pod.report.leaving && present && wanted {
                 let holder = candidates.entry(index).or_insert(pod);
                 *holder = std::cmp::max_by_key(*holder, pod, |pod| claim(pod));
@@ -138,6 +145,20 @@ impl Membership {
             && (self.finished.is_empty() || chosen.values().any(|pod| pod.is_member))
     }
 
+    /// Notes which members could hand the job's state on. A joiner can once the first checkpoint of
+    /// its epoch is safe or, in a job without checkpoints, once it takes part in the steps.
+    pub(super) fn track_state(&mut self) {
+        let current = self.epoch();
+        let reports = || self.members().filter_map(|pod| pod.current_report(current));
+        let has_checkpoint = reports().any(|report| report.milestone.is_some());
+        let has_steps = self.members().any(|pod| pod.report.agrees);
+        let resumes = self.resumption.is_some();
+        for pod in self.pods.values_mut() {
+            let Some(report) = pod.current_report(current) else { continue };
+            pod.holds_state |= if resumes { has_checkpoint } else { report.agrees || !has_steps };
+        }
+    }
+
     /// Begins the epoch of a roster that [`decide`](Self::decide) proposed.
     pub fn commit(&mut self, roster: Arc<Roster>, now: Instant) {
         let cut = self.cut_off(&self.candidates());
@@ -146,6 +167,7 @@ impl Membership {
             let was_member = pod.is_member;
             pod.is_member = roster.member(index).is_some_and(|member| member.key == pod.member.key);
             pod.suspected_since = None;
+            pod.holds_state &= pod.is_member;
             if pod.is_member {
                 pod.silent_since = None;
                 pod.quarantined_until = None;

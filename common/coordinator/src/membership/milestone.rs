@@ -42,7 +42,7 @@ mod tests {
     };
 
     use super::*;
-    use crate::{Shape, Spares};
+    use crate::{Replacement, Shape};
 
     fn start(membership: &mut Membership, key: PublicKey) -> Arc<Roster> {
         let member = Member {
@@ -70,7 +70,7 @@ mod tests {
             min_pods: 1,
             unit_pods: 1,
             max_restarts: 0,
-            spares: Spares::Never,
+            replacement: Replacement::Never,
         };
         let (mut first, key) = (Membership::new(shape, Epoch(0)), PublicKey([1; 32]));
         let mut stored = vec![start(&mut first, key)];

@@ -1,7 +1,8 @@
 //! Who is in the job, epoch by epoch.
 //!
 //! `state` holds what is known, and this file updates it with what the sidecars and the pods' owner
-//! report. From that, `silence` judges whether the network itself is down, `epochs` decides the
+//! report. From that, `silence` judges whether the network itself is down, `spares` fills empty
+//! seats, `swaps` judges whether a straggler should give up its seat, `epochs` decides the
 //! next roster, `outcome` decides whether a lost pod is replaced and when the job has ended, and
 //! `view` computes what everybody is told, with the lists of pods from `lists`.
 //!
@@ -16,7 +17,9 @@ mod outcome;
 mod partition;
 mod pod;
 mod silence;
+mod spares;
 mod state;
+mod swaps;
 mod view;
 
 use std::{
@@ -27,12 +30,13 @@ use std::{
 use paceline_core::PodIndex;
 use paceline_protocol::{
     insight::Finding,
-    roster::{Member, PublicKey, Report, Roster, Standing},
+    roster::{Member, Pace, PublicKey, Report, Roster, Standing},
 };
 
 use self::pod::{Departure, Pod};
 pub use self::{
     state::{Membership, Outcome},
+    swaps::{Decision, Lessons},
     view::{Summary, View},
 };
 use crate::shape::Shape;
@@ -59,7 +63,8 @@ impl Membership {
     /// Opens a stream. A sidecar may register again, but only as the same pod.
     pub fn register(&mut self, member: Member, now: Instant) -> Result<(), String> {
         if let Some(pod) = self.pods.get_mut(&member.key) {
-            if pod.member != member {
+            let index = if self.has_spares { pod.member.index } else { member.index };
+            if pod.member != (Member { index, ..member }) {
                 return Err("another pod has registered with this key".into());
             }
             if pod.streams >= STREAMS {
@@ -75,6 +80,9 @@ impl Membership {
         self.lose(&member.name, "its sidecar was restarted");
         let mut pod = Pod::new(member, false, now);
         pod.streams = 1;
+        if self.has_spares {
+            pod.member.index = spares::NO_SEAT;
+        }
         self.add_pod(pod);
         Ok(())
     }
@@ -106,6 +114,7 @@ impl Membership {
         if report.epoch == current && report.milestone != pod.report.milestone {
             self.milestone = report.milestone.or(self.milestone);
         }
+        pod.has_started |= report.warm || (pod.report.awaits_start && !report.awaits_start);
         pod.report = report;
         if let Some(failure_report) =
             pod.current_report(current).and_then(|report| report.failure_report.as_ref())
@@ -127,6 +136,15 @@ impl Membership {
             self.depart(*key, Departure::Gone(reason.into()));
         }
         !keys.is_empty()
+    }
+
+    /// The pod is gone because it was deleted or evicted, which is no fault of the job's.
+    pub fn evict(&mut self, name: &str, reason: &str) {
+        for key in self.named(name) {
+            let pod = self.pods.get_mut(&key).filter(|pod| pod.departure.is_none());
+            pod.into_iter().for_each(|pod| pod.report.leaving = true);
+        }
+        self.lose(name, reason);
     }
 
     /// The pod has ended with status 0, whether its sidecar could say so or not.
@@ -153,11 +171,24 @@ impl Membership {
         self.pods.values().filter(|pod| pod.departure.is_none()).map(|pod| pod.member.name.as_str())
     }
 
-    /// Keeps findings for people to read. No decision depends on them.
-    pub fn note_findings(&mut self, key: PublicKey, mut findings: Vec<Finding>) {
+    /// Keeps findings for people to read, and judges the stragglers among them.
+    pub fn note_findings(
+        &mut self,
+        key: PublicKey,
+        mut findings: Vec<Finding>,
+        pace: Option<Pace>,
+    ) {
         if self.pods.get(&key).is_some_and(|pod| pod.is_member) {
             findings.truncate(FINDINGS);
-            self.findings = (self.epoch(), findings);
+            // Figures change with each survey, and alone are no news for the job's owner.
+            let (epoch, known) = &self.findings;
+            let is_known = *epoch == self.epoch()
+                && known.len() == findings.len()
+                && known.iter().zip(&findings).all(|(old, new)| old.is_like(new));
+            if !is_known {
+                self.findings = (self.epoch(), findings);
+            }
+            pace.into_iter().for_each(|pace| self.judge_stragglers(pace));
         }
     }
 
@@ -177,9 +208,11 @@ impl Membership {
         self.remove_leavers(now);
         self.decide_outcome();
         self.note_stall(now);
+        self.track_state();
         if self.outcome.is_some() {
             return None;
         }
+        self.seat_spares(now);
         let roster = self.propose(now)?;
         self.fail_if_fruitless(&roster);
         self.outcome.is_none().then_some(roster)
@@ -193,7 +226,9 @@ impl Membership {
     /// When [`decide`](Self::decide) or the view may next change without any new report.
     pub fn next_deadline(&self, now: Instant) -> Option<Instant> {
         let time = self.give_up_time();
-        let of_pod = |pod: &Pod| [pod.deadline(false), pod.give_up_at(time), pod.quarantined_until];
+        let of_pod = |pod: &Pod| {
+            [pod.deadline(false), pod.give_up_at(time), pod.quarantined_until, pod.unreachable_at()]
+        };
         let of_job = [self.rendezvous_ends(), self.stall_shows_at(), self.hearing.deadline()];
         self.pods.values().flat_map(of_pod).chain(of_job).flatten().filter(|at| *at > now).min()
     }

@@ -10,9 +10,10 @@ use paceline_protocol::{
 
 use super::{
     pod::{Departure, Pod},
+    spares::NO_SEAT,
     state::{Membership, Outcome},
 };
-use crate::shape::Spares;
+use crate::shape::Replacement;
 
 /// How many pods that have left are remembered, so that their owner can still end them.
 const REMEMBERED: usize = 256;
@@ -26,6 +27,9 @@ impl Membership {
         self.note_activity(key);
         let pod = &self.pods[&key];
         let Member { index, ref name, ref node, .. } = pod.member;
+        if index == NO_SEAT {
+            return;
+        }
         let cause = match &departure {
             Departure::Finished => {
                 self.finished.insert(index);
@@ -39,19 +43,25 @@ impl Membership {
         let restarts =
             pod.report.restarts.max(in_epoch.map_or(self.restarts, |roster| roster.restarts));
         let had_job_state = pod.has_job_state();
+        // Ranks begin again only in a job whose owner has said that they can.
+        let can_restart = self.shape.max_restarts > 0 || self.resumption.is_some();
+        let is_excused = pod.report.leaving && can_restart;
         let first = self.first_loss.get_or_insert(cause).clone();
         let survivors = || self.pods.values().any(|pod| pod.has_job_state() && pod.is_active());
-        let is_free = match self.shape.spares {
-            Spares::Never => false,
-            Spares::WhileAnySurvives => !had_job_state || !self.finished.is_empty() || survivors(),
-            Spares::Always => true,
+        let is_free = match self.shape.replacement {
+            Replacement::Never => false,
+            Replacement::AfterEviction => is_excused,
+            Replacement::WhileAnySurvives => {
+                is_excused || !had_job_state || !self.finished.is_empty() || survivors()
+            }
+            Replacement::Always => true,
         };
         if is_free {
             return;
         }
         if restarts < self.shape.max_restarts && self.outcome.is_none() && self.has_quorum() {
             self.restarts = self.restarts.max(restarts + 1);
-        } else if self.shape.spares == Spares::WhileAnySurvives {
+        } else if self.shape.replacement == Replacement::WhileAnySurvives {
             self.fail(format!("{first}; no pod that holds the job's state is left"));
         } else {
             self.vacate(index, departure.reason());
@@ -142,7 +152,8 @@ impl Membership {
         }
     }
 
-    pub(crate) fn fail(&mut self, cause: String) {
+    /// Ends the job, unless it has ended.
+    pub fn fail(&mut self, cause: String) {
         self.outcome.get_or_insert(Outcome::Failed(match self.restarts {
             0 => cause,
             1 => format!("{cause} (after 1 restart)"),

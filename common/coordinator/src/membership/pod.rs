@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use paceline_core::PodIndex;
 use paceline_protocol::{
     Epoch,
     roster::{Member, Report, Standing},
@@ -17,6 +18,8 @@ const START_GRACE: Duration = Duration::from_secs(60);
 /// How long a pod on the losing side of a partition is kept out. The time doubles with each repeat.
 const FIRST_QUARANTINE: Duration = Duration::from_secs(10);
 const LONGEST_QUARANTINE: Duration = Duration::from_secs(320);
+/// How long a sidecar may take to find a new coordinator, before people are told that it has not.
+const RECONNECTION: Duration = Duration::from_secs(20);
 
 /// Why a pod has no further part in the job.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -60,12 +63,24 @@ pub struct Pod {
     pub suspected_since: Option<Instant>,
     pub silent_since: Option<Instant>,
     pub quarantined_until: Option<Instant>,
+    /// Since when it has had no stream.
+    pub disconnected_since: Option<Instant>,
+    /// The index that it registered with. In a job with spares, its seat may be another.
+    pub home: PodIndex,
+    /// Its launcher has been told to start ranks.
+    pub has_started: bool,
+    /// It has taken over the job's state, in the epochs since it last joined.
+    pub holds_state: bool,
     times_quarantined: u32,
 }
 
 impl Pod {
     pub fn new(member: Member, is_member: bool, since: Instant) -> Self {
         Self {
+            home: member.index,
+            has_started: is_member,
+            holds_state: false,
+            disconnected_since: None,
             member,
             report: Report::default(),
             is_member,
@@ -117,6 +132,12 @@ impl Pod {
 
     pub fn give_up_at(&self, time: Duration) -> Option<Instant> {
         self.silent_since.filter(|_| self.departure.is_none()).map(|since| since + time)
+    }
+
+    /// When this member, which has no stream, counts as out of the coordinator's reach.
+    pub fn unreachable_at(&self) -> Option<Instant> {
+        let since = self.disconnected_since.filter(|_| self.is_member && self.is_active());
+        since.map(|since| since + RECONNECTION)
     }
 
     pub fn quarantine(&mut self, now: Instant) {

@@ -9,7 +9,7 @@ use paceline_protocol::{
 };
 
 use super::state::Membership;
-use crate::shape::Spares;
+use crate::shape::Replacement;
 
 /// After a blackout, every sidecar that runs has a new stream within this time.
 const RECONNECT: Duration = Duration::from_secs(6);
@@ -40,6 +40,10 @@ impl Hearing {
 
 impl Membership {
     pub(super) fn track_hearing(&mut self, now: Instant) {
+        for pod in self.pods.values_mut() {
+            pod.disconnected_since =
+                (pod.streams == 0).then_some(pod.disconnected_since.unwrap_or(now));
+        }
         let hears = self.pods.values().any(|pod| pod.streams > 0);
         self.hearing = match (self.hearing, hears) {
             (Hearing::NotYet, false) => Hearing::NotYet,
@@ -66,7 +70,7 @@ impl Membership {
     /// Whether the loss of any pod ends the job.
     pub(super) fn is_rigid(&self) -> bool {
         let shape = &self.shape;
-        shape.spares == Spares::Never
+        matches!(shape.replacement, Replacement::Never | Replacement::AfterEviction)
             && shape.min_pods >= shape.pods
             && self.restarts >= shape.max_restarts
     }

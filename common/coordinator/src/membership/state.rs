@@ -14,7 +14,7 @@ use paceline_protocol::{
     roster::{Milestone, PublicKey, Roster},
 };
 
-use super::{last_calls::LastCalls, pod::Pod, silence::Hearing};
+use super::{last_calls::LastCalls, pod::Pod, silence::Hearing, swaps::Swaps};
 use crate::{line::RosterLines, shape::Shape};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -59,6 +59,10 @@ pub struct Membership {
     pub(super) resumption: Option<Resumption>,
     /// How many epochs have used no restart since the milestone last changed.
     pub(super) fruitless_epochs: u32,
+    /// The job has more pods than indexes, and the coordinator chooses which pod has which.
+    pub(super) has_spares: bool,
+    /// Set if stragglers are exchanged for spares.
+    pub(super) swaps: Option<Swaps>,
 }
 
 impl Membership {
@@ -87,6 +91,8 @@ impl Membership {
             stored_milestone: None,
             resumption: None,
             fruitless_epochs: 0,
+            has_spares: false,
+            swaps: None,
         }
     }
 

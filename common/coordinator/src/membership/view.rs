@@ -21,8 +21,9 @@ use super::{
     lists::Lists,
     pod::{Departure, Pod},
     state::{Membership, Outcome},
+    swaps::{Decision, Lessons},
 };
-use crate::{line::RosterLines, shape::Spares};
+use crate::{line::RosterLines, shape::Replacement};
 
 /// How long all pods have to report their waits, before those who have none are named.
 const STALL_QUERY_TIME: Duration = Duration::from_secs(2);
@@ -34,6 +35,19 @@ pub struct Summary {
     pub restarts: u32,
     /// Pods outside the roster that could be on the next, by name.
     pub joiners: BTreeSet<String>,
+    /// Pods that wait to take the place of another, by name.
+    pub spares: BTreeSet<String>,
+    /// The members that could hand the job's state on, by name.
+    pub holders: BTreeSet<String>,
+    /// Members that have had no stream for a long time, without which the job cannot regroup.
+    pub unreachable: Vec<String>,
+    /// Pods whose ranks have run, and whose place another has taken. They are no use as spares.
+    pub displaced: Vec<String>,
+    /// The straggler that is to be stopped, so that a spare takes its place.
+    pub to_swap: Option<String>,
+    /// The latest decisions about stragglers, and what the job has learned from all of them.
+    pub decisions: Vec<Decision>,
+    pub lessons: Lessons,
     /// What the job is waiting for, if it is not running.
     pub wait_reason: Option<String>,
     /// The first error of the last epoch that had one.
@@ -139,16 +153,28 @@ impl Membership {
             joiners: self.joiners(now),
             unit_pods: if self.shape.min_pods < self.shape.pods { self.shape.unit_pods } else { 1 },
             resumption: self.resumption,
-            drains: staying && self.shape.spares == Spares::WhileAnySurvives,
+            drains: staying && self.shape.lets_pods_leave(),
+            is_evicting: self.shape.replacement != Replacement::Never
+                && self.members().any(|pod| pod.report.leaving),
             is_rigid: self.is_rigid(),
             asks_waits: self.stalled_since.is_some(),
             ..Progress::default()
         };
         let outside = self.candidates().into_values().filter(|pod| !pod.is_member);
+        let name = |pod: &Pod| pod.member.name.clone();
+        let is_unreachable = |pod: &&Pod| pod.unreachable_at().is_some_and(|at| at <= now);
+        let swaps = self.swaps.as_ref();
         let summary = Summary {
+            spares: self.spares().map(name).collect(),
+            holders: self.members().filter(|pod| pod.holds_state).map(name).collect(),
+            unreachable: self.members().filter(is_unreachable).map(name).collect(),
+            displaced: self.displaced().map(name).collect(),
+            to_swap: self.to_swap().map(name),
+            decisions: swaps.map(|swaps| swaps.decisions.clone()).unwrap_or_default(),
+            lessons: swaps.map(|swaps| swaps.lessons.clone()).unwrap_or_default(),
             roster: self.roster.clone(),
             restarts: self.restarts,
-            joiners: outside.map(|pod| pod.member.name.clone()).collect(),
+            joiners: outside.map(name).collect(),
             wait_reason: self.wait_reason(&whole_lists.waiting_for),
             failure_report: self.failure_report.clone(),
             stall: self.stall(now),
@@ -190,7 +216,10 @@ impl Membership {
         if self.roster.is_some() && !self.finished.is_empty() {
             return None;
         }
-        let failed = self.failure_report.as_ref().filter(|_| self.first_loss.is_some());
+        // A pod that an earlier epoch left out may be given up while this one runs.
+        let is_current = |(epoch, _): &&(Epoch, _)| *epoch == self.epoch();
+        let failed = self.failure_report.as_ref().filter(is_current);
+        let failed = failed.filter(|_| self.first_loss.is_some());
         let shown = waiting_for.iter().take(SHOWN).map(PodIndex::to_string);
         let more =
             (waiting_for.len() > SHOWN).then(|| format!("{} more", waiting_for.len() - SHOWN));
@@ -210,8 +239,7 @@ impl Membership {
         let leaving = |pod: &&Pod| pod.report.leaving || self.drops(pod);
         let members = || self.members().filter(|pod| pod.is_active());
         let departing = members().filter(leaving).count();
-        let goes_on =
-            self.shape.spares == Spares::WhileAnySurvives && departing < members().count();
+        let goes_on = self.shape.lets_pods_leave() && departing < members().count();
         arriving.max(if goes_on { departing } else { 0 }) as u32
     }
 

@@ -26,6 +26,7 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
+pub use self::ranks::KILL_DELAY;
 use self::{ranks::Ranks, standby::Standby};
 use crate::{children::Children, failure::Failure};
 
@@ -47,6 +48,8 @@ pub struct Launcher {
     pub standby: Option<Vec<OsString>>,
     /// How long ranks have to end, once the job has no more use for them.
     pub grace: Duration,
+    /// How long they have after the SIGTERM that follows.
+    pub kill_delay: Duration,
     pub master_port: u16,
     /// Variables to set unless the user has.
     pub defaults: Vec<(&'static str, &'static str)>,
@@ -60,9 +63,18 @@ pub enum Order {
     Forward(Signal),
     /// Starts the grace period, and no more ranks.
     WindDown,
-    /// The pod is being stopped. The signal is held for at most this long, so that ranks can leave
+    /// The pod is being stopped. The signal is held back, so that ranks can leave
     /// at a step boundary. Ending them is left to whoever stops the pod.
-    Drain(Signal, Duration),
+    Drain(Signal, Hold),
+}
+
+/// The longest that the signal which stops a pod is held back.
+#[derive(Clone, Copy)]
+pub struct Hold {
+    /// For ranks that only have to finish a step.
+    pub step: Duration,
+    /// For ranks that have to hand on a checkpoint.
+    pub checkpoint: Duration,
 }
 
 /// Connects to a sidecar, which answers only if its engine runs.

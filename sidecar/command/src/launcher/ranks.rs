@@ -16,15 +16,15 @@ use paceline_protocol::{
 use rustix::process::Signal;
 use tokio::{task::JoinSet, time::Instant};
 
-use super::{Conclusion, Launcher, Order, standby::Standby};
+use super::{Conclusion, Hold, Launcher, Order, standby::Standby};
 use crate::{
     children::{Children, Group},
     failure::Failure,
     output::{Tail, say},
 };
 
-/// Between SIGTERM and SIGKILL, for a rank that outstays its grace.
-const KILL_DELAY: Duration = Duration::from_secs(2);
+/// Between SIGTERM and SIGKILL, for a rank that the job is waiting to start again.
+pub const KILL_DELAY: Duration = Duration::from_secs(2);
 /// How long a sidecar may take to answer a rank's exit, before it counts as frozen.
 const EXIT_ACK_TIME: Duration = Duration::from_secs(5);
 
@@ -154,7 +154,8 @@ impl<'a> Ranks<'a> {
             Order::Forward(signal) => self.signal_all(signal),
             Order::WindDown => self.wind_down(),
             Order::Drain(signal, _) if self.draining => self.signal_all(signal),
-            Order::Drain(signal, time) => {
+            Order::Drain(signal, Hold { step, checkpoint }) => {
+                let time = if self.resumes { checkpoint } else { step };
                 (self.draining, self.held) = (true, Some((signal, Instant::now() + time)));
                 if !self.resumes {
                     self.wind_down();
@@ -279,12 +280,13 @@ impl<'a> Ranks<'a> {
         if self.held.is_some_and(|(_, at)| at <= now) {
             self.release();
         }
+        let kill_delay = if self.ending { self.launcher.kill_delay } else { KILL_DELAY };
         for process in
             self.running.values_mut().filter(|process| process.deadline.is_some_and(|at| at <= now))
         {
             let signal = if process.terminated { Signal::KILL } else { Signal::TERM };
             process.group.iter().for_each(|group| group.signal(signal));
-            (process.deadline, process.terminated) = (Some(now + KILL_DELAY), true);
+            (process.deadline, process.terminated) = (Some(now + kill_delay), true);
         }
         let overdue: Vec<_> = self.unacknowledged.extract_if(.., |_, (_, at)| *at <= now).collect();
         overdue.into_iter().for_each(|(local, (failure, _))| self.settle_alone(local, failure));

@@ -15,7 +15,7 @@ use std::{
 
 use anyhow::{Context, ensure};
 use clap::value_parser;
-use paceline_coordinator::{Job, Membership, Shape, Spares};
+use paceline_coordinator::{Job, Membership, Replacement, Shape};
 use paceline_core::{PodIndex, check_groups, unit_pods};
 use paceline_protocol::{Epoch, limits};
 use tokio::net::TcpListener;
@@ -89,7 +89,7 @@ impl Args {
             min_pods,
             unit_pods,
             max_restarts: self.max_restarts,
-            spares: Spares::Never,
+            replacement: Replacement::Never,
         })
     }
 
@@ -172,6 +172,7 @@ async fn prepare(
             torchrun.workers = args.wrapped(index, torchrun.workers.clone())?;
         }
         let launcher = Launcher {
+            kill_delay: crate::launcher::KILL_DELAY,
             sockets,
             command: args.wrapped(index, args.command.clone())?,
             torchrun,

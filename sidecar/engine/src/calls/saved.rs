@@ -32,6 +32,8 @@ use crate::{
 
 /// Counted for each key besides its bytes, so that empty arrays are bounded too.
 const ENTRY_BYTES: u64 = 1024;
+/// What a memory limit must leave for calls, or half of a limit that is less than twice as much.
+const WORKING_BYTES: u64 = 256 << 20;
 
 struct Moving {
     open: Open,
@@ -49,6 +51,8 @@ struct Queue {
 
 pub struct Saved {
     limit_bytes: u64,
+    /// The memory limit of the process.
+    memory_bytes: u64,
     held_bytes: u64,
     arrays: BTreeMap<(LocalRank, String), (ArraySpec, Bytes)>,
     areas: Areas,
@@ -70,6 +74,7 @@ impl Saved {
     pub fn new(limit_bytes: u64) -> Self {
         Self {
             limit_bytes,
+            memory_bytes: u64::MAX,
             held_bytes: 0,
             arrays: BTreeMap::new(),
             areas: Areas::default(),
@@ -77,6 +82,31 @@ impl Saved {
             milestone: None,
             new_milestone: None,
         }
+    }
+
+    pub fn limit_memory(&mut self, bytes: u64) {
+        self.memory_bytes = bytes;
+    }
+
+    /// What saves and areas may take of the memory.
+    fn room_bytes(&self) -> u64 {
+        self.memory_bytes - WORKING_BYTES.min(self.memory_bytes / 2)
+    }
+
+    /// What the saves really take. An array that is being replaced counts beside the new one.
+    fn resident_bytes(&self) -> u64 {
+        let moving = self.queues.values().filter_map(|queue| queue.moving.as_ref());
+        let saving = moving.filter(|it| matches!(it.open.call.operation, Operation::Save { .. }));
+        self.held_bytes + saving.map(|moving| moving.array.bytes()).sum::<u64>()
+    }
+
+    fn lack_of_memory(&self, needed_bytes: u64) -> String {
+        format!(
+            "the pod's saves would take {needed_bytes} bytes, and the sidecar's memory limit of {} \
+             leaves them {}; raise maxSavedBytes, or the limit in sidecarResources if that is set",
+            self.memory_bytes,
+            self.room_bytes()
+        )
     }
 
     pub fn set_milestone(&mut self, Milestone { training, steps }: Milestone) {
@@ -100,7 +130,12 @@ impl Saved {
 
     pub fn reserve(&mut self, rank: LocalRank, key: &str, bytes: u64) -> Result<(), Fault> {
         let (limit, saves) = (self.limit_bytes, self.saves_bytes());
-        self.areas.reserve(rank, key, bytes, limit.saturating_sub(saves)).map_err(|needed| {
+        let (allowed, resident) = (limit.saturating_sub(saves), self.resident_bytes());
+        let room = self.room_bytes().saturating_sub(resident);
+        self.areas.reserve(rank, key, bytes, allowed.min(room)).map_err(|needed| {
+            if needed <= allowed {
+                return Fault::limit(self.lack_of_memory(needed.saturating_add(resident)));
+            }
             Fault::limit(format!(
                 "the pod's ranks may save {limit} bytes, and need at least {}; raise \
                  --max-saved-bytes or maxSavedBytes",
@@ -187,6 +222,11 @@ impl Saved {
                          saved {taken}; raise --max-saved-bytes or maxSavedBytes",
                         self.limit_bytes
                     )));
+                }
+                let peak = self.resident_bytes() + self.areas.held_bytes() + array.bytes();
+                if peak > self.room_bytes() {
+                    let cause = self.lack_of_memory(peak);
+                    return Err(Fault::limit(format!("cannot save {array} as {key:?}: {cause}")));
                 }
                 open.gathered = Some(vec![0; array.bytes() as usize]);
                 Ok(Some((array, growth_bytes)))

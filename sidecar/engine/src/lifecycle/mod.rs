@@ -273,14 +273,20 @@ impl Lifecycle {
                 cause = Some(format!("{limit} restarts in a row made no checkpoint; then {last}"));
             }
         }
+        // The rank has failed only because a pod was stopped from outside.
+        let is_free =
+            self.progress.is_evicting && has_lost_world && !process.is_new && !process.is_at_fault;
+        let has_restart = |assignment: Assignment| {
+            process.restarts < assignment.max_restarts || (is_free && assignment.max_restarts > 0)
+        };
         let again = cause.is_some()
             && self.has_launcher
             && !(is_going || self.failed)
             && self.progress.closing.is_none()
             && (epoch_can_follow || made_no_call)
-            && self.assignment.is_some_and(|assignment| process.restarts < assignment.max_restarts);
+            && self.assignment.is_some_and(has_restart);
         if again {
-            let restarts = process.restarts + 1;
+            let restarts = process.restarts + u32::from(!is_free);
             *process = Process { restarts, needs_no_epoch: made_no_call, ..Process::FIRST };
             clients.restart_rank(local);
         } else {
@@ -295,7 +301,11 @@ impl Lifecycle {
             self.ended.get_or_insert(blame);
         }
         self.cause = self.cause.take().filter(|_| self.failed).or(cause);
-        if again { Sequel::Restart } else { Sequel::None }
+        match (again, is_free) {
+            (true, true) => Sequel::Renewal,
+            (true, false) => Sequel::Restart,
+            (false, _) => Sequel::None,
+        }
     }
 
     /// Answers the launcher's report that a rank has exited.

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use paceline_coordinator::{Shape, Spares};
+use paceline_coordinator::{Replacement, Shape};
 use paceline_core::PodIndex;
 use paceline_engine::{ClientId, Config, Engine, Event, Region};
 use paceline_io::Shared;
@@ -114,7 +114,7 @@ impl Cluster {
                 min_pods: 1,
                 unit_pods: 1,
                 max_restarts: 0,
-                spares: Spares::Never,
+                replacement: Replacement::Never,
             },
         )
     }

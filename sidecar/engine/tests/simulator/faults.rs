@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use paceline_coordinator::{Shape, Spares};
+use paceline_coordinator::{Replacement, Shape};
 use paceline_protocol::launch::Ending;
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
@@ -25,8 +25,8 @@ pub fn any_shape(rng: &mut StdRng) -> Shape {
     let unit_pods = if rng.random_ratio(1, 4) { 2 } else { 1 };
     let units = rng.random_range(2..=5);
     // Neither kind ever gives up: one restarts its ranks, and the other gets new pods.
-    let (max_restarts, spares) =
-        if rng.random() { (1000, Spares::WhileAnySurvives) } else { (0, Spares::Always) };
+    let (max_restarts, replacement) =
+        if rng.random() { (1000, Replacement::WhileAnySurvives) } else { (0, Replacement::Always) };
     let pods = units * unit_pods;
     let min_pods = rng.random_range(1..=units) * unit_pods;
     Shape {
@@ -35,7 +35,7 @@ pub fn any_shape(rng: &mut StdRng) -> Shape {
         min_pods,
         unit_pods,
         max_restarts,
-        spares,
+        replacement,
     }
 }
 
@@ -168,7 +168,7 @@ fn steady(seed: u64, pods: u32) -> Training {
         min_pods: 1,
         unit_pods: 1,
         max_restarts: 0,
-        spares: Spares::WhileAnySurvives,
+        replacement: Replacement::WhileAnySurvives,
     };
     let mut training = Training::new(Cluster::of(seed, shape));
     assert_recovers(&mut training, seconds(30));

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use paceline_coordinator::{Outcome, Shape, Spares};
+use paceline_coordinator::{Outcome, Replacement, Shape};
 use paceline_core::{ArraySpec, DType, Rank};
 use paceline_protocol::{Epoch, FaultKind, GroupId, Operation, Reply, launch::Ending};
 use rand::{RngExt, seq::SliceRandom};
@@ -113,8 +113,9 @@ fn nor_do_they_up_to_4096() {
 }
 
 fn elastic(seed: u64, pods: u32, min_pods: u32) -> Training {
-    let spares = Spares::WhileAnySurvives;
-    let shape = Shape { pods, ranks_per_pod: 1, min_pods, unit_pods: 1, max_restarts: 0, spares };
+    let replacement = Replacement::WhileAnySurvives;
+    let shape =
+        Shape { pods, ranks_per_pod: 1, min_pods, unit_pods: 1, max_restarts: 0, replacement };
     let mut training = Training::new(Cluster::of(seed, shape));
     training.program.guilty = Some(Default::default());
     training
@@ -217,9 +218,9 @@ fn after_a_blackout_that_fails_its_calls_the_job_goes_on_with_the_same_pods() {
 
 #[test]
 fn a_job_that_cannot_go_on_outlasts_a_pause_but_names_a_pod_that_is_gone_at_once() {
-    let (unit_pods, spares) = (1, Spares::Never);
+    let (unit_pods, replacement) = (1, Replacement::Never);
     let shape =
-        Shape { pods: 4, ranks_per_pod: 1, min_pods: 4, unit_pods, max_restarts: 0, spares };
+        Shape { pods: 4, ranks_per_pod: 1, min_pods: 4, unit_pods, max_restarts: 0, replacement };
     let cluster = &mut Cluster::of(0, shape);
     let world = Group::world(cluster);
     cluster.run_for(seconds(1));

@@ -9,7 +9,7 @@ use std::{
 use paceline_protocol::{
     insight::{self, Finding, FindingKind, PodState, PodTrace, Status, Trace},
     limits,
-    roster::{Message, Topic},
+    roster::{Message, Pace, Topic},
 };
 use serde::de::DeserializeOwned;
 use tokio::{
@@ -160,8 +160,9 @@ impl Insight {
     /// Surveys the job periodically, if this is the first pod and its ranks are making calls.
     pub async fn watch(self: Arc<Self>) {
         let mut period = WATCH_PERIOD;
-        let mut calls = 0;
-        let mut told = Vec::<Finding>::new();
+        let mut calls = 0u64;
+        // The epoch and the time of the last look.
+        let mut last = None;
         loop {
             sleep(period).await;
             let Snapshot { state, roster: Some(roster), totals, .. } = self.snapshot().await else {
@@ -172,6 +173,15 @@ impl Insight {
                 std::mem::replace(&mut calls, totals.iter().map(|totals| totals.calls).sum());
             let is_first =
                 state.pod.is_some() && state.pod == roster.members.first().map(|pod| pod.index);
+            let now = Instant::now();
+            let last = last.replace((roster.epoch, now));
+            let pace = last.filter(|(epoch, _)| is_first && *epoch == roster.epoch).map(
+                |(epoch, then)| Pace {
+                    epoch,
+                    calls: calls.saturating_sub(before).try_into().unwrap_or(u32::MAX),
+                    ms: (now - then).as_millis().try_into().unwrap_or(u32::MAX),
+                },
+            );
             let status =
                 if is_first && calls != before { self.status().await } else { Status::default() };
             let slows = |finding: &&Finding| {
@@ -181,12 +191,9 @@ impl Insight {
                 )
             };
             let findings: Vec<_> = status.findings.iter().filter(slows).cloned().collect();
-            let is_same = findings.len() == told.len()
-                && findings.iter().zip(&told).all(|(a, b)| a.is_like(b));
-            if !is_same
-                && self.messages.try_send(Message::Findings { findings: findings.clone() }).is_ok()
-            {
-                told = findings;
+            if is_first {
+                // If this is dropped, the next survey tells the same.
+                let _ = self.messages.try_send(Message::Findings { findings, pace });
             }
             *lock(&self.watched) = status;
         }

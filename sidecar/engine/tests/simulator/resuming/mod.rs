@@ -10,7 +10,7 @@ mod ledger;
 mod process;
 mod store;
 
-use paceline_coordinator::{Outcome, Shape, Spares};
+use paceline_coordinator::{Outcome, Replacement, Shape};
 use paceline_protocol::{Operation, launch::Ending, limits};
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
@@ -48,7 +48,7 @@ fn steady(seed: u64, max_restarts: u32) -> Resuming {
         min_pods: rng.random_range(1..=pods),
         unit_pods: 1,
         max_restarts,
-        spares: Spares::WhileAnySurvives,
+        replacement: Replacement::WhileAnySurvives,
     };
     let mut job = new_job(seed, shape);
     settle(&mut job);
@@ -169,7 +169,7 @@ fn a_pod_that_takes_its_unit_with_it_loses_no_checkpoint() {
             min_pods: 2,
             unit_pods: 2,
             max_restarts: 0,
-            spares: Spares::WhileAnySurvives,
+            replacement: Replacement::WhileAnySurvives,
         };
         let mut job = new_job(seed, shape);
         settle(&mut job);

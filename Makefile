@@ -181,7 +181,7 @@ bench-gpu:
 	tests/on_gpu.sh bench/gpu.py
 
 bench-kind: $(VENV)/group-test cluster
-	bash -c 'source e2e/common.sh && python e2e/measure.py'
+	bash -c 'source e2e/common.sh && python e2e/measure.py $(ARGS)'
 
 soak: $(INSTALLED)
 	$(VENV)/bin/python bench/soak.py $(ARGS)

@@ -152,6 +152,21 @@ class Namespace:
             except Refused:
                 until(lambda pod=pod: self.get("pod", name_of(pod))["status"]["phase"] != "Running")
 
+    def evict(self, pod, dry_run=False):
+        """Asks as `kubectl drain` does. Returns false if a disruption budget refuses."""
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+        path = f"/api/v1/namespaces/{self.name}/pods/{pod}/eviction"
+        path += "?dryRun=All" if dry_run else ""
+        try:
+            run("kubectl", "create", "--raw", path, "--filename=-", text=json.dumps(eviction))
+        except Refused as refusal:
+            assert "disruption budget" in str(refusal)
+            return False
+        return True
+
+    def ready(self, name):
+        return condition(self.get("cjob", name), "Ready")
+
     def events(self, name, reason):
         fields = f"involvedObject.name={name},reason={reason}"
         return [event["message"] for event in self.get("events", "--field-selector", fields)]
@@ -160,7 +175,7 @@ class Namespace:
         run("kubectl", "delete", "namespace", self.name, "--wait=false")
 
     def report(self):
-        print(self.kubectl("get", "cjobs,jobs,pods", "--output=wide"))
+        print(self.kubectl("get", "cjobs,jobs,pods,pdb", "--output=wide"))
         print(self.kubectl("get", "events", "--field-selector=reason!=Pulled,reason!=Created"))
         for each in self.get("cjobs")[:5]:
             print(yaml.safe_dump(each.get("status")))
@@ -201,6 +216,17 @@ def leader():
 
     [name] = until(leaders)
     return name
+
+
+def rotate_keys():
+    """Returns once the webhook has the new certificate."""
+
+    def trusted():
+        return SYSTEM.get("mutatingwebhookconfiguration", "paceline")["webhooks"][0]["clientConfig"]
+
+    before = trusted()
+    SYSTEM.kubectl("delete", "secret", "paceline-keys")
+    until(lambda: trusted() != before)
 
 
 def restart_operator(*flags):

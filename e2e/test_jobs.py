@@ -58,6 +58,7 @@ def test_a_root_shell_with_curl_takes_part_beside_a_container_that_never_ends(ns
     ns.wait_for_log("curl", r"allreduce \[2\.0, ?1\.0, ?1\.0\]", count=2)
     ns.wait("curl", "Complete")
     until(lambda: not ns.pods("curl", "Running"))
+    until(lambda: condition(ns.get("job", "curl"), "Complete"))
 
 
 def test_jobs_on_the_hosts_network_share_nodes_and_can_choose_an_interface(ns):

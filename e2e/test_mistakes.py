@@ -8,14 +8,19 @@ import pytest
 from kube import condition, job, name_of, sample, trainer, until
 
 
-def ready(ns, name):
-    return condition(ns.get("cjob", name), "Ready")
-
-
 def test_a_wrong_job_is_refused_at_apply_with_the_cause(ns):
     silent = job("a", "once")
     del trainer(silent)["command"]
+    number, misspelt, unmounted = (job("a", "once") for _ in range(3))
+    trainer(number)["env"] = [{"name": "EPOCHS", "value": 5}]
+    trainer(misspelt)["resources"] = {"limit": {}}
+    del unmounted["spec"]["template"]["spec"]["volumes"]
     for made, cause in [
+        (number, "env.value"),
+        (misspelt, "unknown field .*resources.limit"),
+        (unmounted, "volumeMounts.*Not found"),
+        (job("a", "once", sidecarResources={"limits": {"memory": "1GB"}}), "quantities must match"),
+        (job("a", "once", pods=4096, spares=1), "including its spares"),
         (
             job("a", "once", pods=3, groups={"tensor": {"size": 2}}),
             "tensor does not divide .* 3 ranks",
@@ -39,8 +44,9 @@ def test_a_wrong_job_is_refused_at_apply_with_the_cause(ns):
     )
     for text in manual, (kube.ROOT / "operator/fixtures/job-v1alpha1.json").read_text():
         ns.kubectl("apply", "--dry-run=server", "--filename=-", text=text)
-    ns.apply(job("a", "once", suspend=True))
+    ns.apply(job("a", "once", suspend=True), job("b", "once", suspend=True, minPods=1, spares=1))
     for made, cause in [
+        (job("b", "once", pods=1, minPods=1, spares=1), "cannot be scaled down"),
         (job("a", "once", pods=3), "pods can change only in a job with minPods"),
         (job("a", "count"), "template cannot change"),
     ]:
@@ -103,39 +109,24 @@ def test_a_job_that_a_policy_refuses_waits_until_it_relents(ns):
     until(is_in_force)
     ns.apply(job("refused", "once", pods=1))
     ns.wait("refused", "Pending")
-    assert "not today" in ready(ns, "refused")["message"]
+    assert "not today" in ns.ready("refused")["message"]
     ns.kubectl("delete", ",".join(specs), ns.name)
     ns.wait("refused", "Complete")
 
 
 def test_malformed_jobs_say_why_and_stall_no_other(ns):
-    number, misspelt, absent = (job(name, "once") for name in ("number", "misspelt", "absent"))
-    trainer(number)["env"] = [{"name": "EPOCHS", "value": 5}]
-    trainer(misspelt)["resource"] = {}
+    absent, unmounted = job("absent", "once"), job("unmounted", "once", pods=1)
     trainer(absent).update(image="absent:1", imagePullPolicy="Never")
-    unready = job("unready", "once", pods=1, minPods=1)
-    fetch = {"name": "fetch", "image": trainer(unready)["image"], "command": ["false"]}
-    unready["spec"]["template"]["spec"]["initContainers"] = [fetch]
-    ns.apply(
-        kube.too_deep(),
-        unready,
-        number,
-        misspelt,
-        absent,
-        job("n" * 63, "once"),
-        job("sound", "once"),
+    unmounted["spec"]["template"]["spec"]["volumes"][0]["configMap"]["name"] = "missing"
+    ns.apply(kube.too_deep(), absent, unmounted, job("n" * 63, "once"), job("sound", "once"))
+    ns.wait("deep", "Failed")
+    assert (
+        ns.ready("deep")["reason"] == "InvalidSpec" and "recursion" in ns.ready("deep")["message"]
     )
-    for name, cause in [
-        ("number", "env.value"),
-        ("misspelt", "unknown field"),
-        ("deep", "recursion"),
-    ]:
-        ns.wait(name, "Failed")
-        assert ready(ns, name)["reason"] == "InvalidSpec" and cause in ready(ns, name)["message"]
     ns.wait("sound", "Complete")
     ns.wait("n" * 63, "Complete")
-    until(lambda: ready(ns, "absent")["reason"] == "ErrImageNeverPull")
-    until(lambda: "container fetch exited with status 1" in ready(ns, "unready")["message"])
+    until(lambda: ns.ready("absent")["reason"] == "ErrImageNeverPull")
+    until(lambda: 'configmap "missing" not found' in ns.ready("unmounted")["message"])
 
 
 def test_a_trainer_that_fails_is_named_with_its_last_error(ns):
@@ -160,17 +151,17 @@ def test_a_job_that_is_not_elastic_fails_with_a_deleted_pod_or_at_its_deadline(n
     deleted = name_of(ns.pods("rigid")[1])
     ns.kubectl("delete", "pod", deleted)
     ns.wait("rigid", "Failed")
-    assert deleted in ready(ns, "rigid")["message"]
+    assert deleted in ns.ready("rigid")["message"]
     ns.wait("late", "Failed")
-    assert ready(ns, "late")["reason"] == "DeadlineExceeded"
+    assert ns.ready("late")["reason"] == "DeadlineExceeded"
 
 
 def test_a_quota_that_blocks_the_pods_shows_in_ready(ns):
     ns.kubectl("create", "quota", "small", "--hard=pods=1")
     until(lambda: ns.get("quota", "small")["status"])
     ns.apply(job("blocked", "once"))
-    until(lambda: "exceeded quota: small" in ready(ns, "blocked").get("message", ""))
-    assert (ready(ns, "blocked")["status"], ready(ns, "blocked")["reason"]) == (
+    until(lambda: "exceeded quota: small" in ns.ready("blocked").get("message", ""))
+    assert (ns.ready("blocked")["status"], ns.ready("blocked")["reason"]) == (
         "False",
         "PodsNotCreated",
     )

@@ -93,13 +93,16 @@ def test_while_the_operator_is_down_jobs_end_and_only_injected_ones_cannot_begin
             ns.apply(plain := sample("injected"))
         del plain["metadata"]["labels"]
         kube.trainer(plain)["command"] = ["true"]
-        ns.apply(plain)
+        kube.trainer(wrong := job("wrong", "once"))["resource"] = {}
+        ns.apply(plain, wrong)
         ns.release("running")
         for name in "injected", "running":
             ns.kubectl("wait", "--for=condition=Complete", f"job/{name}", "--timeout=180s")
     finally:
         kube.upgrade()
     ns.wait("running", "Complete")
+    ns.wait("wrong", "Failed")
+    assert ns.ready("wrong")["reason"] == "InvalidSpec"
 
 
 @pytest.mark.alone

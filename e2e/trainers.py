@@ -8,9 +8,10 @@ import time
 import types
 from pathlib import Path
 
+import numpy as np
 import paceline
 
-RELEASED = Path("/tmp/released")
+RELEASED, SLOW = Path("/tmp/released"), Path("/tmp/slow")
 
 
 def count(salt="0"):
@@ -110,6 +111,43 @@ def checkpoint():
     while not comm.allreduce(bool(signalled) and time.monotonic() > signalled[0] + 5, "land"):
         time.sleep(0.1)
     print(f"checkpoint of {comm.allgather(comm.rank).tolist()}")
+
+
+def save_late():
+    """Rank 1 fails. The other notices only at SIGTERM, and then takes four seconds to save."""
+    signal.signal(signal.SIGTERM, lambda *_: (time.sleep(4), print("saved"), sys.exit(1)))
+    comm = paceline.connect()
+    comm.barrier()
+    sys.exit(1) if comm.rank == 1 else time.sleep(3600)
+
+
+def hoard():
+    """Saves 40 MB at a time until that is refused."""
+    comm = paceline.connect()
+    for count in itertools.count():
+        try:
+            comm.save(str(count), np.ones(40_000_000, np.uint8))
+        except paceline.UsageError as error:
+            return print(f"kept {comm.load('0').sum()} bytes {count} times; {error}")
+
+
+def steps():
+    """Adds up the steps' numbers until any rank is released. A pod that is slowed takes twice as
+    long for each."""
+    total = np.zeros(1)
+    training = paceline.elastic.Training([total])
+
+    def compute(comm, step):
+        time.sleep(0.4 if SLOW.exists() else 0.2)
+        return comm.allreduce(step) / comm.size, comm.allreduce(RELEASED.exists(), "lor")
+
+    for number, is_released in training.steps(compute):
+        total += number
+        place = f"as rank {training.comm.rank} of {training.comm.size}"
+        print(f"step {training.step} {place} at {time.time():.3f}")
+        if is_released:
+            break
+    assert total[0] == sum(range(training.step))
 
 
 def slow_digits():

@@ -30,7 +30,8 @@ metadata:
     app.kubernetes.io/instance: "paceline"
     app.kubernetes.io/version: "0.1.0"
 ---
-# This Secret starts out empty. The first replica to start stores the operator's keys in it.
+# The operator keeps its keys in a Secret that it makes itself, which no upgrade can reset. Release
+# 0.1.0 kept them in this one, so it must outlast the upgrade from there. Otherwise it stays empty.
 apiVersion: v1
 kind: Secret
 metadata:
@@ -112,6 +113,31 @@ spec:
                 minLength: 1
                 nullable: true
                 type: string
+              disruptionBudget:
+                description: >-
+                  Whether a PodDisruptionBudget refuses the evictions that would lose the job's
+                  state. Defaults to true.
+                nullable: true
+                type: boolean
+              drainSeconds:
+                description: >-
+                  For at most how many seconds SIGTERM is held back, so that the ranks can leave
+                  between two steps. Defaults to half of the pod's grace period, and without Loop
+                  to at most 7.
+                format: uint32
+                maximum: 86400.0
+                minimum: 0.0
+                nullable: true
+                type: integer
+              graceSeconds:
+                description: >-
+                  How many seconds the other ranks have to exit after the job has failed, before
+                  they get SIGTERM. Defaults to 10.
+                format: uint32
+                maximum: 86400.0
+                minimum: 0.0
+                nullable: true
+                type: integer
               groups:
                 additionalProperties:
                   description: >-
@@ -159,6 +185,15 @@ spec:
                 x-kubernetes-validations:
                 - message: interface must be a name, such as net1, or a subnet, such as 10.1.0.0/16
                   rule: self.matches('^[A-Za-z0-9_.-]{1,15}$') || isCIDR(self)
+              lanes:
+                description: >-
+                  The number of parallel connections between two pods. The default depends on the
+                  sidecar's cores.
+                format: uint32
+                maximum: 16.0
+                minimum: 1.0
+                nullable: true
+                type: integer
               maxRestarts:
                 default: 0
                 description: >-
@@ -170,8 +205,9 @@ spec:
                 type: integer
               maxSavedBytes:
                 description: >-
-                  How many bytes the ranks of one pod may store in their sidecar's memory with
-                  save(). Defaults to 4 GiB.
+                  How many bytes the ranks of one pod may store in their sidecar's memory, with
+                  save() and as checkpoints. The sidecar requests that much more memory. Defaults to
+                  the training container's memory request, up to 4 GiB.
                 format: uint64
                 maximum: 1125899906842624.0
                 minimum: 0.0
@@ -182,6 +218,15 @@ spec:
                 format: uint32
                 maximum: 4096.0
                 minimum: 1.0
+                nullable: true
+                type: integer
+              peerTimeoutSeconds:
+                description: >-
+                  How many seconds a sidecar may be silent before its pod counts as lost.
+                  Defaults to 5, or 60 in a job that can neither shrink nor restart.
+                format: uint32
+                maximum: 86400.0
+                minimum: 2.0
                 nullable: true
                 type: integer
               pods:
@@ -218,11 +263,33 @@ spec:
                 nullable: true
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              socketBufferBytes:
+                description: The buffer size that each UDP socket asks for. Defaults to 4 MiB.
+                format: uint64
+                maximum: 536870912.0
+                minimum: 65536.0
+                nullable: true
+                type: integer
+              spares:
+                description: >-
+                  How many more pods are kept started, with no ranks running, to take the place
+                  of a pod that is lost.
+                format: uint32
+                maximum: 4096.0
+                minimum: 0.0
+                nullable: true
+                type: integer
               suspend:
                 default: false
                 description: >-
                   If true, all pods are stopped. When it is set back to false, new pods run the
                   command from its beginning.
+                type: boolean
+              swapStragglers:
+                description: >-
+                  Whether a pod that keeps holding the job back is exchanged for a spare.
+                  Defaults to true.
+                nullable: true
                 type: boolean
               template:
                 description: >-
@@ -299,6 +366,24 @@ spec:
               rule: has(self.minPods) == has(oldSelf.minPods)
             - message: pods can change only in a job with minPods
               rule: has(self.minPods) || self.pods == oldSelf.pods
+            - message: a job with spares cannot be scaled down
+              rule: "!has(self.spares) || self.spares == 0 || self.pods >= oldSelf.pods"
+            - message: a job has at most 4096 pods, including its spares
+              rule: "!has(self.spares) || self.pods + self.spares <= 4096"
+            - message: spares cannot change; delete the job and apply it again
+              rule: "has(self.spares) ? has(oldSelf.spares) && self.spares == oldSelf.spares : !has(oldSelf.spares)"
+            - message: swapStragglers cannot change; delete the job and apply it again
+              rule: "has(self.swapStragglers) ? has(oldSelf.swapStragglers) && self.swapStragglers == oldSelf.swapStragglers : !has(oldSelf.swapStragglers)"
+            - message: peerTimeoutSeconds cannot change; delete the job and apply it again
+              rule: "has(self.peerTimeoutSeconds) ? has(oldSelf.peerTimeoutSeconds) && self.peerTimeoutSeconds == oldSelf.peerTimeoutSeconds : !has(oldSelf.peerTimeoutSeconds)"
+            - message: graceSeconds cannot change; delete the job and apply it again
+              rule: "has(self.graceSeconds) ? has(oldSelf.graceSeconds) && self.graceSeconds == oldSelf.graceSeconds : !has(oldSelf.graceSeconds)"
+            - message: drainSeconds cannot change; delete the job and apply it again
+              rule: "has(self.drainSeconds) ? has(oldSelf.drainSeconds) && self.drainSeconds == oldSelf.drainSeconds : !has(oldSelf.drainSeconds)"
+            - message: lanes cannot change; delete the job and apply it again
+              rule: "has(self.lanes) ? has(oldSelf.lanes) && self.lanes == oldSelf.lanes : !has(oldSelf.lanes)"
+            - message: socketBufferBytes cannot change; delete the job and apply it again
+              rule: "has(self.socketBufferBytes) ? has(oldSelf.socketBufferBytes) && self.socketBufferBytes == oldSelf.socketBufferBytes : !has(oldSelf.socketBufferBytes)"
             - message: ranksPerPod cannot change; delete the job and apply it again
               rule: "has(self.ranksPerPod) ? has(oldSelf.ranksPerPod) && self.ranksPerPod == oldSelf.ranksPerPod : !has(oldSelf.ranksPerPod)"
             - message: groups cannot change; delete the job and apply it again
@@ -426,7 +511,9 @@ spec:
                         ranks belongs to.
                       type: object
                     index:
-                      description: The pod's completion index in the Indexed Job.
+                      description: >-
+                        The pod's place in the job. Without spares, that is its completion index in the
+                        Indexed Job.
                       format: uint32
                       minimum: 0.0
                       type: integer
@@ -457,6 +544,12 @@ spec:
                 format: uint32
                 minimum: 0.0
                 type: integer
+              spares:
+                default: 0
+                description: The number of spares that are ready to take the place of a member.
+                format: uint32
+                minimum: 0.0
+                type: integer
               startTime:
                 description: When the job started, or was last resumed.
                 format: date-time
@@ -464,7 +557,9 @@ spec:
                 type: string
               state:
                 default: ""
-                description: Pending, Suspended, Running, Regrouping, Stalled, Ending, Complete or Failed.
+                description: >-
+                  Pending, Suspended, Running, Regrouping, Stalled, Disconnected, Ending,
+                  Complete or Failed.
                 type: string
             type: object
         required:
@@ -583,8 +678,10 @@ rules:
   - {apiGroups: [paceline.dev], resources: [collectiverosters], verbs: [get, create, update]}
   - {apiGroups: [paceline.dev], resources: [collectivetraces], verbs: [create, patch]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create, patch, delete]}
-  # The operator deletes a pod that has stopped answering, so that it is replaced.
-  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, delete]}
+  # The operator deletes a pod that has stopped answering, so that it is replaced. It patches pods
+  # to label them for their disruption budget, to rotate its key, and to skip the Job's back-off.
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [create, patch]}
   # Collectives follow the zones of the nodes.
   - {apiGroups: [""], resources: [nodes], verbs: [get]}
   # When a quota refuses a pod, the reason appears only in an Event.
@@ -592,9 +689,11 @@ rules:
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - apiGroups: [admissionregistration.k8s.io]
-    resources: [mutatingwebhookconfigurations]
+    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
     resourceNames: [paceline]
     verbs: [get, update]
+  # The webhook reads which Jobs of a JobSet form one world.
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [get]}
 ---
 # Adds CollectiveJobs to Kubernetes' built-in edit role.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -646,7 +745,9 @@ metadata:
     app.kubernetes.io/instance: "paceline"
     app.kubernetes.io/version: "0.1.0"
 rules:
-  - {apiGroups: [""], resources: [secrets], resourceNames: [paceline], verbs: [get, update]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [paceline], verbs: [get, patch]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [paceline-keys], verbs: [get]}
+  - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [services], resourceNames: [paceline], verbs: [get]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [paceline], verbs: [get, update]}
@@ -730,6 +831,8 @@ spec:
             - "--sidecar-image=paceline:0.1.0"
             - --sidecar-pull-policy=IfNotPresent
             - "--sidecar-resources={\"requests\":{\"cpu\":\"100m\",\"memory\":\"64Mi\"}}"
+            - "--sidecar-limits={\"cpu\":\"1\",\"memory\":\"512Mi\"}"
+            - --webhook-port=10250
             - --webhook
           env:
             - name: POD_NAME
@@ -738,7 +841,7 @@ spec:
               valueFrom: {fieldRef: {fieldPath: status.podIPs}}
           ports:
             - {name: coordinator, containerPort: 7700}
-            - {name: webhook, containerPort: 9443}
+            - {name: webhook, containerPort: 10250}
             - {name: metrics, containerPort: 8080}
           readinessProbe:
             httpGet: {path: /healthz, port: metrics}
@@ -799,5 +902,29 @@ webhooks:
         name: paceline
         namespace: "paceline-system"
         path: /inject
+---
+# Refuses a CollectiveJob with a mistake in its template. While the webhook is down, such a job is
+# accepted and then fails.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingWebhookConfiguration
+metadata:
+  name: paceline
+  labels:
+    app.kubernetes.io/name: paceline
+    app.kubernetes.io/instance: "paceline"
+    app.kubernetes.io/version: "0.1.0"
+webhooks:
+  - name: validate.paceline.dev
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Ignore
+    timeoutSeconds: 10
+    rules:
+      - {apiGroups: [paceline.dev], apiVersions: [v1alpha1], resources: [collectivejobs], operations: [CREATE]}
+    clientConfig:
+      service:
+        name: paceline
+        namespace: "paceline-system"
+        path: /validate
 ---
 # Generated by `make manifests` from the types in operator/src.

@@ -25,16 +25,21 @@ operator:
   affinity: {}
 
 sidecar:
-  # The sidecar's resources, unless a job sets sidecarResources. No limits are set: a CPU limit
-  # would slow every call down, and state that ranks store with save() counts as the sidecar's
-  # memory.
+  # The sidecar's resources, unless a job sets sidecarResources. The job's maxSavedBytes is added to
+  # the memory. No limits are set, since a CPU limit would slow every call down.
   resources:
     requests: {cpu: 100m, memory: 64Mi}
+  # The sidecar gets each of these limits only if all containers of its pod have a limit of that
+  # kind, so that the pod passes a quota. In a Guaranteed pod they are also its requests.
+  limitsIfRequired: {cpu: "1", memory: 512Mi}
 
 webhook:
-  # Adds the sidecar to Indexed Jobs that have the label paceline.dev/inject: "true". While the
-  # webhook is down, Jobs with that label cannot be created. Other objects are unaffected.
+  # Adds the sidecar to Indexed Jobs that have the label paceline.dev/inject: "true", and checks the
+  # templates of CollectiveJobs. While the webhook is down, Jobs with that label cannot be created.
+  # Other objects are unaffected.
   enabled: true
+  # The port in the operator's pods. The firewall of a private GKE cluster lets this one through.
+  port: 10250
 
 podMonitor:
   # Creates PodMonitors that scrape the operator and every sidecar. Needs the Prometheus operator.

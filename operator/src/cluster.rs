@@ -12,6 +12,7 @@ use k8s_openapi::{
 };
 use kube::{
     Api, Client, Resource, ResourceExt,
+    api::{Patch, PatchParams},
     runtime::{
         WatchStreamExt,
         events::{Event, EventType, Recorder},
@@ -20,8 +21,13 @@ use kube::{
     },
 };
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
-use crate::resources::{job::CollectiveJob, observe};
+use crate::resources::{
+    job::CollectiveJob,
+    observe,
+    world::{self, Part},
+};
 
 /// The longest delay before a requeue. kube's timers reach only about two years ahead.
 pub const LONGEST_WAIT: Duration = Duration::from_hours(24);
@@ -45,12 +51,47 @@ impl Cluster {
         Api::namespaced(self.client.clone(), &object.namespace().unwrap_or_default())
     }
 
-    /// The Job's pods, in index order. Pods that are still terminating after their grace period
+    fn parts_of(&self, job: &Job) -> Vec<Arc<Job>> {
+        match Part::of(job) {
+            Some(_) => self.jobs.state_filter(|other| world::are_parts_of_one(job, other)),
+            None => Vec::new(),
+        }
+    }
+
+    /// The Job itself, or the one that stands for all Jobs of its world, if that exists yet.
+    pub fn world_of(&self, job: Arc<Job>) -> Option<Arc<Job>> {
+        match Part::of(&job) {
+            Some(_) => world::join(&self.parts_of(&job)).map(Arc::new),
+            None => Some(job),
+        }
+    }
+
+    /// Applies a merge patch. An object that has gone needs none.
+    pub async fn patch<K>(&self, object: &K, patch: Value) -> kube::Result<()>
+    where
+        K: Resource<DynamicType = (), Scope = NamespaceResourceScope>
+            + Clone
+            + Debug
+            + DeserializeOwned,
+    {
+        let (api, patch) = (self.api::<K>(object), Patch::Merge(patch));
+        match api.patch(&object.name_any(), &PatchParams::default(), &patch).await {
+            Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
+            result => result.map(drop),
+        }
+    }
+
+    /// The world's pods, in index order. Pods that are still terminating after their grace period
     /// are left out, since a pod on a dead node stays in that state for ever.
     pub fn pods_of(&self, job: &Job) -> Vec<Arc<Pod>> {
+        let parts = self.parts_of(job);
+        let is_own = |pod: &Pod| {
+            observe::is_owned_by(pod, job)
+                || parts.iter().any(|part| observe::is_owned_by(pod, &**part))
+        };
         let mut pods = self.pods.state_filter(|pod| {
             pod.metadata.namespace == job.metadata.namespace
-                && observe::is_owned_by(pod, job)
+                && is_own(pod)
                 && observe::time_left(pod) != Some(Duration::ZERO)
         });
         pods.sort_by_cached_key(|pod| (observe::index(pod), pod.name_any()));

@@ -2,13 +2,15 @@
 //!
 //! ```text
 //! pods, Jobs ──▶ supervise ──▶ runs ◀── sidecars (authenticate)
-//!                               │ changes
+//!      └───────▶ upkeep ◀───────┤ changes
 //! CollectiveJobs ──▶ reconcile ◀┘ ──▶ the Indexed Job, and the status
 //! ```
 
 use std::{
     fmt::Debug,
+    future::poll_fn,
     net::SocketAddr,
+    pin::pin,
     sync::Arc,
     thread,
     time::{Duration, Instant},
@@ -42,7 +44,7 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use crate::{
     admission::template::Sidecar,
     cluster::{Cluster, cache, owner},
-    coordination::{authenticate::PodAuthenticator, runs::Runs, supervise},
+    coordination::{authenticate::PodAuthenticator, runs::Runs, supervise, upkeep},
     metrics::Metrics,
     reconciling::reconcile,
     resources::{
@@ -102,7 +104,7 @@ async fn work(
     identity: Identity,
 ) {
     let (collectives, touched_collectives) = cache(&client, "", |mut job: Lenient| {
-        job.meta_mut().annotations = None;
+        job.annotations_mut().retain(|key, _| reconcile::is_passed_on(key));
         CollectiveJob::from(job)
     });
     let (jobs, touched_jobs) = cache(&client, SIDECAR_LABEL, |job: Job| Job {
@@ -120,6 +122,7 @@ async fn work(
     let cluster = Arc::new(Cluster { client, recorder, collectives, jobs, pods });
 
     let (to_supervise, supervised) = mpsc::unbounded_channel();
+    let (to_keep_up, kept_up) = mpsc::unbounded_channel();
     let (to_reconcile, reconciled) = mpsc::unbounded_channel();
     let jobs_of_pods = touched_pods.filter_map(|pod| {
         std::future::ready(owner::<Job>(&*pod).and_then(|job| cluster.jobs.get(&job)))
@@ -130,7 +133,10 @@ async fn work(
         UnboundedReceiverStream::new(changed_runs),
     );
     let route_jobs = jobs.for_each(async |job| {
-        let _ = to_supervise.send(ObjectRef::from_obj(&*job));
+        if let Some(world) = cluster.world_of(job.clone()) {
+            let _ = to_supervise.send(ObjectRef::from_obj(&*world));
+            let _ = to_keep_up.send(ObjectRef::from_obj(&*world));
+        }
         if let Some(owner) = owner(&*job) {
             let _ = to_reconcile.send(owner);
         }
@@ -143,9 +149,12 @@ async fn work(
         runs: runs.clone(),
         metrics: metrics.clone(),
     };
+    let keeper =
+        upkeep::Context { cluster: cluster.clone(), runs: runs.clone(), contact: sidecar.contact };
     let reconciler = reconcile::Context { cluster: cluster.clone(), runs: runs.clone(), sidecar };
     let authenticator = PodAuthenticator::new(cluster.clone(), runs.clone(), metrics.clone());
     let supervise_pause = |job: &Job| SUPERVISE_PAUSE * observe::size(job).min(MAX_PODS);
+    let upkeep_pause = |job: &Job| RECONCILE_PAUSE * observe::size(job).min(MAX_PODS);
     let reconcile_pause = |job: &CollectiveJob| RECONCILE_PAUSE * job.spec.pods.min(MAX_PODS);
     let work = async {
         // A pod that is missing from the cache counts as deleted, so nothing starts before it is full.
@@ -156,6 +165,7 @@ async fn work(
         );
         tokio::select! {
             () = control(supervisor, &metrics, &cluster.jobs, supervised, supervise::supervise, supervise_pause) => {}
+            () = control(keeper, &metrics, &cluster.jobs, kept_up, upkeep::keep_up, upkeep_pause) => {}
             () = control(reconciler, &metrics, &cluster.collectives, reconciled, reconcile::reconcile, reconcile_pause) => {}
             () = paceline_coordinator::serve(listener, identity, authenticator) => {}
         }
@@ -188,9 +198,16 @@ async fn control<C, K, F>(
         let pause = pause(&object);
         let acted = metrics.clone().measure(K::kind(&()), act(object, context));
         async move {
-            let start = Instant::now();
-            let result = acted.await;
-            sleep(paceline_coordinator::pause_after(start.elapsed(), pause)).await;
+            // Waiting for the API server takes no time from the sidecars' streams.
+            let (mut acted, mut busy) = (pin!(acted), Duration::ZERO);
+            let timed = poll_fn(|task| {
+                let start = Instant::now();
+                let poll = acted.as_mut().poll(task);
+                busy += start.elapsed();
+                poll
+            });
+            let result = timed.await;
+            sleep(paceline_coordinator::pause_after(busy, pause)).await;
             result.map_err(Error)
         }
     };

@@ -13,8 +13,17 @@ use prometheus::{
 
 use crate::resources::job::CollectiveJob;
 
-const STATES: [&str; 8] =
-    ["Pending", "Suspended", "Running", "Regrouping", "Stalled", "Ending", "Complete", "Failed"];
+const STATES: [&str; 9] = [
+    "Pending",
+    "Suspended",
+    "Running",
+    "Regrouping",
+    "Stalled",
+    "Disconnected",
+    "Ending",
+    "Complete",
+    "Failed",
+];
 
 pub struct Metrics {
     pub leader: IntGauge,

@@ -71,6 +71,31 @@ spec:
                 minLength: 1
                 nullable: true
                 type: string
+              disruptionBudget:
+                description: >-
+                  Whether a PodDisruptionBudget refuses the evictions that would lose the job's
+                  state. Defaults to true.
+                nullable: true
+                type: boolean
+              drainSeconds:
+                description: >-
+                  For at most how many seconds SIGTERM is held back, so that the ranks can leave
+                  between two steps. Defaults to half of the pod's grace period, and without Loop
+                  to at most 7.
+                format: uint32
+                maximum: 86400.0
+                minimum: 0.0
+                nullable: true
+                type: integer
+              graceSeconds:
+                description: >-
+                  How many seconds the other ranks have to exit after the job has failed, before
+                  they get SIGTERM. Defaults to 10.
+                format: uint32
+                maximum: 86400.0
+                minimum: 0.0
+                nullable: true
+                type: integer
               groups:
                 additionalProperties:
                   description: >-
@@ -118,6 +143,15 @@ spec:
                 x-kubernetes-validations:
                 - message: interface must be a name, such as net1, or a subnet, such as 10.1.0.0/16
                   rule: self.matches('^[A-Za-z0-9_.-]{1,15}$') || isCIDR(self)
+              lanes:
+                description: >-
+                  The number of parallel connections between two pods. The default depends on the
+                  sidecar's cores.
+                format: uint32
+                maximum: 16.0
+                minimum: 1.0
+                nullable: true
+                type: integer
               maxRestarts:
                 default: 0
                 description: >-
@@ -129,8 +163,9 @@ spec:
                 type: integer
               maxSavedBytes:
                 description: >-
-                  How many bytes the ranks of one pod may store in their sidecar's memory with
-                  save(). Defaults to 4 GiB.
+                  How many bytes the ranks of one pod may store in their sidecar's memory, with
+                  save() and as checkpoints. The sidecar requests that much more memory. Defaults to
+                  the training container's memory request, up to 4 GiB.
                 format: uint64
                 maximum: 1125899906842624.0
                 minimum: 0.0
@@ -141,6 +176,15 @@ spec:
                 format: uint32
                 maximum: 4096.0
                 minimum: 1.0
+                nullable: true
+                type: integer
+              peerTimeoutSeconds:
+                description: >-
+                  How many seconds a sidecar may be silent before its pod counts as lost.
+                  Defaults to 5, or 60 in a job that can neither shrink nor restart.
+                format: uint32
+                maximum: 86400.0
+                minimum: 2.0
                 nullable: true
                 type: integer
               pods:
@@ -177,11 +221,33 @@ spec:
                 nullable: true
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              socketBufferBytes:
+                description: The buffer size that each UDP socket asks for. Defaults to 4 MiB.
+                format: uint64
+                maximum: 536870912.0
+                minimum: 65536.0
+                nullable: true
+                type: integer
+              spares:
+                description: >-
+                  How many more pods are kept started, with no ranks running, to take the place
+                  of a pod that is lost.
+                format: uint32
+                maximum: 4096.0
+                minimum: 0.0
+                nullable: true
+                type: integer
               suspend:
                 default: false
                 description: >-
                   If true, all pods are stopped. When it is set back to false, new pods run the
                   command from its beginning.
+                type: boolean
+              swapStragglers:
+                description: >-
+                  Whether a pod that keeps holding the job back is exchanged for a spare.
+                  Defaults to true.
+                nullable: true
                 type: boolean
               template:
                 description: >-
@@ -258,6 +324,24 @@ spec:
               rule: has(self.minPods) == has(oldSelf.minPods)
             - message: pods can change only in a job with minPods
               rule: has(self.minPods) || self.pods == oldSelf.pods
+            - message: a job with spares cannot be scaled down
+              rule: "!has(self.spares) || self.spares == 0 || self.pods >= oldSelf.pods"
+            - message: a job has at most 4096 pods, including its spares
+              rule: "!has(self.spares) || self.pods + self.spares <= 4096"
+            - message: spares cannot change; delete the job and apply it again
+              rule: "has(self.spares) ? has(oldSelf.spares) && self.spares == oldSelf.spares : !has(oldSelf.spares)"
+            - message: swapStragglers cannot change; delete the job and apply it again
+              rule: "has(self.swapStragglers) ? has(oldSelf.swapStragglers) && self.swapStragglers == oldSelf.swapStragglers : !has(oldSelf.swapStragglers)"
+            - message: peerTimeoutSeconds cannot change; delete the job and apply it again
+              rule: "has(self.peerTimeoutSeconds) ? has(oldSelf.peerTimeoutSeconds) && self.peerTimeoutSeconds == oldSelf.peerTimeoutSeconds : !has(oldSelf.peerTimeoutSeconds)"
+            - message: graceSeconds cannot change; delete the job and apply it again
+              rule: "has(self.graceSeconds) ? has(oldSelf.graceSeconds) && self.graceSeconds == oldSelf.graceSeconds : !has(oldSelf.graceSeconds)"
+            - message: drainSeconds cannot change; delete the job and apply it again
+              rule: "has(self.drainSeconds) ? has(oldSelf.drainSeconds) && self.drainSeconds == oldSelf.drainSeconds : !has(oldSelf.drainSeconds)"
+            - message: lanes cannot change; delete the job and apply it again
+              rule: "has(self.lanes) ? has(oldSelf.lanes) && self.lanes == oldSelf.lanes : !has(oldSelf.lanes)"
+            - message: socketBufferBytes cannot change; delete the job and apply it again
+              rule: "has(self.socketBufferBytes) ? has(oldSelf.socketBufferBytes) && self.socketBufferBytes == oldSelf.socketBufferBytes : !has(oldSelf.socketBufferBytes)"
             - message: ranksPerPod cannot change; delete the job and apply it again
               rule: "has(self.ranksPerPod) ? has(oldSelf.ranksPerPod) && self.ranksPerPod == oldSelf.ranksPerPod : !has(oldSelf.ranksPerPod)"
             - message: groups cannot change; delete the job and apply it again
@@ -385,7 +469,9 @@ spec:
                         ranks belongs to.
                       type: object
                     index:
-                      description: The pod's completion index in the Indexed Job.
+                      description: >-
+                        The pod's place in the job. Without spares, that is its completion index in the
+                        Indexed Job.
                       format: uint32
                       minimum: 0.0
                       type: integer
@@ -416,6 +502,12 @@ spec:
                 format: uint32
                 minimum: 0.0
                 type: integer
+              spares:
+                default: 0
+                description: The number of spares that are ready to take the place of a member.
+                format: uint32
+                minimum: 0.0
+                type: integer
               startTime:
                 description: When the job started, or was last resumed.
                 format: date-time
@@ -423,7 +515,9 @@ spec:
                 type: string
               state:
                 default: ""
-                description: Pending, Suspended, Running, Regrouping, Stalled, Ending, Complete or Failed.
+                description: >-
+                  Pending, Suspended, Running, Regrouping, Stalled, Disconnected, Ending,
+                  Complete or Failed.
                 type: string
             type: object
         required:

@@ -1,4 +1,5 @@
-# This Secret starts out empty. The first replica to start stores the operator's keys in it.
+# The operator keeps its keys in a Secret that it makes itself, which no upgrade can reset. Release
+# 0.1.0 kept them in this one, so it must outlast the upgrade from there. Otherwise it stays empty.
 apiVersion: v1
 kind: Secret
 {{ include "paceline.metadata" . }}
@@ -61,6 +62,8 @@ spec:
             - {{ printf "--sidecar-image=%s" (include "paceline.image" .) | quote }}
             - --sidecar-pull-policy={{ .Values.image.pullPolicy }}
             - {{ printf "--sidecar-resources=%s" (toJson (.Values.sidecar.resources | default dict)) | quote }}
+            - {{ printf "--sidecar-limits=%s" (toJson (.Values.sidecar.limitsIfRequired | default dict)) | quote }}
+            - --webhook-port={{ .Values.webhook.port }}
             {{- if .Values.webhook.enabled }}
             - --webhook
             {{- end }}
@@ -71,7 +74,7 @@ spec:
               valueFrom: {fieldRef: {fieldPath: status.podIPs}}
           ports:
             - {name: coordinator, containerPort: 7700}
-            - {name: webhook, containerPort: 9443}
+            - {name: webhook, containerPort: {{ .Values.webhook.port }}}
             - {name: metrics, containerPort: 8080}
           readinessProbe:
             httpGet: {path: /healthz, port: metrics}

@@ -15,8 +15,10 @@ rules:
   - {apiGroups: [paceline.dev], resources: [collectiverosters], verbs: [get, create, update]}
   - {apiGroups: [paceline.dev], resources: [collectivetraces], verbs: [create, patch]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create, patch, delete]}
-  # The operator deletes a pod that has stopped answering, so that it is replaced.
-  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, delete]}
+  # The operator deletes a pod that has stopped answering, so that it is replaced. It patches pods
+  # to label them for their disruption budget, to rotate its key, and to skip the Job's back-off.
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [create, patch]}
   # Collectives follow the zones of the nodes.
   - {apiGroups: [""], resources: [nodes], verbs: [get]}
   # When a quota refuses a pod, the reason appears only in an Event.
@@ -25,16 +27,20 @@ rules:
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   {{- if .Values.webhook.enabled }}
   - apiGroups: [admissionregistration.k8s.io]
-    resources: [mutatingwebhookconfigurations]
+    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
     resourceNames: [{{ $name }}]
     verbs: [get, update]
+  # The webhook reads which Jobs of a JobSet form one world.
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [get]}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 {{ include "paceline.metadata" . }}
 rules:
-  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ $name }}], verbs: [get, update]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ $name }}], verbs: [get, patch]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ $name }}-keys], verbs: [get]}
+  - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [services], resourceNames: [{{ $name }}], verbs: [get]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $name }}], verbs: [get, update]}

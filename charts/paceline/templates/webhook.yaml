@@ -22,4 +22,23 @@ webhooks:
         namespace: {{ $.Release.Namespace | quote }}
         path: /inject
   {{- end }}
+---
+# Refuses a CollectiveJob with a mistake in its template. While the webhook is down, such a job is
+# accepted and then fails.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingWebhookConfiguration
+{{ include "paceline.clusterMetadata" . }}
+webhooks:
+  - name: validate.paceline.dev
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Ignore
+    timeoutSeconds: 10
+    rules:
+      - {apiGroups: [paceline.dev], apiVersions: [v1alpha1], resources: [collectivejobs], operations: [CREATE]}
+    clientConfig:
+      service:
+        name: {{ include "paceline.name" . }}
+        namespace: {{ .Release.Namespace | quote }}
+        path: /validate
 {{- end }}

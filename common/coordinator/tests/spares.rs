@@ -53,6 +53,7 @@ impl Job {
             index: PodIndex(index),
             name: name.into(),
             node: node.into(),
+            zone: String::new(),
             address: Ipv4Addr::LOCALHOST.into(),
             ports: vec![1],
             key: PublicKey([self.added; 32]),

@@ -2,19 +2,20 @@
 //!
 //! Templates stay JSON throughout, so that fields of newer Kubernetes versions are not lost.
 
-use std::net::SocketAddr;
-
 use anyhow::{Context, ensure};
-use paceline_protocol::{launch::POD_FOLDER as FOLDER, roster::PublicKey};
+use paceline_protocol::launch::{Contact, POD_FOLDER as FOLDER};
 use serde_json::{Value, json};
 
+use super::resources::Allowance;
+pub use super::resources::Defaults;
 use crate::resources::{
-    names::{SIDECAR_LABEL, TOKEN_AUDIENCE, TRAINER_ANNOTATION},
+    names::{
+        CONTACT_ANNOTATION, SIDECAR_CONTAINER as SIDECAR, SIDECAR_LABEL, TOKEN_AUDIENCE,
+        TRAINER_ANNOTATION,
+    },
     settings::Settings,
 };
 
-/// The name of the sidecar's container.
-const SIDECAR: &str = "paceline";
 const LAUNCHER: &str = "/run/paceline/paceline";
 const TOKEN_FOLDER: &str = "/run/paceline-token";
 const IMAGE_USER: u32 = 65532;
@@ -23,15 +24,18 @@ const METRICS_PORT: u16 = 7701;
 /// dead. By default it would stay there for five minutes.
 const NODE_TAINTS: [&str; 2] = ["node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready"];
 const NODE_SECONDS: u32 = 15;
+/// A spot node that shuts down may give a pod only 15 s, whatever its own grace period is.
+const DRAIN_SECONDS: u64 = 7;
+/// Lists the local volumes that the cluster autoscaler need not spare a node for.
+const DISPOSABLE_VOLUMES: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
 
 /// What all sidecars of an installation have in common.
 #[derive(Debug, Clone)]
 pub struct Sidecar {
     pub image: String,
     pub pull_policy: String,
-    pub resources: Value,
-    pub coordinator: SocketAddr,
-    pub coordinator_key: PublicKey,
+    pub defaults: Defaults,
+    pub contact: Contact,
 }
 
 /// Returns the value at `path`, creating missing objects on the way. It overwrites nothing.
@@ -67,13 +71,34 @@ fn trainer<'a>(template: &'a mut Value, name: Option<&str>) -> anyhow::Result<&'
     })
 }
 
+pub fn grace_seconds(template: &Value) -> u64 {
+    template["spec"]["terminationGracePeriodSeconds"].as_u64().unwrap_or(30)
+}
+
+/// Gives the trainer's command the launcher that it has in `old`, whichever release put that there.
+pub fn wrap_like(template: &mut Value, mut old: Value, settings: &Settings) -> anyhow::Result<()> {
+    *entry(template, &["spec", "restartPolicy"])? = "Never".into();
+    let name = settings.container.as_deref();
+    if let (Some(old), Some(new)) = (
+        trainer(&mut old, name)?["command"].as_array(),
+        trainer(template, name)?["command"].as_array_mut(),
+    ) && new.first().is_some_and(|program| program != LAUNCHER)
+        && let Some(end) = old.iter().position(|word| word == "--")
+    {
+        new.splice(..0, old[..=end].iter().cloned());
+    }
+    Ok(())
+}
+
 /// Makes the launcher run the trainer's command, unless it does already.
-pub fn wrap(template: &mut Value, settings: &Settings) -> anyhow::Result<()> {
+fn wrap(template: &mut Value, settings: &Settings) -> anyhow::Result<()> {
     // The launcher restarts ranks itself, and a sidecar serves only one launcher in its life.
     *entry(template, &["spec", "restartPolicy"])? = "Never".into();
     // Half of the grace period is for reaching a step boundary, and half for what follows.
-    let drain_seconds =
-        template["spec"]["terminationGracePeriodSeconds"].as_u64().unwrap_or(30) / 2;
+    let pod_seconds = grace_seconds(template);
+    let chosen = settings.drain_seconds.map(u64::from);
+    let handover_seconds = chosen.unwrap_or(pod_seconds / 2);
+    let drain_seconds = chosen.unwrap_or(handover_seconds.min(DRAIN_SECONDS));
     let trainer = trainer(template, settings.container.as_deref())?;
     let command = trainer["command"].as_array().filter(|command| !command.is_empty()).with_context(|| {
         format!("container {} must set command: Paceline runs it once for each rank, and cannot see an image's entrypoint", trainer["name"])
@@ -83,9 +108,12 @@ pub fn wrap(template: &mut Value, settings: &Settings) -> anyhow::Result<()> {
         let flags = [
             format!("--sockets={FOLDER}"),
             format!("--drain-time={drain_seconds}"),
+            format!("--handover-time={handover_seconds}"),
+            format!("--kill-delay={pod_seconds}"),
             format!("--termination-log={log}"),
         ]
         .into_iter()
+        .chain(settings.grace_seconds.map(|seconds| format!("--grace={seconds}")))
         .chain(settings.replace_gloo.then(|| "--replace-gloo".into()))
         .chain(settings.provide_python_package.then(|| format!("--python-path={FOLDER}/python")));
         let words =
@@ -108,7 +136,7 @@ impl Sidecar {
         }
         *entry(template, &["metadata", "labels", SIDECAR_LABEL])? = "true".into();
         let trainer = trainer(template, settings.container.as_deref())?;
-        let name = trainer["name"].clone();
+        let (name, given) = (trainer["name"].clone(), trainer.clone());
         append(
             trainer,
             &["volumeMounts"],
@@ -122,14 +150,22 @@ impl Sidecar {
         if shown.is_null() {
             *shown = name;
         }
+        *entry(template, &["metadata", "annotations", CONTACT_ANNOTATION])? =
+            self.contact.to_string().into();
+        let disposable = entry(template, &["metadata", "annotations", DISPOSABLE_VOLUMES])?;
+        *disposable =
+            disposable.as_str().map_or("paceline".into(), |own| format!("{own},paceline")).into();
+        let field = json!({"fieldPath": format!("metadata.annotations['{CONTACT_ANNOTATION}']")});
+        let contact =
+            json!({"downwardAPI": {"items": [{"path": "coordinator", "fieldRef": field}]}});
         let token = json!({"serviceAccountToken": {"audience": TOKEN_AUDIENCE, "expirationSeconds": 3600, "path": "token"}});
         append(template, &["spec", "volumes"], json!({"name": "paceline", "emptyDir": {}}))?;
         append(
             template,
             &["spec", "volumes"],
-            json!({"name": "paceline-token", "projected": {"sources": [token]}}),
+            json!({"name": "paceline-token", "projected": {"sources": [token, contact]}}),
         )?;
-        for key in NODE_TAINTS.iter().filter(|_| settings.min_pods.is_some()) {
+        for key in NODE_TAINTS.iter().filter(|_| settings.outlives_pods()) {
             let mut given = template["spec"]["tolerations"].as_array().into_iter().flatten();
             if !given.any(|toleration| toleration["key"] == *key) {
                 let toleration = json!({"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": NODE_SECONDS});
@@ -137,32 +173,42 @@ impl Sidecar {
             }
         }
         // It comes last, so that it registers only once the pod's own preparations are done.
-        let sidecar = self.container(settings, &template["spec"]);
+        let allowance = self.defaults.allowance(settings, &template["spec"], &given);
+        let sidecar = self.container(settings, &template["spec"], allowance);
         append(template, &["spec", "initContainers"], sidecar)
     }
 
-    fn container(&self, settings: &Settings, pod: &Value) -> Value {
+    fn container(&self, settings: &Settings, pod: &Value, allowance: Allowance) -> Value {
         let mut args = vec![
             "sidecar".into(),
             "--install".into(),
             format!("--sockets={FOLDER}"),
             format!("--token-file={TOKEN_FOLDER}/token"),
             "--address=$(POD_IP)".into(),
-            format!("--coordinator={}", self.coordinator),
-            format!("--coordinator-key={}", self.coordinator_key),
+            format!("--coordinator={}", self.contact.address),
+            format!("--coordinator-key={}", self.contact.key),
+            format!("--coordinator-file={TOKEN_FOLDER}/coordinator"),
+            "--memory-limit=$(MEMORY_LIMIT)".into(),
             format!("--ranks-per-pod={}", settings.ranks_per_pod),
         ];
         args.extend(settings.groups.iter().map(|group| format!("--group={group}")));
         args.extend(settings.timeout_seconds.map(|seconds| format!("--timeout={seconds}")));
         args.extend(settings.transport.map(|transport| format!("--transport={transport}")));
         args.extend(settings.interface.iter().map(|interface| format!("--interface={interface}")));
-        args.extend(settings.max_saved_bytes.map(|bytes| format!("--max-saved-bytes={bytes}")));
+        args.extend(allowance.saved_bytes.map(|bytes| format!("--max-saved-bytes={bytes}")));
+        args.extend(
+            settings.peer_timeout_seconds.map(|seconds| format!("--peer-timeout={seconds}")),
+        );
+        args.extend(settings.lanes.map(|lanes| format!("--lanes={lanes}")));
+        args.extend(settings.socket_buffer_bytes.map(|bytes| format!("--socket-buffer={bytes}")));
         args.extend(settings.check_finite.then(|| "--check-finite".into()));
         args.extend([format!("--metrics-port={METRICS_PORT}"), "--name=$(JOB_NAME)".into()]);
         // On the host's network a declared port would keep other jobs' pods off the node.
         let port = json!({"name": "paceline-stats", "containerPort": METRICS_PORT});
         let ports = Vec::from_iter((pod["hostNetwork"] != true).then_some(port));
         let field = |name: &str, path: &str| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});
+        // Without a limit, this is all of the node's memory.
+        let memory = json!({"name": "MEMORY_LIMIT", "valueFrom": {"resourceFieldRef": {"resource": "limits.memory"}}});
         let probe = |period_seconds: u32, failures: u32| {
             json!({
                 "exec": {"command": ["/paceline", "probe", format!("--sockets={FOLDER}"), "--wait=5"]},
@@ -186,9 +232,9 @@ impl Sidecar {
             "restartPolicy": "Always",
             "command": ["/paceline"],
             "args": args,
-            "env": [field("POD_IP", "status.podIP"), field("JOB_NAME", "metadata.labels['job-name']")],
+            "env": [field("POD_IP", "status.podIP"), field("JOB_NAME", "metadata.labels['job-name']"), memory],
             "ports": ports,
-            "resources": self.resources,
+            "resources": allowance.resources,
             "securityContext": security,
             "startupProbe": probe(1, 120),
             // Restarting the sidecar ends the trainer, so the probe must fail for minutes first.
@@ -204,15 +250,16 @@ impl Sidecar {
 
 #[cfg(test)]
 pub mod tests {
+    use paceline_protocol::roster::PublicKey;
+
     use super::*;
 
     pub fn sidecar() -> Sidecar {
         Sidecar {
             image: "paceline:1".into(),
             pull_policy: "Never".into(),
-            resources: json!({}),
-            coordinator: ([10, 96, 0, 9], 7700).into(),
-            coordinator_key: PublicKey([7; 32]),
+            defaults: Defaults { resources: json!({}), limits: json!({}) },
+            contact: Contact { address: ([10, 96, 0, 9], 7700).into(), key: PublicKey([7; 32]) },
         }
     }
 

@@ -14,13 +14,13 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
-use k8s_openapi::{ByteString, api::admissionregistration::v1::MutatingWebhookConfiguration};
+use k8s_openapi::ByteString;
 use kube::{
-    Api, ResourceExt,
-    api::{DynamicObject, PostParams},
+    Api, Client, ResourceExt,
+    api::{ApiResource, DynamicObject, GroupVersionKind, PostParams},
     core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview},
 };
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::{
     net::TcpListener,
     task::JoinSet,
@@ -28,12 +28,16 @@ use tokio::{
 };
 use tokio_rustls::TlsAcceptor;
 
-use super::template::{self, Sidecar, entry};
+use super::{
+    jobset,
+    template::{self, Sidecar, entry},
+};
 use crate::{
     metrics::Metrics,
     resources::{
         names::{INJECT_LABEL, SIDECAR_LABEL},
         settings::Settings,
+        world::{FIRST_INDEX, Part},
     },
 };
 
@@ -43,20 +47,18 @@ const CONNECTIONS: usize = 256;
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 
 struct Webhook {
+    client: Client,
     sidecar: Sidecar,
     metrics: Arc<Metrics>,
 }
 
-pub async fn serve(
-    listener: TcpListener,
-    tls: Arc<rustls::ServerConfig>,
-    sidecar: Sidecar,
-    metrics: Arc<Metrics>,
-) {
-    let router = Router::new()
-        .route("/inject", post(review))
-        .layer(DefaultBodyLimit::max(BODY_BYTES))
-        .with_state(Arc::new(Webhook { sidecar, metrics }));
+pub fn routes(client: Client, sidecar: Sidecar, metrics: Arc<Metrics>) -> Router {
+    let webhook = Arc::new(Webhook { client, sidecar, metrics });
+    Router::new().route("/inject", post(review)).with_state(webhook)
+}
+
+pub async fn serve(listener: TcpListener, tls: Arc<rustls::ServerConfig>, router: Router) {
+    let router = router.layer(DefaultBodyLimit::max(BODY_BYTES));
     let acceptor = TlsAcceptor::from(tls);
     let mut tasks = JoinSet::new();
     loop {
@@ -89,16 +91,17 @@ async fn review(
     let Ok::<AdmissionRequest<_>, _>(request) = review.try_into() else {
         return Json(AdmissionResponse::invalid("the review holds no request").into_review());
     };
-    let response = answer(&request, &webhook.sidecar)
+    let response = answer(&request, &webhook)
+        .await
         .unwrap_or_else(|error| AdmissionResponse::from(&request).deny(format!("{error:#}")));
     let result = if response.allowed { "allowed" } else { "denied" };
     webhook.metrics.injections.with_label_values(&[result]).inc();
     Json(response.into_review())
 }
 
-fn answer(
+async fn answer(
     request: &AdmissionRequest<DynamicObject>,
-    sidecar: &Sidecar,
+    Webhook { client, sidecar, .. }: &Webhook,
 ) -> anyhow::Result<AdmissionResponse> {
     let job = request.object.as_ref().context("the request holds no Job")?;
     let mut response = AdmissionResponse::from(request);
@@ -107,7 +110,9 @@ fn answer(
     match &request.old_object {
         None => {
             Settings::check_names(job.annotations())?;
-            inject(&mut after, &Settings::read(job.annotations())?, sidecar)?;
+            let namespace = request.namespace.as_deref().unwrap_or_default();
+            let part = jobset::part(client, namespace, job).await?;
+            inject(&mut after, &Settings::read(job.annotations())?, part, sidecar)?;
             // The tools find pods by this label, which Kubernetes sets only with its own selector.
             if before["spec"]["manualSelector"] == true {
                 let label =
@@ -128,13 +133,15 @@ fn answer(
             if let Ok(was) = Settings::read(old.annotations()) {
                 let mut is = Settings::read(job.annotations())?;
                 is.min_pods = is.min_pods.map(|pods| was.min_pods.unwrap_or(pods));
+                is.disruption_budget = was.disruption_budget;
                 ensure!(
                     is == was,
-                    "Paceline's annotations cannot be changed on an existing Job, except for the value of min-pods"
+                    "Paceline's annotations cannot be changed on an existing Job, except for disruption-budget and the value of min-pods"
                 );
                 // Applying the same file again would remove the launcher from the command, and the API
                 // server would refuse that because a Job's template is immutable.
-                template::wrap(entry(&mut after, &["spec", "template"])?, &was)?;
+                let old = old.data["spec"]["template"].clone();
+                template::wrap_like(entry(&mut after, &["spec", "template"])?, old, &was)?;
             }
         }
         Some(_) => {}
@@ -142,7 +149,12 @@ fn answer(
     Ok(response.with_patch(json_patch::diff(&before, &after))?)
 }
 
-fn inject(job: &mut Value, settings: &Settings, sidecar: &Sidecar) -> anyhow::Result<()> {
+fn inject(
+    job: &mut Value,
+    settings: &Settings,
+    part: Option<Part>,
+    sidecar: &Sidecar,
+) -> anyhow::Result<()> {
     let spec = &job["spec"];
     ensure!(
         spec["completionMode"] == "Indexed",
@@ -152,29 +164,35 @@ fn inject(job: &mut Value, settings: &Settings, sidecar: &Sidecar) -> anyhow::Re
         spec["parallelism"] == spec["completions"],
         "all pods must run at once, so parallelism must equal completions"
     );
-    settings
-        .check(spec["completions"].as_u64().and_then(|pods| pods.try_into().ok()).unwrap_or(0))?;
+    ensure!(settings.spares == 0, "only a CollectiveJob can have spares");
+    let pods = spec["completions"].as_u64().and_then(|pods| pods.try_into().ok()).unwrap_or(0);
+    settings.check(part.as_ref().map_or(pods, |part| part.world_pods))?;
+    for (key, value) in part.iter().flat_map(Part::annotations) {
+        if key == FIRST_INDEX {
+            *entry(job, &["spec", "template", "metadata", "annotations", key])? =
+                value.clone().into();
+        }
+        *entry(job, &["metadata", "annotations", key])? = value.into();
+    }
     *entry(job, &["metadata", "labels", SIDECAR_LABEL])? = "true".into();
     sidecar.inject(entry(job, &["spec", "template"])?, settings)
 }
 
 /// Makes the API server trust our certificate, unless it already does.
-pub async fn register(
-    api: &Api<MutatingWebhookConfiguration>,
-    name: &str,
-    certificate: &[u8],
-) -> anyhow::Result<()> {
-    let mut configuration = api.get(name).await?;
-    let bundle = Some(ByteString(certificate.into()));
-    let mut changed = false;
-    for webhook in configuration.webhooks.iter_mut().flatten() {
-        if webhook.client_config.ca_bundle != bundle {
-            webhook.client_config.ca_bundle = bundle.clone();
-            changed = true;
+pub async fn register(client: &Client, name: &str, certificate: &[u8]) -> anyhow::Result<()> {
+    let bundle = json!(ByteString(certificate.into()));
+    for kind in ["MutatingWebhookConfiguration", "ValidatingWebhookConfiguration"] {
+        let kind = GroupVersionKind::gvk("admissionregistration.k8s.io", "v1", kind);
+        let api = Api::<DynamicObject>::all_with(client.clone(), &ApiResource::from_gvk(&kind));
+        let mut configuration = api.get(name).await?;
+        let mut changed = false;
+        for webhook in configuration.data["webhooks"].as_array_mut().into_iter().flatten() {
+            let trusted = entry(webhook, &["clientConfig", "caBundle"])?;
+            changed |= std::mem::replace(trusted, bundle.clone()) != bundle;
         }
-    }
-    if changed {
-        api.replace(name, &PostParams::default(), &configuration).await?;
+        if changed {
+            api.replace(name, &PostParams::default(), &configuration).await?;
+        }
     }
     Ok(())
 }

@@ -127,9 +127,9 @@ impl PodAuthenticator {
             .filter(|_| pod.labels().contains_key(SIDECAR_LABEL))
             .ok_or_else(not_in_a_job)?;
         let cached = || {
-            let job = self.cluster.jobs.get(&job).filter(|job| {
-                observe::is_owned_by(pod, &**job) && observe::attempt(job).is_some()
-            })?;
+            let job =
+                self.cluster.jobs.get(&job).filter(|job| observe::is_owned_by(pod, &**job))?;
+            let job = self.cluster.world_of(job).filter(|job| observe::attempt(job).is_some())?;
             let cached_pod = self.cluster.pods.get(&ObjectRef::from_obj(pod))?;
             let address = cached_pod.status.as_ref()?.pod_ip.as_ref()?.parse().ok()?;
             Some((job, address))
@@ -161,8 +161,8 @@ impl PodAuthenticator {
             .map_err(later)?
             .ok_or_else(|| over(observe::condition(&job, "Complete").is_some()))?;
         let view = run.view();
-        let member = view.summary.roster.as_ref().and_then(|roster| roster.member(index));
-        let is_member = member.is_some_and(|member| member.key == key);
+        let mut members = view.summary.roster.iter().flat_map(|roster| &roster.members);
+        let is_member = members.any(|member| member.key == key);
         match &view.summary.outcome {
             _ if is_member => {}
             Some(outcome) => return Err(over(*outcome == Outcome::Complete)),

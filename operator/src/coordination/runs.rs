@@ -5,7 +5,7 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, atomic::AtomicU32},
     time::Instant,
 };
 
@@ -15,21 +15,28 @@ use k8s_openapi::{
 };
 use kube::{Client, ResourceExt, runtime::reflector::ObjectRef};
 use paceline_coordinator::{Membership, Shape, Summary, View};
+use paceline_core::PodIndex;
 use paceline_protocol::{Epoch, roster::Roster};
 use tokio::{sync::mpsc, task::AbortHandle};
 
-use super::store::Store;
+use super::{lessons, store::Store};
 use crate::resources::{
+    backoff,
     job::CollectiveJob,
     observe::{self, End},
     settings::Settings,
 };
+
+/// So many quick failures in a row at one index are a crash loop, unless more restarts are allowed.
+const CRASHES: u32 = 4;
 
 /// One run of an Indexed Job. A Job that is suspended and resumed begins a new one.
 pub struct Run {
     pub coordinator: Arc<paceline_coordinator::Job>,
     /// The state that Events have already reported.
     pub published: Mutex<Summary>,
+    /// The number of pods that its disruption budget was last told to keep, or 0.
+    pub budget: AtomicU32,
     /// The Job's UID and start time.
     id: (Option<String>, Time),
     shape: Shape,
@@ -61,41 +68,84 @@ impl Run {
                 membership.reshape(Shape { pods, min_pods, ..self.shape });
             }
             inform(membership, roster.as_deref(), job, pods);
+            if let Some(cause) = crash_loop(job, pods) {
+                membership.fail(cause);
+            }
         });
     }
 }
 
-fn shape(job: &Job) -> anyhow::Result<Shape> {
+pub fn shape(job: &Job) -> anyhow::Result<Shape> {
     let settings = Settings::read(job.annotations())?;
-    let pods = observe::size(job);
+    let pods = observe::size(job).saturating_sub(settings.spares);
     settings.check(pods)?;
     Ok(settings.shape(pods, observe::controller::<CollectiveJob>(job).is_some()))
 }
 
+/// Why a `CollectiveJob` must end, if it cannot do without the indexes that keep crashing.
+fn crash_loop(job: &Job, pods: &[Arc<Pod>]) -> Option<String> {
+    observe::controller::<CollectiveJob>(job)?;
+    let mut crashes = backoff::crashes(pods);
+    let shape = shape(job).ok()?;
+    let limit = CRASHES.max(shape.max_restarts.saturating_add(1));
+    crashes.retain(|_, crash| crash.count >= limit && crash.at.is_some());
+    let backoff::Crash { pod, reason, count, .. } = crashes.values().next()?;
+    let others = (0..observe::size(job)).map(PodIndex).filter(|index| !crashes.contains_key(index));
+    let is_enough = match observe::size(job) > shape.pods {
+        true => shape.is_enough((0..shape.pods).take(others.count()).map(PodIndex)),
+        false => shape.is_enough(others),
+    };
+    let (name, node) = (pod.name_any(), observe::node(pod));
+    (!is_enough).then(|| {
+        format!(
+            "{count} pods in a row failed soon after their start; in pod {name} on {node}, {reason}"
+        )
+    })
+}
+
 fn inform(membership: &mut Membership, roster: Option<&Roster>, job: &Job, pods: &[Arc<Pod>]) {
     let status = job.status.as_ref();
+    let has_spares = shape(job).is_ok_and(|shape| observe::size(job) > shape.pods);
+    // With spares, a member's place is not its completion index. That is in its name, though.
+    let members = roster.iter().flat_map(|roster| &roster.members);
+    let by_completion: HashMap<_, _> = members
+        .filter_map(|member| match has_spares {
+            true => Some((PodIndex(member.name.rsplit('-').nth(1)?.parse().ok()?), member)),
+            false => Some((member.index, member)),
+        })
+        .collect();
+    let mut finish = |name: Option<&str>, index| match by_completion.get(&index) {
+        Some(member) if name.is_none_or(|name| name == member.name) => {
+            membership.finish(&member.name, member.index);
+        }
+        _ if has_spares => {}
+        _ => membership.finish(name.unwrap_or_default(), index),
+    };
     // A pod can finish and be deleted while the operator is down.
     for index in observe::indexes(status.and_then(|status| status.completed_indexes.as_deref())) {
-        let member = roster.and_then(|roster| roster.member(index));
-        membership.finish(member.map_or("", |member| &member.name), index);
+        finish(None, index);
     }
     let mut live = BTreeSet::new();
     for (pod, index) in pods.iter().filter_map(|pod| Some((pod, observe::index(pod)?))) {
         match observe::end(pod) {
-            Some(End::Finished) => membership.finish(&pod.name_any(), index),
+            Some(End::Finished) => finish(Some(&pod.name_any()), index),
             Some(End::Failed { .. }) => {}
             None => live.extend([index]),
         }
     }
     let failures = observe::failures(pods);
     for failure in &failures {
-        membership.lose(&failure.pod.name_any(), &failure.reason);
+        if observe::was_stopped(failure.pod) {
+            membership.evict(&failure.pod.name_any(), &failure.reason);
+        } else {
+            membership.lose(&failure.pod.name_any(), &failure.reason);
+        }
     }
     let names: BTreeSet<_> = pods.iter().map(|pod| pod.name_any()).collect();
     let gone: Vec<_> =
         membership.names().filter(|name| !names.contains(*name)).map(str::to_owned).collect();
     for name in &gone {
-        membership.lose(name, "it was deleted");
+        membership.evict(name, "it was deleted");
     }
     // Of several failures at one index, the first is kept.
     let by_index: HashMap<_, _> =
@@ -158,19 +208,28 @@ impl Runs {
         if let Some(run) = self.find(job) {
             return Ok(Some(run));
         }
-        let coordinator = paceline_coordinator::Job::new(match last {
+        let mut membership = match last {
             Some((roster, true)) => Membership::restore(shape, roster.into(), Instant::now()),
             Some((roster, false)) => {
                 Membership::new(shape, roster.epoch).with_milestone(roster.milestone)
             }
             None => Membership::new(shape, Epoch(0)),
-        });
+        };
+        let settings = Settings::read(job.annotations())?;
+        if settings.spares > 0 {
+            membership = membership.with_spares();
+            if settings.swap_stragglers {
+                membership = membership.with_swaps(lessons::read(job.annotations()));
+            }
+        }
+        let coordinator = paceline_coordinator::Job::new(membership);
         let task =
             tokio::spawn(drive(coordinator.clone(), store, job.clone(), self.changes.clone()))
                 .abort_handle();
         let run = Arc::new(Run {
             coordinator,
             published: Mutex::default(),
+            budget: AtomicU32::new(0),
             id: (job.uid(), attempt.clone()),
             shape,
             decided_at: OnceLock::new(),

@@ -1,5 +1,5 @@
 //! Tells a run what Kubernetes reports about its pods, publishes its changes as Events, deletes the
-//! pods that it has given up on, and stores its trace after a failure.
+//! pods that it has no use for, has lost pods replaced at once, and stores its trace after a failure.
 
 use std::{
     collections::BTreeSet,
@@ -20,15 +20,20 @@ use kube::{
         reflector::ObjectRef,
     },
 };
-use paceline_coordinator::Summary;
+use paceline_coordinator::{Decision, Summary};
 use paceline_protocol::roster::Roster;
+use serde_json::json;
 
-use super::runs::{Run, Runs};
+use super::{
+    lessons,
+    runs::{Run, Runs},
+};
 use crate::{
     cluster::{Cluster, LONGEST_WAIT},
     metrics::Metrics,
     resources::{
-        observe,
+        backoff, observe,
+        settings::Settings,
         trace::{CollectiveTrace, StoredTrace},
     },
 };
@@ -40,6 +45,7 @@ pub struct Context {
 }
 
 pub async fn supervise(job: Arc<Job>, cx: Arc<Context>) -> anyhow::Result<Action> {
+    let Some(job) = cx.cluster.world_of(job) else { return Ok(Action::await_change()) };
     let Some(run) = cx.runs.of(&job).await? else { return Ok(Action::await_change()) };
     let pods = cx.cluster.pods_of(&job);
     let owner = cx.cluster.owner_of(&job);
@@ -52,7 +58,17 @@ pub async fn supervise(job: Arc<Job>, cx: Arc<Context>) -> anyhow::Result<Action
     );
     let about = owner.as_ref().map_or_else(|| job.object_ref(&()), |owner| owner.object_ref(&()));
     publish_changes(&cx, &about, &published, &summary).await;
+    if summary.lessons != lessons::read(job.annotations()) {
+        cx.cluster.patch(&*job, lessons::patch(&summary.lessons)).await?;
+    }
     delete_lost_pods(&cx.cluster, &about, &run, &summary, &pods).await?;
+    // Any other Job has its own rules for failures.
+    if owner.is_some()
+        && summary.outcome.is_none()
+        && !Settings::read(job.annotations())?.is_rigid()
+    {
+        skip_back_off(&cx.cluster, &pods).await?;
+    }
 
     if summary.last_calls != published.last_calls
         && let Some(calls) = summary.last_calls.to_json()
@@ -110,6 +126,14 @@ async fn publish_changes(
             .publish_event(about, Normal, "EpochStarted", format!("Epoch{epoch}"), &note)
             .await;
     }
+    let last_told = published.decisions.last().map_or(0, |decision| decision.number);
+    for Decision { number, reason, note } in
+        summary.decisions.iter().filter(|it| it.number > last_told)
+    {
+        cx.cluster
+            .publish_event(about, Normal, reason, format!("Epoch{epoch}: {number}"), note)
+            .await;
+    }
     if let Some(stall) = summary.stall.as_ref().filter(|_| published.stall.is_none()) {
         cx.cluster.publish_event(about, Warning, "Stalled", format!("Epoch{epoch}"), stall).await;
     }
@@ -142,6 +166,12 @@ async fn delete_lost_pods(
         if given_up.contains(&pod.name_any()) {
             return Some("which has stopped answering");
         }
+        if summary.displaced.contains(&pod.name_any()) {
+            return Some("whose place another pod has taken");
+        }
+        if summary.to_swap == pod.metadata.name && summary.to_swap.is_some() {
+            return Some("which holds the job back");
+        }
         let index = observe::index(pod).filter(|_| observe::lingers(pod))?;
         let is_wanted = run.coordinator.change(|membership| membership.wants_replacement(index));
         is_wanted.then_some("whose trainer has failed")
@@ -151,6 +181,16 @@ async fn delete_lost_pods(
         cluster.api::<Pod>(&**pod).delete(&pod.name_any(), &DeleteParams::default()).await?;
         let note = format!("deleted pod {} on {}, {cause}", pod.name_any(), observe::node(pod));
         cluster.publish_event(about, Warning, "PodGivenUp", pod.name_any(), &note).await;
+    }
+    Ok(())
+}
+
+async fn skip_back_off(cluster: &Cluster, pods: &[Arc<Pod>]) -> kube::Result<()> {
+    let patch = Patch::Strategic(
+        json!({"metadata": {"$deleteFromPrimitiveList/finalizers": [backoff::FINALIZER]}}),
+    );
+    for pod in pods.iter().filter(|pod| backoff::is_undeserved(pod)) {
+        cluster.api::<Pod>(&**pod).patch(&pod.name_any(), &PatchParams::default(), &patch).await?;
     }
     Ok(())
 }

@@ -1,23 +1,26 @@
 //! The Indexed Job of a `CollectiveJob`.
 
-use k8s_openapi::api::batch::v1::Job;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use k8s_openapi::api::{batch::v1::Job, core::v1::Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
 
+use super::metadata;
 use crate::{
     admission::template::Sidecar,
-    resources::{
-        job::CollectiveJob,
-        names::{INJECT_LABEL, SIDECAR_LABEL},
-        observe,
-        settings::Settings,
-    },
+    resources::{job::CollectiveJob, observe, settings::Settings},
 };
 
 /// The annotation with the value of `suspend` that was last copied to the Indexed Job. A queue may
 /// have changed the Job's own field since then.
 const SUSPEND: &str = "paceline.dev/suspend";
+/// The same for the number of pods.
+const SIZE: &str = "paceline.dev/size";
 const QUEUE: &str = "kueue.x-k8s.io/queue-name";
 /// A pod's host name is the Job's name and an index, and has at most 63 characters.
 const NAME_CHARACTERS: usize = 58;
@@ -53,6 +56,18 @@ pub fn must_not_exist(job: &CollectiveJob, child: Option<&Job>) -> bool {
     (job.spec.suspend && is_queued) || child.is_some_and(has_ended_indexes)
 }
 
+/// The Indexed Job's number of pods.
+pub fn size(job: &CollectiveJob) -> u32 {
+    job.spec.pods.saturating_add(job.spec.spares.unwrap_or(0))
+}
+
+fn own_annotations(job: &CollectiveJob) -> BTreeMap<String, String> {
+    let mut annotations = Settings::from(&job.spec).annotations();
+    annotations.insert(SUSPEND.into(), job.spec.suspend.to_string());
+    annotations.insert(SIZE.into(), size(job).to_string());
+    annotations
+}
+
 pub fn build(job: &CollectiveJob, sidecar: &Sidecar) -> anyhow::Result<Value> {
     let spec = &job.spec;
     let settings = Settings::from(spec);
@@ -61,13 +76,9 @@ pub fn build(job: &CollectiveJob, sidecar: &Sidecar) -> anyhow::Result<Value> {
     }
     settings.check(spec.pods)?;
     let mut template = spec.template.clone();
-    let resources = spec.sidecar_resources.clone().unwrap_or_else(|| sidecar.resources.clone());
-    Sidecar { resources, ..sidecar.clone() }.inject(&mut template, &settings)?;
-    let mut labels = job.labels().clone();
-    labels.remove(INJECT_LABEL);
-    labels.insert(SIDECAR_LABEL.into(), "true".into());
-    let mut annotations = settings.annotations();
-    annotations.insert(SUSPEND.into(), spec.suspend.to_string());
+    sidecar.inject(&mut template, &settings)?;
+    let [labels, mut annotations] = metadata::passed_on(job);
+    annotations.extend(own_annotations(job));
     // With this, a deletion in the foreground waits for the pods.
     let owner = (job.controller_owner_ref(&()))
         .map(|owner| OwnerReference { block_owner_deletion: Some(true), ..owner });
@@ -82,13 +93,13 @@ pub fn build(job: &CollectiveJob, sidecar: &Sidecar) -> anyhow::Result<Value> {
         },
         "spec": {
             "completionMode": "Indexed",
-            "completions": spec.pods,
-            "parallelism": spec.pods,
+            "completions": size(job),
+            "parallelism": size(job),
             "suspend": spec.suspend,
             "activeDeadlineSeconds": spec.active_deadline_seconds,
             // The coordinator decides when to give up. A limit for each index never makes the Job
             // controller delete the other pods, and their logs with them.
-            "backoffLimitPerIndex": if spec.min_pods.is_some() { i32::MAX as u32 } else { spec.max_restarts },
+            "backoffLimitPerIndex": if settings.is_rigid() { 0 } else { i32::MAX },
             // A pod on a dead node never finishes terminating. The roster fences it.
             "podReplacementPolicy": "TerminatingOrFailed",
             "template": template,
@@ -101,17 +112,18 @@ pub fn changes(job: &CollectiveJob, child: &Job) -> Option<Value> {
     let spec = &job.spec;
     let theirs = child.spec.as_ref()?;
     let mut patch = Value::Null;
-    if theirs.completions != Some(spec.pods as i32) {
-        patch["spec"]["completions"] = spec.pods.into();
-        patch["spec"]["parallelism"] = spec.pods.into();
+    let is_sized_by_queue = job.annotations().contains_key(metadata::KUEUE_MINIMUM)
+        && child.annotations().get(SIZE) == Some(&size(job).to_string());
+    if observe::size(child) != size(job) && !is_sized_by_queue {
+        patch["spec"]["completions"] = size(job).into();
+        patch["spec"]["parallelism"] = size(job).into();
     }
     if theirs.active_deadline_seconds != spec.active_deadline_seconds.map(i64::from) {
         patch["spec"]["activeDeadlineSeconds"] = spec.active_deadline_seconds.into();
     }
-    let mut annotations = Settings::from(spec).annotations();
-    annotations.insert(SUSPEND.into(), spec.suspend.to_string());
-    for (key, value) in
-        annotations.into_iter().filter(|(key, value)| child.annotations().get(key) != Some(value))
+    for (key, value) in own_annotations(job)
+        .into_iter()
+        .filter(|(key, value)| child.annotations().get(key) != Some(value))
     {
         if key == SUSPEND && !job.labels().contains_key(QUEUE) {
             patch["spec"]["suspend"] = spec.suspend.into();
@@ -119,6 +131,25 @@ pub fn changes(job: &CollectiveJob, child: &Job) -> Option<Value> {
         patch["metadata"]["annotations"][key] = value.into();
     }
     (!patch.is_null()).then_some(patch)
+}
+
+/// A merge patch that makes the Indexed Job end as its job has, unless it will by itself. Pods that
+/// have ended stay, with their logs, and the Job controller removes the others.
+pub fn ending(child: &Job, pods: &[Arc<Pod>], has_succeeded: bool) -> Option<Value> {
+    if observe::is_finished(child) {
+        return None;
+    }
+    if !has_succeeded {
+        let is_due = child.spec.as_ref()?.active_deadline_seconds == Some(1);
+        return (!is_due).then(|| json!({"spec": {"activeDeadlineSeconds": 1}}));
+    }
+    // A Job is complete when all its indexes are, so it is cut off before the first that is not.
+    let listed = child.status.as_ref().and_then(|status| status.completed_indexes.as_deref());
+    let succeeded = pods.iter().filter(|pod| observe::has_phase(pod, "Succeeded"));
+    let succeeded = succeeded.filter_map(|pod| observe::index(pod));
+    let done: BTreeSet<_> = observe::indexes(listed).chain(succeeded).map(|it| it.0).collect();
+    let size = (0..observe::size(child)).find(|index| !done.contains(index))?;
+    Some(json!({"spec": {"completions": size, "parallelism": size}}))
 }
 
 #[cfg(test)]

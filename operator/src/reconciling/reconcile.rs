@@ -11,15 +11,16 @@ use k8s_openapi::{
     jiff::{SignedDuration, Timestamp},
 };
 use kube::{
-    Resource, ResourceExt,
+    Client, Resource, ResourceExt,
     api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions},
     core::Request,
     runtime::{controller::Action, events::EventType, reflector::ObjectRef},
 };
 use serde_json::{Value, json};
 
+pub use super::metadata::is_passed_on;
 use super::{
-    indexed_job,
+    indexed_job, metadata,
     status::{Absence, Facts, status},
 };
 use crate::{
@@ -35,6 +36,8 @@ use crate::{
 /// Changes that no watch reports are polled for. The longer a job has waited, the less often.
 const SHORTEST_POLL: Duration = Duration::from_secs(3);
 const LONGEST_POLL: Duration = Duration::from_secs(30);
+/// The reasons of the Events that tell why a kubelet cannot set a pod up.
+const SETUP_FAILURES: [&str; 3] = ["FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox"];
 
 pub struct Context {
     pub cluster: Arc<Cluster>,
@@ -59,13 +62,14 @@ pub async fn reconcile(job: Arc<CollectiveJob>, cx: Arc<Context>) -> anyhow::Res
             let summary = run.as_ref().map(|run| run.summary()).unwrap_or_default();
             let has_ended = summary.outcome.is_some();
             let decided = run.filter(|_| has_ended).map(|run| run.decided_at().elapsed());
-            let is_waiting = !observe::is_suspended(&child)
-                && (summary.roster.is_none() || summary.wait_reason.is_some());
-            let lacks_pods = is_waiting
-                && (pods.iter().filter(|pod| observe::is_running(pod)).count() as u32)
-                    < job.spec.pods;
-            let refusal = if lacks_pods { refusal(&child, &pods, &cx).await? } else { None };
-            let facts = Facts { child: &child, pods: &pods, summary: &summary, refusal, decided };
+            let started = pods.iter().filter(|pod| {
+                observe::has_phase(pod, "Succeeded")
+                    || (observe::has_phase(pod, "Running") && !observe::is_deleted(&***pod))
+            });
+            let lacks_pods = !(observe::is_suspended(&child) || has_ended)
+                && (started.count() as u32) < observe::size(&child);
+            let hindrance = if lacks_pods { hindrance(&child, &pods, &cx).await? } else { None };
+            let facts = Facts { child: &child, pods: &pods, summary: &summary, hindrance, decided };
             (status(&job, Ok(facts), now), lacks_pods || has_ended)
         }
         Err(absence) => {
@@ -109,6 +113,7 @@ async fn provide(
             {
                 jobs.patch(&name, &PatchParams::default(), &Patch::Merge(patch)).await?;
             }
+            pass_on_metadata(job, &child, cx).await?;
             Ok(child)
         }
         _ if had_one => {
@@ -119,23 +124,42 @@ async fn provide(
             format!("another Job is named {name}; delete it, or rename this CollectiveJob"),
         )),
         None => match indexed_job::build(job, &cx.sidecar) {
-            Ok(child) => create(job, &child, cx).await?,
+            Ok(child) => create(&cx.cluster.client, job, &child, false).await?,
             Err(error) => Err(Absence::Failed("InvalidSpec", format!("{error:#}"))),
         },
     })
 }
 
-async fn create(
+/// A queue may refuse to have its label changed, which must not stop the status from being written.
+async fn pass_on_metadata(job: &CollectiveJob, child: &Job, cx: &Context) -> kube::Result<()> {
+    let Some(patch) = metadata::changes(job, child) else { return Ok(()) };
+    match cx.cluster.patch(child, patch).await {
+        Err(kube::Error::Api(refusal)) if [400, 403, 422].contains(&refusal.code) => {
+            let (about, reason) = (job.object_ref(&()), "MetadataRefused");
+            let note =
+                format!("the Indexed Job keeps its labels and annotations: {}", refusal.message);
+            cx.cluster
+                .publish_event(&about, EventType::Warning, reason, "Reconcile".into(), &note)
+                .await;
+            Ok(())
+        }
+        result => result,
+    }
+}
+
+pub(super) async fn create(
+    client: &Client,
     job: &CollectiveJob,
     child: &Value,
-    cx: &Context,
+    is_dry_run: bool,
 ) -> anyhow::Result<Result<Arc<Job>, Absence>> {
     let path = Job::url_path(&(), job.metadata.namespace.as_deref());
     let mut request =
         Request::new(&path).create(&PostParams::default(), serde_json::to_vec(child)?)?;
     // Otherwise a misspelt field of the template would be dropped in silence.
-    *request.uri_mut() = format!("{path}?fieldValidation=Strict").parse()?;
-    match cx.cluster.client.request(request).await {
+    let dry_run = if is_dry_run { "&dryRun=All" } else { "" };
+    *request.uri_mut() = format!("{path}?fieldValidation=Strict{dry_run}").parse()?;
+    match client.request(request).await {
         Ok(child) => Ok(Ok(Arc::new(child))),
         // An admission policy refuses with the same codes, but it may accept a later attempt.
         Err(kube::Error::Api(refusal))
@@ -151,6 +175,32 @@ async fn create(
         }
         Err(error) => Err(error.into()),
     }
+}
+
+/// What keeps a pod from starting and shows only in Events, as a reason and a message.
+async fn hindrance(
+    child: &Job,
+    pods: &[Arc<Pod>],
+    cx: &Context,
+) -> anyhow::Result<Option<(String, String)>> {
+    let alive = || pods.iter().filter(|pod| !observe::is_deleted(&***pod));
+    let made = alive().filter(|pod| !observe::has_phase(pod, "Failed")).count() as u32;
+    if made < observe::size(child)
+        && let Some(refusal) = refusal(child, pods, cx).await?
+    {
+        return Ok(Some(("PodsNotCreated".into(), refusal)));
+    }
+    let pending = alive().filter(|pod| observe::has_phase(pod, "Pending"));
+    let Some(pod) = pending.min_by_key(|pod| pod.creation_timestamp()) else { return Ok(None) };
+    let fields = format!("involvedObject.uid={},type=Warning", pod.uid().unwrap_or_default());
+    let events =
+        cx.cluster.api::<Event>(child).list(&ListParams::default().fields(&fields)).await?;
+    let is_lasting = |event: &Event| event.reason.iter().any(|it| SETUP_FAILURES.contains(&&**it));
+    let last =
+        events.into_iter().filter(is_lasting).max_by_key(|event| event.last_timestamp.clone());
+    let told =
+        |event: Event| Some((event.reason?, format!("pod {}: {}", pod.name_any(), event.message?)));
+    Ok(last.and_then(told))
 }
 
 /// A quota or an admission rule that refuses pods shows only in the Job's Events.
@@ -199,18 +249,12 @@ async fn clean_up(
     child: Option<Arc<Job>>,
     cx: &Context,
 ) -> anyhow::Result<Action> {
-    // Spares and pods on dead nodes would keep the Job open. A deadline that has passed makes the Job
-    // controller remove them, and leaves the pods that have ended, with their logs.
-    let is_open = |child: &Arc<Job>| {
-        !observe::is_finished(child)
-            && child.spec.as_ref().is_some_and(|spec| spec.active_deadline_seconds != Some(1))
-    };
-    if let Some(child) = child.filter(is_open) {
-        let patch = Patch::Merge(json!({"spec": {"activeDeadlineSeconds": 1}}));
-        cx.cluster
-            .api::<Job>(job)
-            .patch(&child.name_any(), &PatchParams::default(), &patch)
-            .await?;
+    // Pods that are pending or on dead nodes would keep the Job open.
+    let has_succeeded = job.status.as_ref().is_some_and(|status| status.state == "Complete");
+    if let Some(child) = child
+        && let Some(patch) = indexed_job::ending(&child, &cx.cluster.pods_of(&child), has_succeeded)
+    {
+        cx.cluster.patch(&*child, patch).await?;
     }
     let finished = job.status.as_ref().and_then(|status| status.completion_time.as_ref());
     let Some((Time(finished), ttl)) = finished.zip(job.spec.ttl_seconds_after_finished) else {

@@ -1,6 +1,10 @@
 //! A `CollectiveJob`'s status, from what is known of it. No I/O, and no clock of its own.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use k8s_openapi::{
     api::{batch::v1::Job, core::v1::Pod},
@@ -11,19 +15,22 @@ use paceline_coordinator::{Outcome, Summary};
 use paceline_core::{NamedGrouping, Rank};
 use paceline_protocol::roster::{Member, Roster};
 
+use crate::admission::template::grace_seconds;
 use crate::resources::{
+    backoff,
     job::{CollectiveJob, PodStatus, Status},
-    observe,
+    observe::{self, End},
     settings::Settings,
 };
 
 /// The list of pods is cut off at this size, which is well within the limit for one object.
 const PODS_BYTES: usize = 512 << 10;
 const MESSAGE_BYTES: usize = 8 << 10;
-/// How long pods have to exit once their job has ended. It exceeds the launcher's grace period.
-const ENDING: Duration = Duration::from_secs(20);
-/// The same, if a pod may only be waiting for a slow kubelet. Removing it would lose its log.
-const SLOW_ENDING: Duration = Duration::from_secs(90);
+/// Once a job has ended, its pods have its `graceSeconds`, these seconds for a slow kubelet, and so
+/// many of their own grace periods to exit. Removing a pod loses its log.
+const ENDING_SECONDS: u64 = 10;
+const GRACE_PERIODS: u64 = 3;
+const USUAL_GRACE_SECONDS: u32 = 10;
 
 /// Why a job has no Indexed Job.
 pub enum Absence {
@@ -39,8 +46,8 @@ pub struct Facts<'a> {
     pub child: &'a Job,
     pub pods: &'a [Arc<Pod>],
     pub summary: &'a Summary,
-    /// Why the Job controller could not make a pod.
-    pub refusal: Option<String>,
+    /// What Events say keeps a pod from starting, as a reason and a message.
+    pub hindrance: Option<(String, String)>,
     /// For how long the outcome has been known.
     pub decided: Option<Duration>,
 }
@@ -51,6 +58,7 @@ enum State {
     Pending(String, String),
     Regrouping(String, String),
     Running(String),
+    Disconnected(String),
     Ending(String),
     Complete,
     Failed(&'static str, String),
@@ -66,7 +74,7 @@ pub fn status(job: &CollectiveJob, facts: Result<Facts, Absence>, now: Time) -> 
         }
         Err(Absence::Suspended) => {
             status.job_name = None;
-            status.members = 0;
+            (status.members, status.spares) = (0, 0);
             status.pods.clear();
             State::Suspended
         }
@@ -84,6 +92,7 @@ pub fn status(job: &CollectiveJob, facts: Result<Facts, Absence>, now: Time) -> 
             Some(stall) => ("Stalled", "Running", stall.as_str()),
             None => ("Running", "Running", message.as_str()),
         },
+        State::Disconnected(message) => ("Disconnected", "Disconnected", message.as_str()),
         State::Ending(message) => ("Ending", "Ending", message.as_str()),
         State::Complete => ("Complete", "Succeeded", "all ranks have exited with status 0"),
         State::Failed(reason, message) => ("Failed", *reason, message.as_str()),
@@ -135,6 +144,7 @@ fn describe(status: &mut Status, job: &CollectiveJob, Facts { child, pods, summa
         status.restarts = 0;
         status.pods.clear();
     }
+    status.spares = summary.spares.len() as u32;
     let Some(roster) = &summary.roster else { return };
     status.epoch = roster.epoch.0;
     status.members = roster.members.len() as u32;
@@ -192,14 +202,32 @@ fn state(job: &CollectiveJob, facts: &Facts) -> State {
             "the job ran for longer than activeDeadlineSeconds".into(),
         );
     }
-    let patience =
-        if pods.iter().any(|pod| observe::ends_with_trainer(pod)) { SLOW_ENDING } else { ENDING };
+    let patience = grace_seconds(&job.spec.template).saturating_mul(GRACE_PERIODS).saturating_add(
+        ENDING_SECONDS + u64::from(job.spec.grace_seconds.unwrap_or(USUAL_GRACE_SECONDS)),
+    );
+    let members = summary.roster.iter().flat_map(|roster| &roster.members);
+    let members: BTreeSet<_> = members.map(|member| &member.name).collect();
+    // A member has run, even if its kubelet has not said so yet.
+    let is_at_work = |pod: &Arc<Pod>| {
+        observe::is_running(pod)
+            && !observe::is_deleted(&**pod)
+            && (observe::has_phase(pod, "Running") || members.contains(&pod.name_any()))
+    };
     // The standard error of the pod that failed first reaches its status only when it has ended.
-    let has_ended = facts.decided >= Some(patience) || observe::is_finished(child);
+    let has_ended = facts.decided >= Some(Duration::from_secs(patience))
+        || observe::is_finished(child)
+        || !pods.iter().any(is_at_work);
     let failures = observe::failures(pods);
     let failure = |cause: &str| {
         let mut named = failures.iter().filter(|failure| cause.contains(&failure.pod.name_any()));
         let stderr_tail = named.next().map_or("", |failure| &failure.stderr_tail);
+        let starved = pods.iter().find(|pod| observe::has_starved_sidecar(pod));
+        if let Some(pod) = starved.filter(|pod| cause.contains(&pod.name_any())) {
+            let name = pod.name_any();
+            let advice = "raise its limit in sidecarResources";
+            let message = format!("the sidecar of pod {name} ran out of memory; {advice}\n{cause}");
+            return State::Failed("SidecarOutOfMemory", message);
+        }
         State::Failed("RankFailed", format!("{cause}\n{stderr_tail}").trim_end().into())
     };
     match (&summary.outcome, failed) {
@@ -207,42 +235,73 @@ fn state(job: &CollectiveJob, facts: &Facts) -> State {
         (Some(Outcome::Complete), _) => {
             State::Ending("the ranks have finished, and the pods are ending".into())
         }
-        (Some(Outcome::Failed(cause)), _)
-            if has_ended || pods.iter().all(|pod| !observe::is_running(pod)) =>
-        {
-            failure(cause)
-        }
+        (Some(Outcome::Failed(cause)), _) if has_ended => failure(cause),
         (Some(Outcome::Failed(cause)), _) => State::Ending(cause.clone()),
         (None, _) if observe::condition(child, "Complete").is_some() => State::Complete,
-        (None, Some(condition)) if has_ended => failure(&match failures.first() {
-            Some(first) => format!(
-                "in pod {} on {}, {}",
-                first.pod.name_any(),
-                observe::node(first.pod),
-                first.reason
-            ),
-            None => condition.message.clone().unwrap_or_default(),
-        }),
+        (None, Some(condition)) if observe::is_finished(child) => {
+            failure(&match failures.first() {
+                Some(first) => format!(
+                    "in pod {} on {}, {}",
+                    first.pod.name_any(),
+                    observe::node(first.pod),
+                    first.reason
+                ),
+                None => condition.message.clone().unwrap_or_default(),
+            })
+        }
         _ if job.spec.suspend || observe::is_suspended(child) => State::Suspended,
-        _ => readiness(facts),
+        _ => readiness(job, facts),
     }
 }
 
-fn readiness(Facts { pods, summary, refusal, .. }: &Facts) -> State {
+fn readiness(job: &CollectiveJob, Facts { child, pods, summary, hindrance, .. }: &Facts) -> State {
+    if let [first, others @ ..] = &summary.unreachable[..] {
+        let others =
+            if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
+        return State::Disconnected(format!(
+            "the operator has no connection from pod {first}{others}, so the job cannot regroup; \
+             check the node, and see `kubectl logs {first} -c paceline`"
+        ));
+    }
     let obstacle = || {
         let mut starting =
             pods.iter().filter(|pod| observe::is_running(pod) && !observe::is_deleted(&***pod));
-        let refused = || refusal.clone().map(|refusal| ("PodsNotCreated".into(), refusal));
-        starting.find_map(|pod| observe::obstacle(pod)).or_else(refused)
+        starting.find_map(|pod| observe::obstacle(pod)).or_else(|| hindrance.clone())
+    };
+    let due = backoff::crashes(pods).into_values().filter_map(|it| Some((it.due()?, it)));
+    let due = due.min_by_key(|(at, _)| *at).map(|(at, crash)| {
+        let (name, count) = (crash.pod.name_any(), crash.count);
+        format!("the replacement of pod {name} is due at {at}, after failure {count} in a row")
+    });
+    let with_due = |message: String| match &due {
+        Some(due) => format!("{message}; {due}"),
+        None => message,
     };
     match (&summary.roster, &summary.wait_reason) {
         (Some(roster), None) => {
-            State::Running(format!("{}, in epoch {}", roster.extent(), roster.epoch))
+            let mut message = format!("{}, in epoch {}", roster.extent(), roster.epoch);
+            let present = (roster.members.len() + summary.spares.len()) as u32;
+            let is_ending = pods.iter().any(|pod| matches!(observe::end(pod), Some(End::Finished)));
+            let missing = observe::size(child).saturating_sub(present);
+            if missing > 0 && !is_ending {
+                let is_whole = roster.members.len() as u32 >= job.spec.pods;
+                let noun = if is_whole { "spare" } else { "pod" };
+                let count = if missing == 1 {
+                    format!("1 {noun} is")
+                } else {
+                    format!("{missing} {noun}s are")
+                };
+                message += &match obstacle().map(|(_, message)| message).or(due) {
+                    Some(cause) => format!("; {count} missing: {cause}"),
+                    None => format!("; {count} starting or waiting to join"),
+                };
+            }
+            State::Running(message)
         }
         (Some(_), Some(wait_reason)) => {
             let (reason, message) =
                 obstacle().unwrap_or(("Regrouping".into(), wait_reason.clone()));
-            State::Regrouping(reason, message)
+            State::Regrouping(reason, with_due(message))
         }
         (None, wait_reason) => {
             let waiting = || {
@@ -253,7 +312,7 @@ fn readiness(Facts { pods, summary, refusal, .. }: &Facts) -> State {
             };
             let failed = || observe::startup_failure(pods).map(|cause| ("PodFailed".into(), cause));
             let (reason, message) = obstacle().or_else(failed).unwrap_or_else(waiting);
-            State::Pending(reason, message)
+            State::Pending(reason, with_due(message))
         }
     }
 }
@@ -288,7 +347,7 @@ mod tests {
         summary: &Summary,
         second: i64,
     ) -> Status {
-        status(job, Ok(Facts { child, pods, summary, refusal: None, decided: None }), at(second))
+        status(job, Ok(Facts { child, pods, summary, hindrance: None, decided: None }), at(second))
     }
 
     #[test]
@@ -313,26 +372,6 @@ mod tests {
         let status = find(&job, &child(&job), &[], &Summary { roster, ..Summary::default() }, 1);
         assert_eq!((status.members, status.pods[0].index), (4096, 0));
         assert!(serde_json::to_vec(&status).unwrap().len() < 600 << 10);
-    }
-
-    #[test]
-    fn a_pod_that_is_only_slow_to_end_gets_more_time_than_one_with_another_container() {
-        let summary = &Summary { outcome: Some(Outcome::Complete), ..Summary::default() };
-        let job = job("a");
-        let trainer = json!({"name": "t"});
-        let logger = json!({"name": "logger"});
-        for (containers, seconds, state) in [
-            (json!([trainer, logger]), 19, "Ending"),
-            (json!([trainer, logger]), 20, "Complete"),
-            (json!([trainer]), 89, "Ending"),
-            (json!([trainer]), 90, "Complete"),
-        ] {
-            let spec = serde_json::from_value(json!({"containers": containers})).unwrap();
-            let pods = &[Arc::new(Pod { spec, ..(*pod(0, json!({"phase": "Running"}))).clone() })];
-            let decided = Some(Duration::from_secs(seconds));
-            let facts = Facts { child: &child(&job), pods, summary, refusal: None, decided };
-            assert_eq!(status(&job, Ok(facts), at(1)).state, state, "{containers} {seconds}");
-        }
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 #![allow(clippy::duplicated_attributes, reason = "printer columns share their types")]
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::RangeInclusive};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use kube::{
@@ -16,6 +16,8 @@ use serde_json::Value;
 
 /// The roster of this many pods still fits into one Kubernetes object.
 pub const MAX_PODS: u32 = 4096;
+pub const DAY_SECONDS: u32 = 86_400;
+pub const SOCKET_BUFFER_BYTES: RangeInclusive<u64> = 64 << 10..=512 << 20;
 
 /// A training job whose pods make collective calls through their Paceline sidecars.
 #[derive(CustomResource, KubeSchema, Debug, Clone, Serialize, Deserialize)]
@@ -52,6 +54,15 @@ pub const MAX_PODS: u32 = 4096;
     validation = trainer_has_command(),
     validation = Rule::new("has(self.minPods) == has(oldSelf.minPods)").message("minPods cannot be added or removed"),
     validation = Rule::new("has(self.minPods) || self.pods == oldSelf.pods").message("pods can change only in a job with minPods"),
+    validation = Rule::new("!has(self.spares) || self.spares == 0 || self.pods >= oldSelf.pods").message("a job with spares cannot be scaled down"),
+    validation = spares_fit(),
+    validation = fixed("spares"),
+    validation = fixed("swapStragglers"),
+    validation = fixed("peerTimeoutSeconds"),
+    validation = fixed("graceSeconds"),
+    validation = fixed("drainSeconds"),
+    validation = fixed("lanes"),
+    validation = fixed("socketBufferBytes"),
     validation = fixed("ranksPerPod"),
     validation = fixed("groups"),
     validation = fixed("container"),
@@ -78,6 +89,13 @@ pub struct Spec {
     /// Makes the job elastic: it continues while at least this many pods remain, and lost pods are replaced.
     #[schemars(range(min = 1, max = MAX_PODS))]
     pub min_pods: Option<u32>,
+    /// How many more pods are kept started, with no ranks running, to take the place of a pod that is lost.
+    #[schemars(range(max = MAX_PODS))]
+    pub spares: Option<u32>,
+    /// Whether a pod that keeps holding the job back is exchanged for a spare. Defaults to true.
+    pub swap_stragglers: Option<bool>,
+    /// Whether a PodDisruptionBudget refuses the evictions that would lose the job's state. Defaults to true.
+    pub disruption_budget: Option<bool>,
     /// Named ways to split the ranks into process groups, such as for tensor or data parallelism. For each entry, stride times size must divide the world size.
     #[serde(default)]
     #[schemars(extend("maxProperties" = paceline_core::NamedGrouping::LIMIT))]
@@ -94,7 +112,22 @@ pub struct Spec {
     /// How many seconds a call waits for other ranks before it fails, unless the call sets its own timeout. Defaults to 1800.
     #[schemars(range(min = 1, max = i32::MAX))]
     pub timeout_seconds: Option<u32>,
-    /// How many bytes the ranks of one pod may store in their sidecar's memory with save(). Defaults to 4 GiB.
+    /// How many seconds a sidecar may be silent before its pod counts as lost. Defaults to 5, or 60 in a job that can neither shrink nor restart.
+    #[schemars(range(min = 2, max = DAY_SECONDS))]
+    pub peer_timeout_seconds: Option<u32>,
+    /// How many seconds the other ranks have to exit after the job has failed, before they get SIGTERM. Defaults to 10.
+    #[schemars(range(max = DAY_SECONDS))]
+    pub grace_seconds: Option<u32>,
+    /// For at most how many seconds SIGTERM is held back, so that the ranks can leave between two steps. Defaults to half of the pod's grace period, and without Loop to at most 7.
+    #[schemars(range(max = DAY_SECONDS))]
+    pub drain_seconds: Option<u32>,
+    /// The number of parallel connections between two pods. The default depends on the sidecar's cores.
+    #[schemars(range(min = 1, max = limits::LANES))]
+    pub lanes: Option<u32>,
+    /// The buffer size that each UDP socket asks for. Defaults to 4 MiB.
+    #[schemars(range(min = *SOCKET_BUFFER_BYTES.start(), max = *SOCKET_BUFFER_BYTES.end()))]
+    pub socket_buffer_bytes: Option<u64>,
+    /// How many bytes the ranks of one pod may store in their sidecar's memory, with save() and as checkpoints. The sidecar requests that much more memory. Defaults to the training container's memory request, up to 4 GiB.
     #[schemars(range(max = 1_u64 << 50))]
     pub max_saved_bytes: Option<u64>,
     /// The protocol that carries data between pods: quic (the default), tcp, or tcp-plain. tcp-plain is not encrypted.
@@ -151,7 +184,7 @@ pub struct Group {
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Status {
-    /// Pending, Suspended, Running, Regrouping, Stalled, Ending, Complete or Failed.
+    /// Pending, Suspended, Running, Regrouping, Stalled, Disconnected, Ending, Complete or Failed.
     pub state: String,
     /// The name of the Indexed Job that runs the pods.
     pub job_name: Option<String>,
@@ -159,6 +192,8 @@ pub struct Status {
     pub epoch: u64,
     /// The number of pods that are members of the current membership epoch.
     pub members: u32,
+    /// The number of spares that are ready to take the place of a member.
+    pub spares: u32,
     /// How many of the restarts that maxRestarts allows have been used.
     pub restarts: u32,
     /// The error that made calls fail most recently, with its membership epoch. Of several errors in one epoch, this is the first.
@@ -176,7 +211,7 @@ pub struct Status {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PodStatus {
-    /// The pod's completion index in the Indexed Job.
+    /// The pod's place in the job. Without spares, that is its completion index in the Indexed Job.
     pub index: u32,
     /// The pod's name.
     pub name: String,
@@ -238,6 +273,13 @@ fn rank_limit() -> Rule {
     rule(
         format!("self.pods * self.ranksPerPod <= {most}"),
         format!("a job has at most {most} ranks"),
+    )
+}
+
+fn spares_fit() -> Rule {
+    rule(
+        format!("!has(self.spares) || self.pods + self.spares <= {MAX_PODS}"),
+        format!("a job has at most {MAX_PODS} pods, including its spares"),
     )
 }
 

@@ -12,9 +12,12 @@ use k8s_openapi::{
 };
 use kube::{Resource, ResourceExt};
 use paceline_core::PodIndex;
-use paceline_protocol::launch::{FOLLOW_ON, JOB_HAS_FAILED};
+use paceline_protocol::launch::{FOLLOW_ON, JOB_HAS_FAILED, STOPPED};
 
-use super::names::TRAINER_ANNOTATION;
+use super::{
+    names::{SIDECAR_CONTAINER, TRAINER_ANNOTATION},
+    world,
+};
 
 /// How long after its grace period a pod may still be ending.
 const DELETION_LAG: SignedDuration = SignedDuration::from_secs(15);
@@ -73,8 +76,10 @@ pub fn indexes(list: Option<&str>) -> impl Iterator<Item = PodIndex> {
     list.unwrap_or_default().split(',').filter_map(run).flatten().map(PodIndex)
 }
 
+/// The pod's completion index, counted through all Jobs of its world.
 pub fn index(pod: &Pod) -> Option<PodIndex> {
-    pod.annotations().get("batch.kubernetes.io/job-completion-index")?.parse().ok().map(PodIndex)
+    let in_job = pod.annotations().get("batch.kubernetes.io/job-completion-index")?;
+    world::first_index(pod.annotations()).checked_add(in_job.parse().ok()?).map(PodIndex)
 }
 
 pub fn node(pod: &Pod) -> &str {
@@ -87,7 +92,7 @@ pub enum End {
     Failed { reason: String, stderr_tail: String, at: Option<Time> },
 }
 
-fn trainer_exit(pod: &Pod) -> Option<&ContainerStateTerminated> {
+pub fn trainer_exit(pod: &Pod) -> Option<&ContainerStateTerminated> {
     let name = pod.annotations().get(TRAINER_ANNOTATION)?;
     let statuses = pod.status.as_ref()?.container_statuses.as_ref()?;
     statuses.iter().find(|status| status.name == *name)?.state.as_ref()?.terminated.as_ref()
@@ -161,11 +166,27 @@ pub fn is_running(pod: &Pod) -> bool {
     )
 }
 
-/// Whether the pod is running and will end as soon as its training container does.
-pub fn ends_with_trainer(pod: &Pod) -> bool {
-    pod.status.as_ref().is_some_and(|status| status.phase.as_deref() == Some("Running"))
-        && pod.spec.as_ref().is_some_and(|spec| spec.containers.len() == 1)
-        && !is_deleted(pod)
+pub fn has_phase(pod: &Pod, phase: &str) -> bool {
+    pod.status.as_ref().is_some_and(|status| status.phase.as_deref() == Some(phase))
+}
+
+/// Whether the pod was deleted, evicted or preempted before its trainer had ended by itself.
+pub fn was_stopped(pod: &Pod) -> bool {
+    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    let is_target = conditions.any(|it| it.type_ == "DisruptionTarget" && it.status == "True");
+    let exit = trainer_exit(pod);
+    let was_signalled = exit.is_none_or(|exit| exit.message.iter().any(|it| it.contains(STOPPED)));
+    exit.is_none_or(|exit| exit.exit_code != 0)
+        && ((is_target && !is_running(pod)) || (is_deleted(pod) && was_signalled))
+}
+
+/// Whether the kernel has killed the pod's sidecar for its use of memory.
+pub fn has_starved_sidecar(pod: &Pod) -> bool {
+    let all = pod.status.iter().flat_map(|status| status.init_container_statuses.iter().flatten());
+    let states =
+        all.filter(|it| it.name == SIDECAR_CONTAINER).flat_map(|it| [&it.state, &it.last_state]);
+    let mut exits = states.flatten().filter_map(|state| state.terminated.as_ref());
+    exits.any(|exit| exit.reason.as_deref() == Some("OOMKilled"))
 }
 
 /// For a pod that is being deleted, the longest that it can keep running on a healthy node.

@@ -173,8 +173,8 @@ async fn handle(
         (Method::GET, ["events"]) => Json(json!({"metadata": {}, "items": []})).into_response(),
         (Method::GET, [kind]) => api.list(kind, &query),
         (Method::POST | Method::PUT, [kind, ..]) => api.write(kind, body),
-        (Method::PATCH, ["collectivetraces", _]) => {
-            Json(api.put("collectivetraces", body)).into_response()
+        (Method::PATCH, [kind @ ("collectivetraces" | "poddisruptionbudgets"), _]) => {
+            Json(api.put(kind, body)).into_response()
         }
         (method, [kind, name, ..]) => match (method, api.get(kind, name)) {
             (Method::GET, Some(object)) => Json(object).into_response(),

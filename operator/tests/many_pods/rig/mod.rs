@@ -102,7 +102,6 @@ impl Rig {
         let api = Api::default();
         let api_address = api.serve().await;
         let named = json!({"name": "paceline"});
-        api.put("secrets", json!({"metadata": named}));
         api.put("services", json!({"metadata": named, "spec": {"clusterIP": Operator::address()}}));
         let template = json!({"spec": {"containers": [{"name": "trainer", "command": ["train"]}]}});
         let spec = json!({"pods": size, "minPods": size / 2, "template": template});
@@ -122,7 +121,7 @@ impl Rig {
 
     /// Makes all pods at once, and waits for the first epoch.
     pub async fn start(&mut self) {
-        let secret = self.api.get("secrets", "paceline").expect("a secret");
+        let secret = self.api.get("secrets", "paceline-keys").expect("a secret");
         let key: k8s_openapi::ByteString =
             serde_json::from_value(secret["data"]["coordinator-1.key"].clone()).expect("a key");
         let key = Identity::from_pkcs8(&key.0).expect("a key").public_key();

@@ -64,9 +64,10 @@ def train(run: str, steps: int, folder: Path) -> None:
         batch = BATCH // PODS
         text = text.unflatten(0, (-1, BATCH))[:, :batch].flatten(0, 1)
     log = (folder / f"times-{os.getpid()}").open("w", buffering=1)
-    ended, waited = None, 0.0
+    ended, waited, computed = None, 0.0, 0.0
     for rows in loop.batches(text, batch, epochs=None):
-        began = time.monotonic()
+        # Between two steps, all time in which this thread does not compute counts as waiting.
+        began = time.monotonic() - (time.thread_time() - computed)
         optimizer.zero_grad()
         loop.backward(model(rows))
         optimizer.step()
@@ -76,10 +77,9 @@ def train(run: str, steps: int, folder: Path) -> None:
         if done % max(steps // POINTS, 1) == 0 and dist.get_rank() == 0:
             torch.save(plain.state_dict(), folder / f"model-{done}")
         now, earlier, waited = time.monotonic(), waited, getattr(optimizer, "waited_seconds", 0)
-        # All that Loop does between two steps counts as waiting.
         if ended:
             print(now - ended, began - ended + waited - earlier, dist.get_world_size(), file=log)
-        ended = now
+        ended, computed = now, time.thread_time()
         is_due = run == KILLED and done == steps // 3 and dist.get_rank() == PODS - 1
         if is_due and not (folder / "killed").exists():
             (folder / "killed").touch()

@@ -61,11 +61,11 @@ def rounding(comm: paceline.Communicator) -> None:
 
 def long_path() -> None:
     for link in LINKS:
-        near, far = (compare(f"{link} --delay-ms {delay_ms}") for delay_ms in (0, 40))
-        print(
-            f"80 ms with {link}: {near['Paceline'] / far['Paceline']:.0%} of the speed with no "
-            f"delay, {far['Gloo'] / far['Paceline']:.2f} times Gloo's"
-        )
+        near, far = (compare(f"{link} --delay-ms {delay_ms} --peers") for delay_ms in (0, 40))
+        print(f"80 ms with {link}: {near['Paceline'] / far['Paceline']:.0%} of the speed with none")
+    # Gloo would take minutes for the larger arrays.
+    seconds = compare("--gbit 1 --mtu 9000 --sizes 16M --rounds 2 --delay-ms 40")
+    print(f"80 ms: {seconds['Gloo'] / seconds['Paceline']:.2f} times Gloo's speed")
 
 
 def jitter() -> None:

@@ -1,5 +1,6 @@
 """Jobs that work."""
 
+import json
 import re
 import subprocess
 
@@ -20,6 +21,9 @@ def test_the_digits_sample_spans_nodes_and_leaves_no_pod_running(ns):
     assert condition({"status": status}, "Complete")["status"] == "True"
     assert ns.kubectl("get", "cjobs").split()[7:12] == ["digits", "Complete", "4", "4", "1"]
     assert ns.events("digits", "EpochStarted") == ["epoch 1 has 4 ranks in 4 pods"]
+    [stored] = ns.get("collectiverosters")
+    zones = [member["zone"] for member in json.loads(stored["spec"]["roster"])["members"]]
+    assert zones == [f"zone-of-{pod['node'].rpartition('-')[2]}" for pod in status["pods"]]
 
 
 def test_named_groups_reduce_over_tcp_as_any_user_in_a_restricted_namespace(ns):

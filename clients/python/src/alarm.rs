@@ -20,7 +20,11 @@ pub fn raise() {
     extern "C" fn on_main_thread(_: *mut c_void) -> c_int {
         IS_QUEUED.store(false, SeqCst);
         let check = |py: Python<'_>| {
-            let checked = py.import("paceline._ahead").and_then(|it| it.call_method0("interrupt"));
+            // An import would use the interrupted frame's builtins, which `eval` may have emptied.
+            // SAFETY: the thread is attached, and the interpreter keeps its modules in this object.
+            let modules = unsafe { Bound::from_borrowed_ptr(py, ffi::PyImport_GetModuleDict()) };
+            let checked =
+                modules.get_item("paceline._ahead").and_then(|it| it.call_method0("interrupt"));
             match checked.and_then(|again| again.is_truthy()) {
                 Ok(again) => {
                     again.then(raise);

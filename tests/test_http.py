@@ -248,6 +248,7 @@ def test_the_openapi_document_is_valid_current_and_names_only_real_routes(comm):
     assert document == json.loads((ROOT / "docs/openapi.json").read_text()), "run `make openapi`"
     calls = problem(post("unknown"), 400)["detail"].split("the calls are ")[1].split(", ")
     python_only = {"allreduce_many", "reduce_scatter_many", "allgather_many", "group", "empty"}
+    python_only.add("zone")  # An attribute, and no call.
     public = {name for name in vars(paceline.Communicator) if not name.startswith("_")}
     assert {call.replace("-", "_") for call in calls} == public - python_only
     others = {"/v1/self", "/v1/session", "/openapi.json", "/v1/status", "/v1/trace", "/metrics"}

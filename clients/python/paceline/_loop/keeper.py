@@ -121,10 +121,9 @@ class Keeper:
                 "give each loop a folder of its own"
             )
         self._restore_objects(checkpoint, size)
-        if source == "memory" and isinstance(self._store, PeerStore):
-            self._restore_generators(checkpoint, size, is_borrowed=not self._store.has_own)
-        else:
-            self._restore_generators(checkpoint, size, is_borrowed=False)
+        peers = self._store if source == "memory" else None
+        is_borrowed = isinstance(peers, PeerStore) and not peers.has_own
+        self._restore_generators(checkpoint, size, is_borrowed)
         fingerprint = Snapshot(self._objects.state()).fingerprint()
         self._restored = checkpoint, size, fingerprint, generators.state()
         reached = self._reached()
@@ -144,8 +143,9 @@ class Keeper:
     def _restore_generators(self, checkpoint: Checkpoint, size: int, is_borrowed: bool) -> None:
         rank, names = self._ranks.rank, sorted({*generators.names()} & {*checkpoint.names()})
         generators.restore(states := checkpoint.read(names, rank % size, _no_tensor))
-        for name in names if is_borrowed else filter(checkpoint.differs, names * (rank >= size)):
-            generators.branch(name, states[name], rank)
+        for name in names:
+            if is_borrowed or (rank >= size and checkpoint.differs(name)):
+                generators.branch(name, states[name], rank)
 
     def resume(self) -> None:
         """Undoes what the program has done again since the restore, on its way to its loop."""

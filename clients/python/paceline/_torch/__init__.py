@@ -30,11 +30,14 @@ def register() -> None:
     if torch.__version__ < "2.16":
         _allow_monitored_barrier(dist)
         _skip_flight_recorder(dist.distributed_c10d)
-    choice = os.environ.get("PACELINE_REPLACE_GLOO", "").strip().lower()
-    if replaces_gloo := choice in ("1", "true", "yes", "on"):
+    if replaces_gloo := is_turned_on("PACELINE_REPLACE_GLOO"):
         _replace_gloo(dist)
     if os.environ.get("PACELINE_SOCKET"):
         _take_world_from_sidecar(dist, (NAME, "gloo") if replaces_gloo else (NAME,))
+
+
+def is_turned_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() in ("1", "true", "yes", "on")
 
 
 def _create(request: Any, _options: Any) -> Any:

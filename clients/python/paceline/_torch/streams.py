@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +13,7 @@ from paceline._devices import DeviceArray
 from paceline._errors import Error
 from paceline._grouping import Grouping
 from paceline._handle import Handle
+from paceline._torch import is_turned_on
 
 if TYPE_CHECKING:
     from paceline._requests import Prepared
@@ -57,8 +57,7 @@ class OnStreams(Communicator):
     def beside(cls, comm: Communicator) -> OnStreams:
         """Another sequence of calls for the same ranks. It waits for nobody."""
         made = cls(comm._open().group(Grouping.all(comm.size)._native))
-        choice = os.environ.get("PACELINE_BLOCKING_WAIT", "").strip().lower()
-        made._runs_ahead = choice not in ("1", "true", "yes", "on")
+        made._runs_ahead = not is_turned_on("PACELINE_BLOCKING_WAIT")
         return made
 
     def _call(

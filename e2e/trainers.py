@@ -160,6 +160,16 @@ def slow_digits():
     elastic_digits.main()
 
 
+def torch_sum():
+    import torch
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    dist.all_reduce(total := torch.tensor(10 ** dist.get_rank()))
+    print(f"rank {paceline.connect().rank} of {dist.get_world_size()} has {total.item()}")
+    dist.destroy_process_group()
+
+
 def sharded(folder=None):
     """Trains with FSDP2 and `Loop` until any rank is released, and compares with one process."""
     import torch

@@ -681,7 +681,7 @@ rules:
   # The operator deletes a pod that has stopped answering, so that it is replaced. It patches pods
   # to label them for their disruption budget, to rotate its key, and to skip the Job's back-off.
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
-  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [create, patch]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, create, patch]}
   # Collectives follow the zones of the nodes.
   - {apiGroups: [""], resources: [nodes], verbs: [get]}
   # When a quota refuses a pod, the reason appears only in an Event.

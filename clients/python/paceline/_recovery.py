@@ -119,7 +119,7 @@ class Recovery:
             self.life.take_name(name)
         # Only a restarted rank can use a save, and one in each pod serves them all.
         self._saves = save_every is not None or (restarts and comm.local_rank == 0)
-        self._has_saved, self._next_milestone = False, 0
+        self._has_saved, self._next_milestone, self._milestone_epoch = False, 0, 0
 
     def load(self, comm: Communicator, has_checkpoint: bool) -> Bytes | None:
         packed: Bytes | None = comm.load(self._key) if self._saves else None
@@ -153,10 +153,12 @@ class Recovery:
         self._has_saved = True
 
     def pass_step(self, comm: Communicator, step: int) -> None:
-        """Milestones lie ever further apart, so a long job sends a few hundred of them."""
-        if comm.rank == 0 and step >= self._next_milestone and step > 0:
+        """Milestones lie ever further apart, so a long job sends a few hundred of them. Each epoch
+        has one too, which shows the coordinator that the job is in no crash loop."""
+        is_due = step >= self._next_milestone or comm.epoch != self._milestone_epoch
+        if comm.rank == 0 and is_due and step > 0:
             reach(comm, self.identity, step)
-            self._next_milestone = step + 1 + step // 64
+            self._next_milestone, self._milestone_epoch = step + 1 + step // 64, comm.epoch
 
     def check_start(self, milestone: Milestone, step: int | None, has_checkpoint: bool) -> None:
         """No running rank is left from before. `step` is that of the best state, if any."""

@@ -1,4 +1,4 @@
-//! Spares, evictions and swaps, with sidecars that do at once what they are told.
+//! Spares, evictions, crash loops and swaps, with sidecars that do at once what they are told.
 
 use std::{
     collections::BTreeMap,
@@ -10,8 +10,9 @@ use paceline_coordinator::{Lessons, Membership, Outcome, Replacement, Shape, Sum
 use paceline_core::{PodIndex, Rank};
 use paceline_protocol::{
     Epoch,
+    checkpoint::Resumption,
     insight::{Finding, FindingKind},
-    roster::{Member, Pace, PublicKey, Report, Standing},
+    roster::{Member, Milestone, Pace, PublicKey, Report, Standing},
 };
 
 struct Job {
@@ -21,6 +22,9 @@ struct Job {
     /// By name, with whether the pod's ranks have been started.
     pods: BTreeMap<String, (Member, bool)>,
     added: u8,
+    /// What all reports have in common.
+    common: Report,
+    has_loop: bool,
 }
 
 fn shape(replacement: Replacement, max_restarts: u32) -> Shape {
@@ -29,7 +33,17 @@ fn shape(replacement: Replacement, max_restarts: u32) -> Shape {
 
 impl Job {
     fn new(shape: Shape, membership: Membership) -> Self {
-        Self { membership, shape, now: Instant::now(), pods: BTreeMap::new(), added: 0 }
+        let (now, common) = (Instant::now(), Report::default());
+        Self { membership, shape, now, pods: BTreeMap::new(), added: 0, common, has_loop: true }
+    }
+
+    /// The first pods of this shape run, and are named by their indexes.
+    fn running(shape: Shape, pods: u32) -> Self {
+        let mut job = Self::new(shape, Membership::new(shape, Epoch(0)));
+        (0..pods).for_each(|index| job.add(&index.to_string(), index, "node"));
+        job.now += Duration::from_secs(15);
+        job.regroup();
+        job
     }
 
     /// Pods a, b and c are members on nodes of their own. The spare, which came first, is d.
@@ -77,9 +91,11 @@ impl Job {
     }
 
     fn report(&mut self, name: &str, standing: Standing, leaving: bool) {
-        let (Member { key, .. }, agrees) = self.pods[name];
-        let (epoch, awaits_start) = (self.epoch(), !agrees);
-        let report = Report { epoch, standing, awaits_start, agrees, leaving, ..Report::default() };
+        let (Member { key, .. }, has_started) = self.pods[name];
+        let (epoch, awaits_start, agrees) =
+            (self.epoch(), !has_started, has_started && self.has_loop);
+        let report =
+            Report { epoch, standing, awaits_start, agrees, leaving, ..self.common.clone() };
         self.membership.report(key, report, self.now);
     }
 
@@ -248,4 +264,97 @@ fn a_rank_with_more_work_is_moved_once_and_two_such_ranks_end_all_swaps() {
 fn a_straggler_is_not_swapped_for_a_spare_on_its_own_node() {
     let mut job = Job::with_spare_on("b");
     assert_eq!((job.survey(20, Some(1), 50), job.decisions()), (None, vec!["StragglerKept"]));
+}
+
+#[test]
+fn evictions_leave_a_whole_unit_and_pause_only_a_job_that_cannot_shrink() {
+    for (pods, present, min_pods, unit_pods, dispensable) in [
+        (4, 4, 2, 1, 2),
+        (4, 4, 4, 1, 1),
+        (4, 2, 2, 1, 0),
+        (1, 1, 1, 1, 0),
+        (8, 8, 2, 2, 3),
+        (8, 4, 2, 2, 1),
+        (4, 4, 4, 4, 0),
+    ] {
+        let shape = Shape { pods, min_pods, unit_pods, ..shape(Replacement::WhileAnySurvives, 0) };
+        let job = Job::running(shape, present);
+        assert_eq!(job.summary().dispensable, dispensable, "{present} of {shape:?}");
+    }
+}
+
+#[test]
+fn a_program_without_an_elastic_loop_spares_a_pod_only_if_it_may_restart() {
+    for restarts in [0, 1] {
+        let mut job = Job::running(shape(Replacement::WhileAnySurvives, restarts), 3);
+        job.has_loop = false;
+        job.round(Standing::Working);
+        assert_eq!(job.summary().dispensable, restarts);
+    }
+}
+
+#[test]
+fn a_job_with_checkpoints_spares_one_pod_and_the_next_only_after_another_checkpoint() {
+    let shape = Shape { pods: 4, min_pods: 1, ..shape(Replacement::WhileAnySurvives, 0) };
+    let mut job = Job::running(shape, 4);
+    job.common.resumption = Some(Resumption::Warm);
+    for (steps, pod) in [(1, "0"), (2, "1")] {
+        job.round(Standing::Working);
+        assert_eq!(job.summary().dispensable, 0);
+        job.common.milestone = Some(Milestone { training: 1, steps });
+        job.round(Standing::Working);
+        assert_eq!(job.summary().dispensable, 1);
+        job.common.milestone = None;
+        job.drain(pod);
+    }
+    assert_eq!((job.members(), job.summary().dispensable), ("2 3".into(), 0));
+}
+
+#[test]
+fn pods_that_keep_failing_end_the_job_unless_it_gets_further() {
+    for gain in [0, 1] {
+        let mut job = Job::running(shape(Replacement::WhileAnySurvives, 0), 3);
+        let mut name = "2".to_owned();
+        for round in 0..30 {
+            job.common.milestone = Some(Milestone { training: 1, steps: 7 + gain * round });
+            job.round(Standing::Working);
+            job.report(&name, Standing::Failed { reason: "a bad sample".into() }, false);
+            job.pods.remove(&name);
+            name = format!("2-{round}");
+            job.add(&name, 2, "node");
+            job.regroup();
+        }
+        let cause = "20 restarts in a row made no progress; then a bad sample";
+        assert_eq!(job.summary().outcome, (gain == 0).then(|| Outcome::Failed(cause.into())));
+    }
+}
+
+#[test]
+fn a_new_coordinator_seats_a_spare_whose_ranks_the_old_one_has_started() {
+    let mut job = Job::with_spare_on("d");
+    job.pods.remove("a");
+    job.membership.lose("a", "it was deleted");
+    job.round(Standing::Ready);
+    assert!(job.pods["d"].1);
+    let roster = job.summary().roster.expect("an epoch");
+    job.membership = Membership::restore(job.shape, roster, job.now).with_spares();
+    job.membership.lose("a", "it was deleted");
+    for (member, _) in job.pods.values() {
+        job.membership.register(member.clone(), job.now).expect("the same pod");
+    }
+    job.regroup();
+    assert_eq!(job.members(), "d b c");
+}
+
+#[test]
+fn a_spare_is_one_again_if_the_member_that_it_was_to_replace_answers() {
+    let mut job = Job::with_spare_on("d");
+    job.common.silent = vec![PodIndex(2)];
+    job.report("a", Standing::Working, false);
+    job.membership.decide(job.now);
+    assert!(job.summary().spares.is_empty());
+    job.common.silent.clear();
+    job.report("a", Standing::Working, false);
+    job.membership.decide(job.now);
+    assert!(job.summary().spares.contains("d"));
 }

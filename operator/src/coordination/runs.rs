@@ -5,7 +5,7 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, atomic::AtomicU32},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
     time::Instant,
 };
 
@@ -35,8 +35,6 @@ pub struct Run {
     pub coordinator: Arc<paceline_coordinator::Job>,
     /// The state that Events have already reported.
     pub published: Mutex<Summary>,
-    /// The number of pods that its disruption budget was last told to keep, or 0.
-    pub budget: AtomicU32,
     /// The Job's UID and start time.
     id: (Option<String>, Time),
     shape: Shape,
@@ -75,7 +73,7 @@ impl Run {
     }
 }
 
-pub fn shape(job: &Job) -> anyhow::Result<Shape> {
+fn shape(job: &Job) -> anyhow::Result<Shape> {
     let settings = Settings::read(job.annotations())?;
     let pods = observe::size(job).saturating_sub(settings.spares);
     settings.check(pods)?;
@@ -229,7 +227,6 @@ impl Runs {
         let run = Arc::new(Run {
             coordinator,
             published: Mutex::default(),
-            budget: AtomicU32::new(0),
             id: (job.uid(), attempt.clone()),
             shape,
             decided_at: OnceLock::new(),

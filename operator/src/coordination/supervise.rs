@@ -162,6 +162,10 @@ async fn delete_lost_pods(
     pods: &[Arc<Pod>],
 ) -> kube::Result<()> {
     let given_up: BTreeSet<_> = summary.given_up.iter().map(|member| &member.name).collect();
+    // The coordinator learns that a pod with a checkpoint leaves only once it has handed that over.
+    let is_leaving =
+        |pod: &Arc<Pod>| observe::is_deleted(&**pod) && summary.holders.contains(&pod.name_any());
+    let to_swap = summary.to_swap.as_ref().filter(|_| !pods.iter().any(is_leaving));
     let cause = |pod: &Pod| {
         if given_up.contains(&pod.name_any()) {
             return Some("which has stopped answering");
@@ -169,7 +173,7 @@ async fn delete_lost_pods(
         if summary.displaced.contains(&pod.name_any()) {
             return Some("whose place another pod has taken");
         }
-        if summary.to_swap == pod.metadata.name && summary.to_swap.is_some() {
+        if to_swap == Some(&pod.name_any()) {
             return Some("which holds the job back");
         }
         let index = observe::index(pod).filter(|_| observe::lingers(pod))?;

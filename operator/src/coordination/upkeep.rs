@@ -3,23 +3,22 @@
 //! The budget counts only the pods with a label that says that they hold the job's state. So after
 //! one eviction, the next has to wait until the replacement has caught up, and not just started.
 
-use std::{
-    collections::BTreeSet,
-    sync::{Arc, atomic::Ordering},
-};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use k8s_openapi::api::{batch::v1::Job, core::v1::Pod, policy::v1::PodDisruptionBudget};
+use k8s_openapi::{
+    api::{batch::v1::Job, core::v1::Pod, policy::v1::PodDisruptionBudget},
+    apimachinery::pkg::util::intstr::IntOrString,
+};
 use kube::{
     Resource, ResourceExt,
     api::{Patch, PatchParams},
     runtime::controller::Action,
 };
-use paceline_coordinator::Shape;
 use paceline_protocol::launch::Contact;
 use serde_json::{Value, json};
 
-use super::runs::{Runs, shape};
+use super::runs::Runs;
 use crate::{
     cluster::Cluster,
     resources::{
@@ -31,18 +30,13 @@ use crate::{
 
 /// How many of a job's pods are patched at a time.
 const PATCHES: usize = 8;
+/// Budgets are not watched, so one that somebody deletes or edits is put right after this long.
+const RECHECK: Duration = Duration::from_secs(60);
 
 pub struct Context {
     pub cluster: Arc<Cluster>,
     pub runs: Arc<Runs>,
     pub contact: Contact,
-}
-
-/// How many pods with the state must stay. A job that can wait for a replacement spares one pod
-/// even at its minimum. In the worst case each pod that leaves takes another unit with it.
-fn pods_to_keep(shape: &Shape, is_rigid: bool) -> u32 {
-    let may_leave = (shape.pods.saturating_sub(shape.min_pods) / shape.unit_pods).max(1);
-    if is_rigid { shape.pods } else { shape.pods.saturating_sub(may_leave).max(1) }
 }
 
 pub async fn keep_up(job: Arc<Job>, cx: Arc<Context>) -> anyhow::Result<Action> {
@@ -63,30 +57,41 @@ pub async fn keep_up(job: Arc<Job>, cx: Arc<Context>) -> anyhow::Result<Action> 
         // A new leader does not know at once which members hold the state.
         let (name, is_marked) = (pod.name_any(), pod.labels().contains_key(HOLDER_LABEL));
         let holds = members.contains(&name) && (is_marked || summary.holders.contains(&name));
-        let is_wanted = settings.disruption_budget && holds;
-        if is_wanted != is_marked && (is_guarded || is_marked) && !observe::is_deleted(&*pod) {
+        let is_wanted = is_guarded && holds;
+        if is_wanted != is_marked && !observe::is_deleted(&*pod) {
             patch["metadata"]["labels"][HOLDER_LABEL] = json!(job.uid().filter(|_| is_wanted));
         }
         (observe::is_running(&pod) && !patch.is_null()).then_some((pod, patch))
     };
-    let patches: Vec<_> = cx.cluster.pods_of(&job).into_iter().filter_map(changes).collect();
     let cluster = &cx.cluster;
-    let send = |(pod, patch): (Arc<Pod>, Value)| async move { cluster.patch(&*pod, patch).await };
-    let patched = stream::iter(patches).map(Ok).try_for_each_concurrent(PATCHES, send).await;
-
-    if is_guarded {
-        let keep = pods_to_keep(&shape(&job)?, settings.is_rigid());
-        if run.budget.load(Ordering::Relaxed) != keep {
-            apply_budget(cluster, &job, keep).await?;
-            run.budget.store(keep, Ordering::Relaxed);
-        }
+    let (marks, others): (Vec<_>, Vec<_>) = (cluster.pods_of(&job).into_iter().filter_map(changes))
+        .partition(|(_, patch)| patch["metadata"]["labels"][HOLDER_LABEL].is_string());
+    // In this order, the budget never allows more than it did before or will afterwards.
+    let patched = patch_all(cluster, others).await;
+    if is_guarded && !members.is_empty() {
+        let dispensable = if settings.is_rigid() { 0 } else { summary.dispensable };
+        keep_budget(cluster, &job, members.len() as i32 - dispensable as i32).await?;
     }
-    patched?;
-    Ok(Action::await_change())
+    patch_all(cluster, marks).await.and(patched)?;
+    Ok(if is_guarded { Action::requeue(RECHECK) } else { Action::await_change() })
 }
 
-async fn apply_budget(cluster: &Cluster, job: &Job, keep: u32) -> kube::Result<()> {
+async fn patch_all(cluster: &Cluster, patches: Vec<(Arc<Pod>, Value)>) -> kube::Result<()> {
+    let send = |(pod, patch): (Arc<Pod>, Value)| async move { cluster.patch(&*pod, patch).await };
+    stream::iter(patches).map(Ok).try_for_each_concurrent(PATCHES, send).await
+}
+
+async fn keep_budget(cluster: &Cluster, job: &Job, keep: i32) -> kube::Result<()> {
     let name = format!("{}-paceline", job.name_any());
+    let api = cluster.api::<PodDisruptionBudget>(job);
+    // One that an earlier Job of this name has left selects none of this Job's pods.
+    let is_own = |budget: &PodDisruptionBudget| {
+        budget.owner_references().iter().any(|owner| Some(&owner.uid) == job.meta().uid.as_ref())
+    };
+    let kept = api.get_opt(&name).await?.filter(is_own).and_then(|it| it.spec?.min_available);
+    if kept == Some(IntOrString::Int(keep)) {
+        return Ok(());
+    }
     let budget = json!({
         "apiVersion": "policy/v1",
         "kind": "PodDisruptionBudget",
@@ -94,25 +99,5 @@ async fn apply_budget(cluster: &Cluster, job: &Job, keep: u32) -> kube::Result<(
         "spec": {"minAvailable": keep, "selector": {"matchLabels": {HOLDER_LABEL: job.uid()}}},
     });
     let options = PatchParams::apply("paceline").force();
-    let api = cluster.api::<PodDisruptionBudget>(job);
     api.patch(&name, &options, &Patch::Apply(budget)).await.map(drop)
-}
-
-#[cfg(test)]
-mod tests {
-    use paceline_coordinator::Replacement;
-
-    use super::*;
-
-    #[test]
-    fn a_whole_unit_with_the_state_always_stays() {
-        for (pods, min_pods, unit_pods, keep) in
-            [(4, 2, 1, 2), (4, 4, 1, 3), (2, 1, 1, 1), (1, 1, 1, 1), (8, 2, 2, 5), (4, 2, 2, 3)]
-        {
-            let (ranks_per_pod, replacement) = (1, Replacement::WhileAnySurvives);
-            let shape =
-                Shape { pods, ranks_per_pod, min_pods, unit_pods, max_restarts: 0, replacement };
-            assert_eq!(pods_to_keep(&shape, false), keep, "{shape:?}");
-        }
-    }
 }

@@ -108,12 +108,10 @@ async fn provide(
     };
     Ok(match found {
         Some(child) if observe::is_owned_by(&*child, job) => {
-            if let Some(patch) =
-                indexed_job::changes(job, &child).filter(|_| !observe::is_finished(&child))
-            {
-                jobs.patch(&name, &PatchParams::default(), &Patch::Merge(patch)).await?;
+            let spec = indexed_job::changes(job, &child).filter(|_| !observe::is_finished(&child));
+            for patch in spec.into_iter().chain(metadata::changes(job, &child)) {
+                pass_on(job, &child, patch, cx).await?;
             }
-            pass_on_metadata(job, &child, cx).await?;
             Ok(child)
         }
         _ if had_one => {
@@ -130,20 +128,24 @@ async fn provide(
     })
 }
 
-/// A queue may refuse to have its label changed, which must not stop the status from being written.
-async fn pass_on_metadata(job: &CollectiveJob, child: &Job, cx: &Context) -> kube::Result<()> {
-    let Some(patch) = metadata::changes(job, child) else { return Ok(()) };
+/// Patches the Indexed Job, and returns false if that was refused. A queue may refuse to have its
+/// label or the Job's size changed, which must not stop the status from being written.
+async fn pass_on(
+    job: &CollectiveJob,
+    child: &Job,
+    patch: Value,
+    cx: &Context,
+) -> kube::Result<bool> {
     match cx.cluster.patch(child, patch).await {
         Err(kube::Error::Api(refusal)) if [400, 403, 422].contains(&refusal.code) => {
-            let (about, reason) = (job.object_ref(&()), "MetadataRefused");
-            let note =
-                format!("the Indexed Job keeps its labels and annotations: {}", refusal.message);
+            let (about, reason) = (job.object_ref(&()), "ChangeRefused");
+            let note = format!("the Indexed Job stays as it is: {}", refusal.message);
             cx.cluster
                 .publish_event(&about, EventType::Warning, reason, "Reconcile".into(), &note)
                 .await;
-            Ok(())
+            Ok(false)
         }
-        result => result,
+        result => result.map(|()| true),
     }
 }
 
@@ -252,9 +254,13 @@ async fn clean_up(
     // Pods that are pending or on dead nodes would keep the Job open.
     let has_succeeded = job.status.as_ref().is_some_and(|status| status.state == "Complete");
     if let Some(child) = child
-        && let Some(patch) = indexed_job::ending(&child, &cx.cluster.pods_of(&child), has_succeeded)
+        && let pods = cx.cluster.pods_of(&child)
+        && let Some(patch) = indexed_job::ending(&child, &pods, has_succeeded)
+        && !pass_on(job, &child, patch, cx).await?
+        // A Job that may not shrink must still give its quota back.
+        && let Some(patch) = indexed_job::ending(&child, &pods, false)
     {
-        cx.cluster.patch(&*child, patch).await?;
+        pass_on(job, &child, patch, cx).await?;
     }
     let finished = job.status.as_ref().and_then(|status| status.completion_time.as_ref());
     let Some((Time(finished), ttl)) = finished.zip(job.spec.ttl_seconds_after_finished) else {

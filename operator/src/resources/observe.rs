@@ -15,6 +15,7 @@ use paceline_core::PodIndex;
 use paceline_protocol::launch::{FOLLOW_ON, JOB_HAS_FAILED, STOPPED};
 
 use super::{
+    job::MAX_PODS,
     names::{SIDECAR_CONTAINER, TRAINER_ANNOTATION},
     world,
 };
@@ -67,13 +68,18 @@ pub fn size(job: &Job) -> u32 {
     job.spec.as_ref().and_then(|spec| spec.completions).unwrap_or(0) as u32
 }
 
-/// The indexes in a list such as "1,3-5".
+/// The indexes in a list such as "1,3-5", up to as many as a job can have.
 pub fn indexes(list: Option<&str>) -> impl Iterator<Item = PodIndex> {
     let run = |text: &str| {
         let (first, last) = text.split_once('-').unwrap_or((text, text));
         Some(first.parse().ok()?..=last.parse().ok()?)
     };
-    list.unwrap_or_default().split(',').filter_map(run).flatten().map(PodIndex)
+    list.unwrap_or_default()
+        .split(',')
+        .filter_map(run)
+        .flatten()
+        .map(PodIndex)
+        .take(MAX_PODS as usize)
 }
 
 /// The pod's completion index, counted through all Jobs of its world.
@@ -170,8 +176,12 @@ pub fn has_phase(pod: &Pod, phase: &str) -> bool {
     pod.status.as_ref().is_some_and(|status| status.phase.as_deref() == Some(phase))
 }
 
-/// Whether the pod was deleted, evicted or preempted before its trainer had ended by itself.
+/// Whether the pod was deleted, evicted or preempted before its trainer had ended by itself. A pod
+/// that its kubelet evicts for lack of memory or disk has failed, since the next may do the same.
 pub fn was_stopped(pod: &Pod) -> bool {
+    if pod.status.as_ref().is_some_and(|status| status.reason.as_deref() == Some("Evicted")) {
+        return false;
+    }
     let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
     let is_target = conditions.any(|it| it.type_ == "DisruptionTarget" && it.status == "True");
     let exit = trainer_exit(pod);

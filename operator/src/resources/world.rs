@@ -3,7 +3,10 @@
 //! The webhook gives each such Job its [`Part`]. Everything else sees them as a single Job, which
 //! has the name of the first and the pods of all.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use k8s_openapi::api::batch::v1::Job;
 use kube::ResourceExt;
@@ -64,14 +67,17 @@ pub fn join(parts: &[Arc<Job>]) -> Option<Job> {
     let (mut completed, mut failed) = (Vec::new(), Vec::new());
     for job in parts {
         let Some(status) = &job.status else { continue };
+        // No webhook may have checked this Job's size.
+        let own = 0..observe::size(job).min(MAX_PODS - first_index(job.annotations()));
         let in_world = |index: u32| (first_index(job.annotations()) + index).to_string();
         let listed = |list: &Option<String>| {
-            Vec::from_iter(observe::indexes(list.as_deref()).map(|index| index.0))
+            let indexes = observe::indexes(list.as_deref()).map(|index| index.0);
+            BTreeSet::from_iter(indexes.filter(|index| own.contains(index)))
         };
         let done = listed(&status.completed_indexes);
         // A Job that has failed makes no more pods.
         let lost = match observe::condition(job, "Failed") {
-            Some(_) => (0..observe::size(job)).filter(|index| !done.contains(index)).collect(),
+            Some(_) => own.clone().filter(|index| !done.contains(index)).collect(),
             None => listed(&status.failed_indexes),
         };
         completed.extend(done.into_iter().map(in_world));
@@ -84,4 +90,27 @@ pub fn join(parts: &[Arc<Job>]) -> Option<Job> {
     (status.completed_indexes, status.failed_indexes) =
         (Some(completed.join(",")), Some(failed.join(",")));
     Some(whole)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_job_of_any_size_gives_no_more_indexes_than_a_world_can_have() {
+        let job = json!({
+            "metadata": {"annotations": {WORLD: "w", WORLD_PODS: "2"}},
+            "spec": {"completions": i32::MAX, "template": {}},
+            "status": {
+                "completedIndexes": "4000-2000000000",
+                "conditions": [{"type": "Failed", "status": "True"}],
+            },
+        });
+        let status = join(&[serde_json::from_value(job).unwrap()]).unwrap().status.unwrap();
+        let counts = [status.completed_indexes, status.failed_indexes]
+            .map(|list| list.unwrap().split(',').count());
+        assert_eq!(counts, [96, 4000]);
+    }
 }

@@ -145,22 +145,9 @@ impl Membership {
             && (self.finished.is_empty() || chosen.values().any(|pod| pod.is_member))
     }
 
-    /// Notes which members could hand the job's state on. A joiner can once the first checkpoint of
-    /// its epoch is safe or, in a job without checkpoints, once it takes part in the steps.
-    pub(super) fn track_state(&mut self) {
-        let current = self.epoch();
-        let reports = || self.members().filter_map(|pod| pod.current_report(current));
-        let has_checkpoint = reports().any(|report| report.milestone.is_some());
-        let has_steps = self.members().any(|pod| pod.report.agrees);
-        let resumes = self.resumption.is_some();
-        for pod in self.pods.values_mut() {
-            let Some(report) = pod.current_report(current) else { continue };
-            pod.holds_state |= if resumes { has_checkpoint } else { report.agrees || !has_steps };
-        }
-    }
-
     /// Begins the epoch of a roster that [`decide`](Self::decide) proposed.
     pub fn commit(&mut self, roster: Arc<Roster>, now: Instant) {
+        self.fruitless_epochs = self.fruitless_epochs_with(&roster);
         let cut = self.cut_off(&self.candidates());
         for pod in self.pods.values_mut() {
             let index = pod.member.index;
@@ -179,7 +166,6 @@ impl Membership {
                 }
             }
         }
-        self.fruitless_epochs = self.fruitless_epochs_with(&roster);
         self.last_epoch = roster.epoch;
         self.first_loss = None;
         self.set_roster(roster);

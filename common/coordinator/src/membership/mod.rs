@@ -3,12 +3,14 @@
 //! `state` holds what is known, and this file updates it with what the sidecars and the pods' owner
 //! report. From that, `silence` judges whether the network itself is down, `spares` fills empty
 //! seats, `swaps` judges whether a straggler should give up its seat, `epochs` decides the
-//! next roster, `outcome` decides whether a lost pod is replaced and when the job has ended, and
-//! `view` computes what everybody is told, with the lists of pods from `lists`.
+//! next roster, `outcome` decides whether a lost pod is replaced and when the job has ended,
+//! `budget` counts the pods that may be evicted, and `view` computes what everybody is told, with
+//! the lists of pods from `lists`.
 //!
 //! One report or loss takes a time that is logarithmic in the number of pods. A *round*, which is
 //! `decide` and then `view`, looks at all pods, so one round serves many reports.
 
+mod budget;
 mod epochs;
 mod last_calls;
 mod lists;
@@ -114,7 +116,9 @@ impl Membership {
         if report.epoch == current && report.milestone != pod.report.milestone {
             self.milestone = report.milestone.or(self.milestone);
         }
-        pod.has_started |= report.warm || (pod.report.awaits_start && !report.awaits_start);
+        // Ranks that wait for an epoch may have been started by an earlier coordinator.
+        let was_due = pod.report.awaits_start || report.standing == Standing::Ready;
+        pod.has_started |= report.warm || (was_due && !report.awaits_start);
         pod.report = report;
         if let Some(failure_report) =
             pod.current_report(current).and_then(|report| report.failure_report.as_ref())

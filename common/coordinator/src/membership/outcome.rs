@@ -131,23 +131,27 @@ impl Membership {
 
     /// What `fruitless_epochs` is once this roster's epoch has begun.
     pub(super) fn fruitless_epochs_with(&self, next: &Roster) -> u32 {
-        match &self.roster {
-            Some(last) if self.resumption.is_some() && last.milestone == next.milestone => {
-                self.fruitless_epochs + u32::from(last.restarts == next.restarts)
-            }
-            _ => 0,
-        }
+        let Some(last) = self.roster.as_ref().filter(|last| last.milestone == next.milestone)
+        else {
+            return 0;
+        };
+        // Only an elastic loop has milestones. In any other program, nothing shows progress.
+        let has_failed = |pod: &Pod| matches!(pod.departure, Some(Departure::Failed(_)));
+        let counts = self.resumption.is_some()
+            || (last.milestone.is_some() && self.members().any(has_failed));
+        self.fruitless_epochs + u32::from(counts && last.restarts == next.restarts)
     }
 
-    /// Ends a job that resumes again and again without making a checkpoint. Its sidecars count too,
-    /// and act one epoch sooner, but if its pods keep being replaced, none of them gets that far.
+    /// Ends a job that begins epoch after epoch and gets no further. If it resumes from checkpoints,
+    /// its sidecars count too and act one epoch sooner, unless its pods keep being replaced.
     pub(super) fn fail_if_fruitless(&mut self, next: &Roster) {
         if self.fruitless_epochs_with(next) > FRUITLESS_RESTARTS + 1 {
             let report = self.failure_report.as_ref().map(|(_, report)| report);
             let last = self.first_loss.as_ref().or(report);
             let last = last.map_or("pods joined or left", String::as_str);
+            let fruit = if self.resumption.is_some() { "checkpoint" } else { "progress" };
             self.fail(format!(
-                "{FRUITLESS_RESTARTS} restarts in a row made no checkpoint; then {last}"
+                "{FRUITLESS_RESTARTS} restarts in a row made no {fruit}; then {last}"
             ));
         }
     }

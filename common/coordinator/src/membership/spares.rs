@@ -58,6 +58,14 @@ impl Membership {
         if self.roster.is_none() {
             self.pods.values_mut().for_each(|pod| pod.member.index = NO_SEAT);
         }
+        // A member that was silent may answer again before its spare has started.
+        let held = self.members().filter(|pod| pod.is_available()).map(|pod| pod.member.index);
+        let held: BTreeSet<_> = held.collect();
+        for pod in self.pods.values_mut().filter(|pod| !pod.is_member && !pod.has_started) {
+            if held.contains(&pod.member.index) {
+                pod.member.index = NO_SEAT;
+            }
+        }
         let is_free = |pod: &Pod| pod.quarantined_until.is_none_or(|until| until <= now);
         let seated = self.pods.values().filter(|pod| pod.is_available() && is_free(pod));
         let taken: BTreeSet<_> = seated.map(|pod| pod.member.index).collect();

@@ -143,8 +143,9 @@ impl Membership {
     }
 
     pub(super) fn to_swap(&self) -> Option<&Pod> {
-        let trial = self.swaps.as_ref()?.trial.as_ref().filter(|_| self.is_whole())?;
-        self.pods.get(&trial.key).filter(|pod| pod.is_member)
+        let trial = self.swaps.as_ref()?.trial.as_ref()?;
+        let can_leave = self.is_whole() && self.dispensable() > 0;
+        self.pods.get(&trial.key).filter(|pod| pod.is_member && can_leave)
     }
 
     /// Takes one survey, whose findings have been noted.
@@ -227,6 +228,8 @@ impl Membership {
         };
         let obstacle = if !self.members().all(|pod| pod.report.agrees) {
             Some("the program has no elastic loop that it could leave between two steps")
+        } else if self.dispensable() == 0 {
+            Some("no other pod has a copy of its state")
         } else if !self.spares().any(is_fit) {
             Some("no spare is ready on another node that is not known to be slow")
         } else {

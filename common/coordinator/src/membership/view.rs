@@ -39,6 +39,8 @@ pub struct Summary {
     pub spares: BTreeSet<String>,
     /// The members that could hand the job's state on, by name.
     pub holders: BTreeSet<String>,
+    /// How many members may be stopped at the same time.
+    pub dispensable: u32,
     /// Members that have had no stream for a long time, without which the job cannot regroup.
     pub unreachable: Vec<String>,
     /// Pods whose ranks have run, and whose place another has taken. They are no use as spares.
@@ -167,6 +169,7 @@ impl Membership {
         let summary = Summary {
             spares: self.spares().map(name).collect(),
             holders: self.members().filter(|pod| pod.holds_state).map(name).collect(),
+            dispensable: self.dispensable(),
             unreachable: self.members().filter(is_unreachable).map(name).collect(),
             displaced: self.displaced().map(name).collect(),
             to_swap: self.to_swap().map(name),

@@ -14,6 +14,7 @@ fi
 [[ -n ${KEEP:-} ]] || trap 'e2e/cluster.sh down' EXIT
 make cluster
 e2e/torch-image.sh
+[[ -z ${PREVIOUS_CHART:-} ]] || kind load docker-image --quiet paceline:previous
 # Status 5 says that the arguments chose no test of that kind.
 .venv/bin/pytest e2e --numprocesses 3 --dist worksteal --durations 10 -m 'not alone' "$@" || (($? == 5 && $# > 0))
 .venv/bin/pytest e2e -m alone "$@" || (($? == 5 && $# > 0))

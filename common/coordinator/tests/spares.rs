@@ -358,3 +358,19 @@ fn a_spare_is_one_again_if_the_member_that_it_was_to_replace_answers() {
     job.membership.decide(job.now);
     assert!(job.summary().spares.contains("d"));
 }
+
+#[test]
+fn a_member_whose_node_has_got_another_zone_comes_back_and_keeps_its_old_one() {
+    let mut job = Job::running(shape(Replacement::Never, 0), 3);
+    let roster = job.summary().roster.expect("an epoch");
+    job.membership = Membership::restore(job.shape, roster.clone(), job.now);
+    for member in &roster.members {
+        let moved = Member { zone: "new".into(), ..member.clone() };
+        let other = Member { name: "other".into(), ..member.clone() };
+        assert_eq!(job.membership.register(moved, job.now), Ok(()));
+        assert!(job.membership.register(other, job.now).is_err());
+    }
+    job.regroup();
+    let next = job.summary().roster.expect("an epoch");
+    assert_eq!((next.epoch, &next.members), (Epoch(2), &roster.members));
+}

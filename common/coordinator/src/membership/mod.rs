@@ -66,7 +66,9 @@ impl Membership {
     pub fn register(&mut self, member: Member, now: Instant) -> Result<(), String> {
         if let Some(pod) = self.pods.get_mut(&member.key) {
             let index = if self.has_spares { pod.member.index } else { member.index };
-            if pod.member != (Member { index, ..member }) {
+            // Its peers plan with the zone that it first had, whatever its node's label says now.
+            let zone = pod.member.zone.clone();
+            if pod.member != (Member { index, zone, ..member }) {
                 return Err("another pod has registered with this key".into());
             }
             if pod.streams >= STREAMS {

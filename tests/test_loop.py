@@ -5,6 +5,7 @@ import random
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import jobs
 import loops
@@ -16,6 +17,7 @@ import torch.distributed as dist
 from jobs import PACELINE, ROOT, finish, on_ranks
 from loops import BATCH, SAMPLES, dataset, loss_of, new_model, optimize
 from paceline import UsageError
+from paceline._loop import keeper, objects, ranks
 from paceline.elastic import Batches, Loop
 from torch.utils.data import DataLoader
 
@@ -285,3 +287,25 @@ def test_a_rank_starts_again_from_a_process_that_has_imported_torch(tmp_path):
     assert "pickled <class '__main__.Own'>" in job.stderr
     commands = (path.read_bytes() for path in Path("/proc").glob("[0-9]*/cmdline") if path.exists())
     assert not any(bytes(tmp_path) in command for command in commands)
+
+
+@pytest.mark.parametrize("first", [0, 1_000_000])
+@pytest.mark.parametrize("quick_steps", [0, 2])
+def test_a_loop_that_begins_at_any_step_keeps_asking_whether_pods_leave(
+    first, quick_steps, tmp_path, monkeypatch
+):
+    """Steps take 0.1 s, apart from the quick ones at the start."""
+    now, votes = 0.0, []
+
+    class Counting(ranks.Ranks):
+        def vote(self, numbers):
+            votes.append(now)
+            return super().vote(numbers)
+
+    monkeypatch.setattr(keeper, "time", SimpleNamespace(monotonic=lambda: now))
+    kept = objects.Objects({"model": new_model()})
+    between_steps = keeper.Keeper(kept, Counting(), None, tmp_path, None).between_steps
+    for step in range(40):
+        between_steps({"step": first + step})
+        now += 0.0001 if step < quick_steps else 0.1
+    assert np.diff([*votes, now]).max() < 0.5

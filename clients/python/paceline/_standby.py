@@ -1,8 +1,8 @@
 """Usage: python -m paceline._standby (SCRIPT | -m MODULE) ARGUMENT...
 
 Imports torch, and forks processes that wait to run the program as ranks. The launcher starts it,
-and `sidecar/command/src/standby.rs` describes what they tell each other. Nothing of the program
-itself is imported ahead, since it may read its rank at any time.
+and `sidecar/command/src/launcher/standby.rs` describes what they tell each other. Nothing of the
+program itself is imported ahead, since it may read its rank at any time.
 """
 
 from __future__ import annotations

@@ -90,7 +90,8 @@ class Keeper:
         self._ballot: Ballot | None = None
         # The steps between two votes, as the last one has decided.
         self._pause = 0
-        self._next_vote, self._last_vote = 0, (0, time.monotonic())
+        self._next_vote = 0
+        self._last_vote: tuple[int, float] | None = None
         self._next_save = self._next_milestone = 0.0
         self._costs: deque[float] = deque(maxlen=5)
         # The steps of the checkpoint that is being copied, and of the last that this process made.
@@ -201,11 +202,17 @@ class Keeper:
             return is_urgent and self._count_votes(position)
         return False
 
-    def _vote(self, step: int) -> None:
-        now, (last_step, then) = time.monotonic(), self._last_vote
-        seconds = (now - then) / max(step - last_step, 1) + 1e-6
+    def _propose_pause(self, step: int, now: float) -> int:
+        """No pod can leave or join during a pause, so a few quick steps must not make a long one."""
+        if self._last_vote is None:
+            return 0
+        steps = max(step - self._last_vote[0], 1)
+        seconds = (now - self._last_vote[1]) / steps + 1e-6
         apart = _ISLANDS_VOTE_SECONDS if self._island else _VOTE_SECONDS
-        pause = 0 if seconds > _LONG_STEP_SECONDS else math.ceil(apart / seconds)
+        return 0 if seconds > _LONG_STEP_SECONDS else min(math.ceil(apart / seconds), 2 * steps)
+
+    def _vote(self, step: int) -> None:
+        pause = self._propose_pause(step, now := time.monotonic())
         is_full = self._store is not None and self._copying is not None and self._store.is_full()
         has_time = self._store is not None and not self._save_every and now >= self._next_save
         folder_is_due = self._folder is not None and self._folder.is_due()

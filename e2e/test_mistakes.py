@@ -55,6 +55,7 @@ def test_a_wrong_job_is_refused_at_apply_with_the_cause(ns):
 
 
 def test_a_wrong_injected_job_is_refused_at_apply_with_the_cause(ns):
+    drain = "paceline.dev/drain-seconds"
     for change, cause in [
         (lambda made: trainer(made).pop("command"), "must set command"),
         (lambda made: made["spec"].pop("completionMode"), "completionMode: Indexed"),
@@ -67,8 +68,17 @@ def test_a_wrong_injected_job_is_refused_at_apply_with_the_cause(ns):
             lambda made: made["metadata"]["annotations"].update({"paceline.dev/container": "x"}),
             "named",
         ),
+        (
+            lambda made: made["metadata"]["annotations"].update({drain: "30"}),
+            "less than the pod's terminationGracePeriodSeconds of 30",
+        ),
+        (
+            lambda made: made["spec"]["template"].update(metadata={"annotations": {drain: "3"}}),
+            "drain-seconds belongs on the Job",
+        ),
     ]:
         change(made := sample("injected"))
+        made["metadata"]["labels"]["paceline.dev/inject"] = "True"
         with pytest.raises(kube.Refused, match=cause):
             ns.apply(made)
 

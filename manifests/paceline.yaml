@@ -880,7 +880,8 @@ webhooks:
     failurePolicy: Fail
     timeoutSeconds: 10
     objectSelector:
-      matchLabels: {paceline.dev/inject: "true"}
+      matchExpressions:
+        - {key: paceline.dev/inject, operator: In, values: ["true", "True", "TRUE"]}
     rules:
       - {apiGroups: [batch], apiVersions: [v1], resources: [jobs], operations: [CREATE]}
     clientConfig:
@@ -894,7 +895,8 @@ webhooks:
     failurePolicy: Ignore
     timeoutSeconds: 10
     objectSelector:
-      matchLabels: {paceline.dev/inject: "true"}
+      matchExpressions:
+        - {key: paceline.dev/inject, operator: In, values: ["true", "True", "TRUE"]}
     rules:
       - {apiGroups: [batch], apiVersions: [v1], resources: [jobs], operations: [UPDATE]}
     clientConfig:

@@ -13,7 +13,8 @@ webhooks:
     failurePolicy: {{ $policy }}
     timeoutSeconds: 10
     objectSelector:
-      matchLabels: {paceline.dev/inject: "true"}
+      matchExpressions:
+        - {key: paceline.dev/inject, operator: In, values: ["true", "True", "TRUE"]}
     rules:
       - {apiGroups: [batch], apiVersions: [v1], resources: [jobs], operations: [{{ $operation }}]}
     clientConfig:

@@ -62,9 +62,10 @@ fn place(
     let group =
         |replicated: &Value| replicated["groupName"].as_str().unwrap_or("default").to_owned();
     let takes_part = |replicated: &&Value| {
-        let labels = &replicated["template"]["metadata"]["labels"];
-        std::ptr::eq(*replicated, own)
-            || (labels[INJECT_LABEL] == "true" && group(replicated) == group(own))
+        let label = replicated["template"]["metadata"]["labels"][INJECT_LABEL].as_str();
+        // These are the values that the chart's webhook selects.
+        let is_injected = matches!(label, Some("true" | "True" | "TRUE"));
+        std::ptr::eq(*replicated, own) || (is_injected && group(replicated) == group(own))
     };
     let parts: Vec<_> = all().filter(takes_part).collect();
     let number = |value: &Value| value.as_u64().map_or(1, |it| it.try_into().unwrap_or(u32::MAX));

@@ -1,5 +1,6 @@
 //! The sidecar's requests and limits, which follow those of its pod.
 
+use anyhow::{Context, ensure};
 use paceline_protocol::limits::SAVED_BYTES;
 use serde_json::{Value, json};
 
@@ -28,6 +29,29 @@ fn limit(container: &Value, kind: &str) -> Option<f64> {
 /// Kubernetes takes the limit for a request that is left out.
 fn request(container: &Value, kind: &str) -> Option<f64> {
     quantity::read(&container["resources"]["requests"][kind]).or(limit(container, kind))
+}
+
+/// The API server would drop a misspelt key of an injected Job, and take `512m` for half a byte.
+pub fn check(resources: &Value) -> anyhow::Result<()> {
+    for (side, amounts) in resources.as_object().into_iter().flatten() {
+        if side == "claims" || amounts.is_null() {
+            continue;
+        }
+        let amounts = amounts.as_object().filter(|_| side == "requests" || side == "limits");
+        let amounts = amounts.with_context(|| {
+            format!("the sidecar's resources take mappings of requests and limits, not {side:?}")
+        })?;
+        for (kind, given) in amounts {
+            let amount = quantity::parse(given).with_context(|| {
+                format!("the sidecar's {side} have {given} of {kind:?}; write it like 500m or 1Gi")
+            })?;
+            ensure!(
+                kind != "memory" || amount == 0.0 || amount >= MEBIBYTE,
+                "the sidecar's {side} have {given} of memory, which is {amount} bytes; write it like 512Mi"
+            );
+        }
+    }
+    Ok(())
 }
 
 impl Defaults {
@@ -68,6 +92,21 @@ impl Defaults {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_mistake_in_the_resources_is_named() {
+        check(&json!({"requests": {"cpu": 0, "memory": "0"}, "limits": {"memory": "1G"}})).unwrap();
+        for (resources, cause) in [
+            (json!({"limit": {"cpu": 1}}), "not \"limit\""),
+            (json!({"cpu": 1}), "not \"cpu\""),
+            (json!({"limits": {"memory": "512MB"}}), "limits have \"512MB\" of \"memory\""),
+            (json!({"limits": {"memory": "512m"}}), "0.512 bytes"),
+            (json!({"requests": {"memory": 512}}), "512 bytes"),
+        ] {
+            let error = check(&resources).unwrap_err().to_string();
+            assert!(error.contains(cause), "{error}");
+        }
+    }
 
     #[test]
     fn the_sidecar_has_the_limits_that_its_pod_has_and_asks_for_what_may_be_saved() {

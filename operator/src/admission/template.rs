@@ -6,8 +6,8 @@ use anyhow::{Context, ensure};
 use paceline_protocol::launch::{Contact, POD_FOLDER as FOLDER};
 use serde_json::{Value, json};
 
-use super::resources::Allowance;
 pub use super::resources::Defaults;
+use super::resources::{self, Allowance};
 use crate::resources::{
     names::{
         CONTACT_ANNOTATION, SIDECAR_CONTAINER as SIDECAR, SIDECAR_LABEL, TOKEN_AUDIENCE,
@@ -97,6 +97,11 @@ fn wrap(template: &mut Value, settings: &Settings) -> anyhow::Result<()> {
     // Half of the grace period is for reaching a step boundary, and half for what follows.
     let pod_seconds = grace_seconds(template);
     let chosen = settings.drain_seconds.map(u64::from);
+    ensure!(
+        chosen.is_none_or(|seconds| seconds < pod_seconds.max(1)),
+        "the drain time must be less than the pod's terminationGracePeriodSeconds of {pod_seconds}, \
+         or the ranks would be killed before they get SIGTERM"
+    );
     let handover_seconds = chosen.unwrap_or(pod_seconds / 2);
     let drain_seconds = chosen.unwrap_or(handover_seconds.min(DRAIN_SECONDS));
     let trainer = trainer(template, settings.container.as_deref())?;
@@ -125,6 +130,7 @@ fn wrap(template: &mut Value, settings: &Settings) -> anyhow::Result<()> {
 
 impl Sidecar {
     pub fn inject(&self, template: &mut Value, settings: &Settings) -> anyhow::Result<()> {
+        settings.sidecar_resources.iter().try_for_each(resources::check)?;
         wrap(template, settings)?;
         let mut init_containers =
             template["spec"]["initContainers"].as_array().into_iter().flatten();

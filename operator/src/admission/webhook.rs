@@ -3,7 +3,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use axum::{
     Json, Router,
     extract::{DefaultBodyLimit, State},
@@ -110,6 +110,12 @@ async fn answer(
     match &request.old_object {
         None => {
             Settings::check_names(job.annotations())?;
+            let of_pods = &before["spec"]["template"]["metadata"]["annotations"];
+            let is_misplaced =
+                |key: &String| of_pods.get(key).is_some() && !job.annotations().contains_key(key);
+            if let Some(key) = Settings::keys().find(is_misplaced) {
+                bail!("the annotation {key} belongs on the Job, and not on its pod template");
+            }
             let namespace = request.namespace.as_deref().unwrap_or_default();
             let part = jobset::part(client, namespace, job).await?;
             inject(&mut after, &Settings::read(job.annotations())?, part, sidecar)?;

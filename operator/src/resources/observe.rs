@@ -232,7 +232,19 @@ pub fn obstacle(pod: &Pod) -> Option<(String, String)> {
     }
     status.init_container_statuses.iter().chain(&status.container_statuses).flatten().find_map(
         |container| {
-            let waiting = container.state.as_ref()?.waiting.as_ref()?;
+            let state = container.state.as_ref()?;
+            // A sidecar that keeps failing shows as terminated, and not as waiting, for much of the time.
+            if let Some(exit) = &state.terminated
+                && (container.name == SIDECAR_CONTAINER && has_phase(pod, "Pending"))
+            {
+                let detail = exit.message.as_deref().unwrap_or_default().trim_end();
+                let reason = exit.reason.clone().unwrap_or("Error".into());
+                return Some((
+                    reason,
+                    format!("container {} of pod {name}: {detail}", container.name),
+                ));
+            }
+            let waiting = state.waiting.as_ref()?;
             let reason = waiting.reason.clone().filter(|reason| {
                 !["PodInitializing", "ContainerCreating"].contains(&reason.as_str())
             })?;
@@ -244,4 +256,33 @@ pub fn obstacle(pod: &Pod) -> Option<(String, String)> {
             Some((reason, format!("container {} of pod {name}: {detail}", container.name)))
         },
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn pod(status: Value) -> Pod {
+        serde_json::from_value(json!({"metadata": {"name": "a"}, "status": status})).unwrap()
+    }
+
+    #[test]
+    fn a_sidecar_that_has_just_failed_to_start_is_an_obstacle() {
+        let exit = json!({"exitCode": 128, "reason": "StartError", "message": "too little memory"});
+        let sidecar = json!({"name": SIDECAR_CONTAINER, "state": {"terminated": exit}});
+        let found = obstacle(&pod(json!({"phase": "Pending", "initContainerStatuses": [sidecar]})));
+        let message = "container paceline of pod a: too little memory";
+        assert_eq!(found, Some(("StartError".into(), message.into())));
+    }
+
+    #[test]
+    fn a_preempted_pod_was_stopped_and_one_that_outgrew_its_node_has_failed() {
+        let target = json!([{"type": "DisruptionTarget", "status": "True"}]);
+        let stopped = ["Preempting", "Evicted"].map(|reason| {
+            was_stopped(&pod(json!({"phase": "Failed", "reason": reason, "conditions": target})))
+        });
+        assert_eq!(stopped, [true, false]);
+    }
 }

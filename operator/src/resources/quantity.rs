@@ -23,13 +23,18 @@ const UNITS: [(&str, f64); 15] = [
 /// In cores or bytes. It is `None` for anything but a positive amount, and the API server refuses
 /// what is not an amount at all.
 pub fn read(quantity: &Value) -> Option<f64> {
+    parse(quantity).filter(|amount| *amount > 0.0)
+}
+
+/// As [`read`], but it takes 0 too.
+pub fn parse(quantity: &Value) -> Option<f64> {
     let parse = |text: &str| {
         let split = |(unit, factor): (&str, f64)| Some((text.strip_suffix(unit)?, factor));
         let (number, factor) = UNITS.into_iter().find_map(split).unwrap_or((text, 1.0));
         Some(number.parse::<f64>().ok()? * factor)
     };
     let amount = quantity.as_f64().or_else(|| parse(quantity.as_str()?.trim()))?;
-    (amount.is_finite() && amount > 0.0).then_some(amount)
+    (amount.is_finite() && amount >= 0.0).then_some(amount)
 }
 
 #[cfg(test)]

@@ -195,11 +195,12 @@ impl Settings {
             (self.spares > 0).then(|| self.spares.to_string()),
             (!self.swap_stragglers).then(|| "false".into()),
         ];
-        NAMES
-            .iter()
-            .zip(values)
-            .filter_map(|(name, value)| Some((format!("{PREFIX}{name}"), value?)))
-            .collect()
+        Self::keys().zip(values).filter_map(|(key, value)| Some((key, value?))).collect()
+    }
+
+    /// The keys of all annotations that are settings.
+    pub fn keys() -> impl Iterator<Item = String> {
+        NAMES.iter().map(|name| format!("{PREFIX}{name}"))
     }
 
     pub fn check(&self, pods: u32) -> anyhow::Result<()> {

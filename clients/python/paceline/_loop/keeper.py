@@ -177,7 +177,8 @@ class Keeper:
             elsewhere = f"{self._folder.path} has none" if self._folder else "no folder= was given"
             raise Error(
                 f"steps 1 to {lost} were lost, and perhaps later ones: the sidecars' checkpoint "
-                f"lacks a part and its copy, as after two pods were lost at once, and {elsewhere}"
+                "lacks a part and its copy, as after the only pod or two at once were lost, and "
+                f"{elsewhere}"
             )
         self._life.catch_up()
 

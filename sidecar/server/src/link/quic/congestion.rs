@@ -188,6 +188,23 @@ impl Tolerant {
         (room_bytes + travelling_bytes).min(LARGEST_WINDOW_BYTES.into())
     }
 
+    fn is_in_slow_start(&self) -> bool {
+        self.cubic.metrics().ssthresh == Some(u64::MAX)
+    }
+
+    /// Slow start has doubled the window since a lost packet was sent. Cubic would need several
+    /// more losses to undo that, and on a long path many seconds to recover from the last of them.
+    /// Returns the time until which further losses belong to this one.
+    fn undo_overshoot(&mut self, now: Instant) -> Instant {
+        let window = self.cubic.window();
+        if !(self.is_in_slow_start() && (AMPLE_BYTES..self.allowed_bytes()).contains(&window)) {
+            return now;
+        }
+        self.cubic = slow_start(window / 2, self.datagram_bytes, now);
+        // quinn repeats the many lost packets faster than we pace, into a queue that is still full.
+        now + 2 * self.least_rtt()
+    }
+
     /// Cubic would take many seconds to win back on a long path what it gave up for nothing.
     fn start_over(&mut self, now: Instant) {
         self.cubic = slow_start(self.cubic.window(), self.datagram_bytes, now);
@@ -227,8 +244,7 @@ impl Controller for Tolerant {
         }
         let bytes_a_second = self.cubic.window() as f64 / self.least_rtt().as_secs_f64();
         self.facts.bytes_a_second.store(bytes_a_second as u64, Relaxed);
-        let is_congested = self.cubic.metrics().ssthresh < Some(u64::MAX)
-            && self.cubic.window() < self.allowed_bytes();
+        let is_congested = !self.is_in_slow_start() && self.cubic.window() < self.allowed_bytes();
         let by_window =
             if is_congested { self.cubic.window() / PACKETS_A_WINDOW } else { u64::MAX };
         self.facts
@@ -248,7 +264,10 @@ impl Controller for Tolerant {
         match cause {
             Cause::Random if !persistent => {}
             Cause::RandomAllAlong if !persistent => self.start_over(now),
-            _ => self.cubic.on_congestion_event(now, sent, persistent, bytes),
+            _ => {
+                let recovery_ends = self.undo_overshoot(now);
+                self.cubic.on_congestion_event(recovery_ends, sent, persistent, bytes);
+            }
         }
         if self.cubic.window() != window || cause == Cause::RandomAllAlong {
             let (to, age) = (self.cubic.window(), now - sent);

@@ -12,7 +12,7 @@ unexport MAKEFLAGS MFLAGS
 
 # Tests use Cargo's dev profile, which builds much faster and checks for overflows. `PROFILE=release`
 # runs them on what users get.
-TESTS := check test test-local test-python test-large test-transports test-torch-suite test-kind openapi manifests
+TESTS := check test test-local test-python test-large test-transports test-torch-suite test-kind test-upgrade openapi manifests
 export PROFILE ?= $(if $(filter $(TESTS),$(MAKECMDGOALS)),dev,release)
 OPERATOR_PROFILE := $(PROFILE:release=operator)
 # The operator uses none of the code that the dev profile optimizes.
@@ -23,9 +23,9 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml setup.py \
 	$(shell find common sidecar clients -type f \( -name '*.rs' -o -name '*.py' -o -name '*.pyi' -o -name Cargo.toml \) -not -path '*/tests/*')
 STATIC := -- -C target-feature=+crt-static -C strip=symbols
 
-.PHONY: prerequisites licences dist test-dist fuzz demo check test test-local test-rust \
-	test-environment test-python test-large test-transports test-torch-suite test-gpu gpu-kit test-kind lint \
-	lint-rust lint-python format openapi manifests binaries image example-images \
+.PHONY: prerequisites licences dist test-dist test-arm64 fuzz demo check test test-local test-rust \
+	test-environment test-python test-large test-transports test-torch-suite test-gpu gpu-kit test-kind \
+	test-upgrade lint lint-rust lint-python format openapi manifests binaries image example-images \
 	cluster cluster-down bench bench-operator bench-gpu bench-kind soak clean
 
 demo: $(INSTALLED) $(VENV)/group-demo
@@ -82,6 +82,12 @@ gpu-kit: $(VENV)/created
 test-kind: $(VENV)/group-test
 	e2e/test.sh $(ARGS)
 
+# The last release.
+FROM ?= 544e8f0
+test-upgrade: $(VENV)/group-test
+	e2e/previous-release.sh $(FROM) target/release-$(FROM)
+	PREVIOUS_CHART=$(abspath target/release-$(FROM))/charts/paceline e2e/test.sh -k test_upgrade.py
+
 lint: lint-rust lint-python
 
 lint-rust: $(VENV)/created
@@ -110,18 +116,17 @@ licences:
 	@tools/require.sh deny
 	cargo deny --locked check licenses sources
 
-# The wheel is built from the sdist, which shows that that is whole.
-dist: licences $(VENV)/group-dist
-	@tools/require.sh docker
-	rm -rf build dist
-	$(VENV)/bin/python -m build
-	$(MAKE) image
-	docker save --output dist/paceline-image-$(VERSION).tar $(IMAGE)
-	bash -ec 'source e2e/common.sh; install_tools; helm package charts/paceline --destination dist \
-		--version $(VERSION) --app-version $(VERSION)'
+ARCH ?= $(shell uname -m)
+dist: $(VENV)/group-dist target/Dockerfile
+	$(VENV)/bin/python -m build --sdist
+	tools/build-packages.sh $(VERSION) $(ARCH)
 
 test-dist: dist
-	tools/try-packages.sh
+	tools/try-packages.sh $(VERSION)
+
+test-arm64:
+	$(MAKE) dist ARCH=aarch64
+	tools/try-arm64.sh $(VERSION)
 
 FUZZ_TARGETS ?= arrays datagrams frames roster session
 FUZZ_SECONDS ?= 600
@@ -145,9 +150,12 @@ target/binaries-$(PROFILE): $(INSTALLED) $(shell find operator/src operator/Carg
 	strip target/image/python/paceline/*.so && chmod -R a+rX target/image
 	@touch $@
 
-# What the Dockerfile's last stage makes, from binaries built here.
-image: binaries
-	sed -n '/^FROM scratch/,$$ { s|--from=build /source/target/image/ |. |; p }' Dockerfile > target/Dockerfile
+# The Dockerfile's last stage, for binaries that were built here.
+target/Dockerfile: Dockerfile
+	mkdir -p target
+	sed -n '/^FROM scratch/,$$ { s|--from=build /source/target/image/ |. |; p }' $< > $@
+
+image: binaries target/Dockerfile
 	docker build --quiet --tag $(IMAGE) --file target/Dockerfile target/image
 
 example-images: $(INSTALLED)

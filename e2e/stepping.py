@@ -28,7 +28,10 @@ def whole(ns, size, spares=0, without=None):
 
     def is_whole(status):
         names = [pod["name"] for pod in status["pods"]]
-        return (status["members"], status.get("spares", 0)) == (size, spares) and without not in names
+        return (status["members"], status.get("spares", 0)) == (
+            size,
+            spares,
+        ) and without not in names
 
     members = ns.wait(NAME, "Running", is_whole)["pods"][:size]
     until(lambda: all(steps(ns, pod["name"]) for pod in members))

@@ -204,7 +204,7 @@ class Keeper:
         return False
 
     def _propose_pause(self, step: int, now: float) -> int:
-        """No pod can leave or join during a pause, so a few quick steps must not make a long one."""
+        """No pod can come or go during a pause, so a few quick steps must not make a long one."""
         if self._last_vote is None:
             return 0
         steps = max(step - self._last_vote[0], 1)

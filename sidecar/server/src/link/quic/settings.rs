@@ -75,7 +75,8 @@ impl Settings {
 
 /// What the interface towards a peer takes.
 pub fn largest_payload(peer: SocketAddr) -> u16 {
-    let interface_bytes = socket::route(peer).map_or(1452, |route| route.payload_bytes);
+    let interface_bytes =
+        socket::route(peer).ok().and_then(|route| route.payload_bytes).unwrap_or(1452);
     interface_bytes.clamp(MIN_DATAGRAM_BYTES.into(), MAX_DATAGRAM_BYTES.into()) as u16
 }
 

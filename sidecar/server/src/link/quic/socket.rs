@@ -33,7 +33,8 @@ pub fn wall_clock_us() -> u64 {
 pub struct Route {
     pub source: IpAddr,
     /// The largest UDP payload that the route's interface takes, or less if ICMP has said so.
-    pub payload_bytes: u32,
+    /// An emulator or a sandbox may not tell.
+    pub payload_bytes: Option<u32>,
 }
 
 /// Asks the kernel how it would reach an address. Nothing is sent.
@@ -42,22 +43,20 @@ pub fn route(to: SocketAddr) -> io::Result<Route> {
     let probe = UdpSocket::bind((any, 0))?;
     probe.connect(to)?;
     let payload_bytes = match to {
-        SocketAddr::V4(_) => sockopt::ip_mtu(&probe)?.saturating_sub(20 + 8),
-        SocketAddr::V6(_) => sockopt::ipv6_mtu(&probe)?.saturating_sub(40 + 8),
+        SocketAddr::V4(_) => sockopt::ip_mtu(&probe).map(|mtu| mtu.saturating_sub(20 + 8)),
+        SocketAddr::V6(_) => sockopt::ipv6_mtu(&probe).map(|mtu| mtu.saturating_sub(40 + 8)),
     };
-    Ok(Route { source: probe.local_addr()?.ip(), payload_bytes })
+    Ok(Route { source: probe.local_addr()?.ip(), payload_bytes: payload_bytes.ok() })
 }
 
 /// quinn turns receive timestamps on, but its buffer for control messages has no room for a
-/// timestamp, a batch's stride and its ECN mark together.
-fn stop_timestamps(socket: &UdpSocket) -> io::Result<()> {
+/// timestamp, a batch's stride and its ECN mark together. This fails only where there are none.
+fn stop_timestamps(socket: &UdpSocket) {
     let (off, fd): (libc::c_int, _) = (0, socket.as_raw_fd());
     let value = (&raw const off).cast();
     let len = size_of_val(&off) as libc::socklen_t;
     // SAFETY: the descriptor is open, and the value is an `int` of the given length.
-    let result =
-        unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_TIMESTAMPNS, value, len) };
-    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_TIMESTAMPNS, value, len) };
 }
 
 pub struct Socket {
@@ -78,7 +77,7 @@ impl Socket {
     pub fn bind(address: IpAddr, buffer_bytes: usize) -> io::Result<Self> {
         let socket = UdpSocket::bind((address, 0))?;
         let state = UdpSocketState::new((&socket).into())?;
-        stop_timestamps(&socket)?;
+        stop_timestamps(&socket);
         sockopt::set_socket_recv_buffer_size(&socket, buffer_bytes)?;
         sockopt::set_socket_send_buffer_size(&socket, buffer_bytes)?;
         // The kernel reports twice what it granted.

@@ -19,7 +19,7 @@ def test_a_wrong_job_is_refused_at_apply_with_the_cause(ns):
         (number, "env.value"),
         (misspelt, "unknown field .*resources.limit"),
         (unmounted, "volumeMounts.*Not found"),
-        (job("a", "once", sidecarResources={"limits": {"memory": "1GB"}}), "quantities must match"),
+        (job("a", "once", sidecarResources={"limits": {"memory": "1GB"}}), 'limits have "1GB"'),
         (job("a", "once", pods=4096, spares=1), "including its spares"),
         (
             job("a", "once", pods=3, groups={"tensor": {"size": 2}}),

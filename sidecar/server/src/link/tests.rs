@@ -340,6 +340,9 @@ fn packets_grow_on_a_disorderly_path_shrink_under_loss_and_grow_again() {
         socket.set_nonblocking(true).unwrap();
         rustix::net::sockopt::set_socket_recv_buffer_size(socket, 4 << 20).unwrap();
         pod.member.ports = vec![socket.local_addr().unwrap().port()];
+        // A slow path keeps packets small. With its clock ahead, a pod finds a bound of 0 for the
+        // round trip, however slow this machine is.
+        pod.slept = Duration::from_secs(3600);
     }
     let roster = roster(&[&pods[0], &pods[1]]);
     pods.iter_mut().for_each(|pod| pod.links.set_roster(&roster));

@@ -41,6 +41,8 @@ const HOST_DELAY: Duration = Duration::from_micros(500);
 const PACKETS_A_SECOND: u64 = 5000;
 /// A full queue is more likely to drop a packet of many datagrams, which would cost us our share.
 const PACKETS_A_WINDOW: u64 = 8;
+/// That holds for so long after a loss. A window that small calls never fill would not grow back.
+const CONGESTED_TIME: Duration = Duration::from_secs(2);
 
 /// A packet with only a heartbeat, a credit or an acknowledgement is smaller than this.
 const HEARTBEAT_BYTES: u64 = 256;
@@ -145,6 +147,7 @@ impl ControllerFactory for Congestion {
             losses: Losses::new(mtu, now),
             rtt_bound: Least::new(RTT_PERIOD, now),
             newest: None,
+            congested_until: now,
             datagram_bytes: self.datagram_bytes,
             facts: self.facts.clone(),
         })
@@ -171,6 +174,7 @@ struct Tolerant {
     rtt_bound: Least,
     /// Of the acknowledgement that is being handled: when its newest packet was sent, and its bytes.
     newest: Option<(Instant, u64)>,
+    congested_until: Instant,
     datagram_bytes: u16,
     facts: Arc<Facts>,
 }
@@ -244,7 +248,9 @@ impl Controller for Tolerant {
         }
         let bytes_a_second = self.cubic.window() as f64 / self.least_rtt().as_secs_f64();
         self.facts.bytes_a_second.store(bytes_a_second as u64, Relaxed);
-        let is_congested = !self.is_in_slow_start() && self.cubic.window() < self.allowed_bytes();
+        let is_congested = now < self.congested_until
+            && !self.is_in_slow_start()
+            && self.cubic.window() < self.allowed_bytes();
         let by_window =
             if is_congested { self.cubic.window() / PACKETS_A_WINDOW } else { u64::MAX };
         self.facts
@@ -265,6 +271,7 @@ impl Controller for Tolerant {
             Cause::Random if !persistent => {}
             Cause::RandomAllAlong if !persistent => self.start_over(now),
             _ => {
+                self.congested_until = now + CONGESTED_TIME;
                 let recovery_ends = self.undo_overshoot(now);
                 self.cubic.on_congestion_event(recovery_ends, sent, persistent, bytes);
             }

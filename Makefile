@@ -117,7 +117,7 @@ licences:
 	cargo deny --locked check licenses sources
 
 ARCH ?= $(shell uname -m)
-dist: $(VENV)/group-dist target/Dockerfile
+dist: licences $(VENV)/group-dist target/Dockerfile
 	$(VENV)/bin/python -m build --sdist
 	tools/build-packages.sh $(VERSION) $(ARCH)
 

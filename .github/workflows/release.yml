@@ -29,7 +29,7 @@ jobs:
       - uses: actions/checkout@v4
       - run: rustup toolchain install 1.95 && rustup default 1.95
       - run: cargo install --locked cargo-deny
-      - run: make licences test-dist
+      - run: make test-dist
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.runner }}

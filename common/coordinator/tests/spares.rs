@@ -272,9 +272,11 @@ fn evictions_leave_a_whole_unit_and_pause_only_a_job_that_cannot_shrink() {
         (4, 4, 2, 1, 2),
         (4, 4, 4, 1, 1),
         (4, 2, 2, 1, 0),
+        (2, 2, 1, 1, 1),
         (1, 1, 1, 1, 0),
         (8, 8, 2, 2, 3),
         (8, 4, 2, 2, 1),
+        (4, 4, 2, 2, 1),
         (4, 4, 4, 4, 0),
     ] {
         let shape = Shape { pods, min_pods, unit_pods, ..shape(Replacement::WhileAnySurvives, 0) };

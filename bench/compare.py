@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import shutil
+import subprocess
 import warnings
 from pathlib import Path
 
@@ -112,6 +113,7 @@ def main() -> None:
     parser.add_argument("--delay-ms", type=float, help="delay each packet, one way")
     parser.add_argument("--jitter-ms", type=float, default=0, help="add up to this to the delay")
     parser.add_argument("--loss", type=float, default=0, help="drop this share of the packets")
+    parser.add_argument("--busy", action="store_true", help="with a busy process for each core")
     parser.add_argument("--rounds", type=int, default=7, help="turns that each side gets")
     parser.add_argument("--json", type=Path, help="write the results to this file")
     args = parser.parse_args()
@@ -122,10 +124,12 @@ def main() -> None:
         args.peers.remove("mpi")
         if not is_rank:
             print("Open MPI: skipped, since mpirun is not installed")
-    if is_rank:
-        with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        if is_rank:
             rank_main(args, stack)
-    else:
+            return
+        for _ in os.sched_getaffinity(0) if args.busy else ():
+            stack.callback(subprocess.Popen(["sh", "-c", "while :; do :; done"]).kill)
         shape = args.pods, args.ranks_per_pod, args.mtu
         network.rerun_as_job(*shape, args.run_flags, emulated_link(args))
 

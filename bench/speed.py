@@ -24,6 +24,7 @@ JOBS = {
     "tcp": "compare.py '--run-flags=--transport tcp' --sizes 4K 256K 64M --peers gloo",
     "tcp-plain": "compare.py '--run-flags=--transport tcp-plain' --sizes 4K 256K 64M --peers gloo",
     "small-buffer": "compare.py '--run-flags=--socket-buffer 208K' --sizes 64M --peers gloo",
+    "busy-cores": "compare.py --busy --peers gloo",
     "7-to-1": f"compare.py {SEVEN_TO_ONE}",
     "7-to-1-small-buffer": f"compare.py '--run-flags=--socket-buffer 208K' {SEVEN_TO_ONE}",
     "12-pods": f"compare.py --pods 12 {MANY_PODS}",

@@ -17,9 +17,8 @@ use std::{
 
 use paceline_core::{RankSet, schedule::CHUNK_BYTES};
 use paceline_io::{
-    Channel, ClientSpin, Shared,
+    Channel, Shared, Spin,
     socket::{self, Heard},
-    spin_time,
 };
 use paceline_protocol::{
     GroupInfo, Reply, limits,
@@ -55,7 +54,7 @@ pub struct State {
     has_thread: bool,
     /// This rank, in the newest world that the session has seen.
     world_rank: RankSet,
-    spin: ClientSpin,
+    spin: Spin,
     pub last_notice: Instant,
     pub broken: Option<Error>,
 }
@@ -119,7 +118,7 @@ impl ProgressLoop {
             background_calls: 0,
             has_thread: false,
             world_rank: RankSet::default(),
-            spin: ClientSpin::new(spin_time(Side::Client), Instant::now()),
+            spin: Spin::new(Side::Client, Instant::now()),
             last_notice: Instant::now(),
             broken: None,
         });
@@ -213,7 +212,7 @@ impl ProgressLoop {
                 break;
             }
             let sleep =
-                !busy && state.spin.is_over(last_busy, now) && state.channel.prepare_to_sleep();
+                !busy && state.spin.is_over(last_busy, 1, now) && state.channel.prepare_to_sleep();
             let at_most =
                 if state.awaiting_device.is_empty() { Duration::MAX } else { DEVICE_POLL };
             drop(state);

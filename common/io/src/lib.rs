@@ -20,5 +20,5 @@ pub use keep_alive::keep_alive;
 pub use lines::{Lines, to_line, write_line};
 pub use ring::Channel;
 pub use shared::Shared;
-pub use spin::{ClientSpin, spin_time};
+pub use spin::Spin;
 pub use starvation::newly_starved;

@@ -9,7 +9,7 @@ use std::{
 };
 
 use paceline_engine::{CallId, ClientId, Engine, Event};
-use paceline_io::{CpuQuota, newly_starved, spin_time};
+use paceline_io::{CpuQuota, Spin, newly_starved};
 use paceline_protocol::{
     Fault, Reply,
     insight::{PodTrace, Setup},
@@ -109,7 +109,7 @@ impl EventLoop {
 
     fn run(mut self) {
         let (mut last_busy, mut last_check) = (Instant::now(), Instant::now());
-        let spin = spin_time(Side::Sidecar);
+        let mut spin = Spin::new(Side::Sidecar, last_busy);
         while !self.stopping {
             let now = Instant::now();
             if self.turn(now) {
@@ -118,8 +118,8 @@ impl EventLoop {
                     last_check = now;
                     self.poll(now);
                 }
-            } else if now < last_busy + spin * self.spins(now) {
-                thread::yield_now();
+            } else if !spin.is_over(last_busy, self.spins(now), now) {
+                spin.yield_core();
             } else {
                 self.sleep();
             }

@@ -25,7 +25,7 @@ use std::{
 use paceline_core::PodIndex;
 use paceline_engine::Task;
 use paceline_identity::Identity;
-use paceline_io::spin_time;
+use paceline_io::Spin;
 use paceline_protocol::{
     insight::LinkState,
     peer::{Body, Frame, Transport, chunk_lane},
@@ -207,7 +207,8 @@ fn close(mut lane: Box<dyn Lane>, deadline: Instant) {
 }
 
 fn drive(mut lane: Box<dyn Lane>, orders: &Receiver<Order>, arrivals: &Sender<LinkEvent>) {
-    let (spin, mut last_busy) = (spin_time(Side::Sidecar), Instant::now());
+    let mut last_busy = Instant::now();
+    let mut spin = Spin::new(Side::Sidecar, last_busy);
     loop {
         // The socket has a turn after each task, so that results go out while the next is computed.
         let mut has_computed = false;
@@ -234,8 +235,8 @@ fn drive(mut lane: Box<dyn Lane>, orders: &Receiver<Order>, arrivals: &Sender<Li
             thread::sleep(BACKLOG_PAUSE);
         } else if has_computed || received || sent {
             last_busy = Instant::now();
-        } else if last_busy.elapsed() < spin {
-            thread::yield_now();
+        } else if !spin.is_over(last_busy, 1, Instant::now()) {
+            spin.yield_core();
         } else {
             queue::wait(
                 &mut [lane.descriptor(), PollFd::new(orders, PollFlags::IN)],

@@ -5,7 +5,6 @@ import contextlib
 import json
 import os
 import shutil
-import subprocess
 import warnings
 from pathlib import Path
 
@@ -128,8 +127,8 @@ def main() -> None:
         if is_rank:
             rank_main(args, stack)
             return
-        for _ in os.sched_getaffinity(0) if args.busy else ():
-            stack.callback(subprocess.Popen(["sh", "-c", "while :; do :; done"]).kill)
+        if args.busy:
+            stack.enter_context(faults.busy_loops(len(os.sched_getaffinity(0))))
         shape = args.pods, args.ranks_per_pod, args.mtu
         network.rerun_as_job(*shape, args.run_flags, emulated_link(args))
 

@@ -28,14 +28,21 @@ def sidecar_pid() -> int:
 def crowd(thread: int, loops: int) -> Iterator[None]:
     """Confines a thread to one core, at a lower priority than the busy loops that run there."""
     core = {max(os.sched_getaffinity(0))}
-    # A loop ends by itself if this process is killed.
-    script = f"while kill -0 {os.getpid()}; do :; done"
-    busy = [subprocess.Popen(["sh", "-c", script]) for _ in range(loops)]
-    try:
-        for each in thread, *(loop.pid for loop in busy):
+    with busy_loops(loops) as pids:
+        for each in thread, *pids:
             os.sched_setaffinity(each, core)
         os.setpriority(os.PRIO_PROCESS, thread, os.getpriority(os.PRIO_PROCESS, thread) + 9)
         yield
+
+
+@contextlib.contextmanager
+def busy_loops(count: int) -> Iterator[list[int]]:
+    """Gives the ids of so many processes, which each take all the time that they can get."""
+    # A loop ends by itself if this process is killed.
+    script = f"while kill -0 {os.getpid()}; do :; done"
+    busy = [subprocess.Popen(["sh", "-c", script]) for _ in range(count)]
+    try:
+        yield [loop.pid for loop in busy]
     finally:
         for loop in busy:
             loop.kill()

@@ -91,6 +91,12 @@ def test_calls_take_the_chosen_interface(flags):
     check(finish(prepared(WITH_A_SECOND_NETWORK) + job), range(PODS))
 
 
+def test_an_mtu_that_is_too_small_for_quic_is_named():
+    job = run(big_sum, PODS, mtu=1227)
+    assert job.returncode == 1 and "an MTU of 1227, and QUIC needs 1228" in job.stderr
+    check(run(big_sum, PODS, mtu=1228), range(PODS))
+
+
 def test_an_interface_that_a_pod_lacks_is_named_with_those_that_it_has():
     job = run(big_sum, 1, flags=["--interface=ib0"], mtu=1500)
     assert job.returncode == 1 and job.stderr.count("no address on ib0") == 1

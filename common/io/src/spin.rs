@@ -19,11 +19,13 @@ const AMPLE_CORES: usize = 4;
 /// A yield that takes this long has given away a whole time slice. A rank and its sidecar return the
 /// core to each other sooner.
 const SLOW_YIELD: Duration = Duration::from_micros(1800);
-/// So many slow yields, each soon after the last, show that a thread which computes shares the core.
+/// So many slow yields show that a thread which computes shares the core.
 const SLOW_YIELDS: u32 = 3;
-const SOON: Duration = Duration::from_millis(12);
-/// How long a thread then goes without spinning.
-const ABSTAIN: Duration = Duration::from_millis(100);
+/// So many quick ones in a row show that it has gone.
+const QUICK_YIELDS: u32 = 64;
+/// How long a thread goes without spinning. Each further slow yield doubles that, up to a limit.
+const PAUSE: Duration = Duration::from_millis(100);
+const DOUBLINGS: u32 = 4;
 
 /// One thread's spinning. Each yield sends it to the back of the core's queue, whereas a sleeper runs
 /// soon after it is woken. So it stops spinning while other threads keep the core busy.
@@ -32,15 +34,15 @@ pub struct Spin {
     time: Duration,
     resumes: Instant,
     slow_yields: u32,
-    /// A slow yield that begins before this adds to the count.
-    suspects_until: Instant,
+    /// Since the last slow one.
+    quick_yields: u32,
 }
 
 impl Spin {
     pub fn new(side: Side, now: Instant) -> Self {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let time = spin_time(side, CpuQuota::read(), cores);
-        Self { time, resumes: now, slow_yields: 0, suspects_until: now }
+        Self { time, resumes: now, slow_yields: 0, quick_yields: 0 }
     }
 
     /// Whether a thread should sleep that wants to poll for `times` as long as usual.
@@ -57,14 +59,14 @@ impl Spin {
     /// For a caller that must let go of `self` while it yields.
     pub fn note_yield(&mut self, began: Instant, ended: Instant) {
         if ended < began + SLOW_YIELD {
+            self.quick_yields = self.quick_yields.saturating_add(1);
             return;
         }
-        let earlier = if began < self.suspects_until { self.slow_yields } else { 0 };
-        self.slow_yields = SLOW_YIELDS.min(earlier + 1);
-        if self.slow_yields == SLOW_YIELDS {
-            self.resumes = ended + ABSTAIN;
+        let earlier = if self.quick_yields < QUICK_YIELDS { self.slow_yields } else { 0 };
+        (self.slow_yields, self.quick_yields) = ((earlier + 1).min(SLOW_YIELDS + DOUBLINGS), 0);
+        if let Some(doublings) = self.slow_yields.checked_sub(SLOW_YIELDS) {
+            self.resumes = ended + PAUSE * (1 << doublings);
         }
-        self.suspects_until = self.resumes.max(ended) + SOON;
     }
 }
 
@@ -81,29 +83,36 @@ fn spin_time(side: Side, quota: Option<CpuQuota>, cores: usize) -> Duration {
 mod tests {
     use super::*;
 
-    /// Whether a thread spins at each time, after yields of 4 ms that began at those times.
-    fn spins_after<const N: usize>(yields_ms: &[u64], times_ms: [u64; N]) -> [bool; N] {
+    #[test]
+    fn a_spin_ends_after_its_time() {
         let start = Instant::now();
-        let at = |ms| start + Duration::from_millis(ms);
-        let mut spin = Spin { time: SPIN, ..Spin::new(Side::Sidecar, start) };
-        for &ms in yields_ms {
-            spin.note_yield(at(ms), at(ms) + SLOW_YIELD / 2);
-            spin.note_yield(at(ms), at(ms + 4));
-        }
-        times_ms.map(|ms| !spin.is_over(at(ms), 1, at(ms)))
+        let spin = Spin { time: SPIN, ..Spin::new(Side::Sidecar, start) };
+        let is_over = |(times, us)| spin.is_over(start, times, start + Duration::from_micros(us));
+        assert_eq!([(1, 99), (10, 999)].map(is_over), [false; 2]);
+        assert_eq!([(0, 0), (1, 100), (10, 1000)].map(is_over), [true; 3]);
+    }
+
+    /// The pause in milliseconds after each slow yield, when so many quick ones come before it.
+    fn pauses<const N: usize>(quick_yields: [u32; N]) -> [u64; N] {
+        let mut now = Instant::now();
+        let mut spin = Spin { time: SPIN, ..Spin::new(Side::Sidecar, now) };
+        let ms = Duration::from_millis;
+        quick_yields.map(|count| {
+            now += ms(2000);
+            (0..count).for_each(|_| spin.note_yield(now - ms(1), now));
+            spin.note_yield(now - ms(2), now);
+            (0..).find(|&pause| !spin.is_over(now + ms(pause), 1, now + ms(pause))).unwrap()
+        })
     }
 
     #[test]
-    fn a_run_of_slow_yields_stops_a_thread_from_spinning_for_a_while() {
-        assert_eq!(spins_after(&[0, 5], [10]), [true]);
-        assert_eq!(spins_after(&[0, 5, 10], [15, 113, 115]), [false, false, true]);
-        assert_eq!(spins_after(&[0, 50, 100, 150], [155]), [true]);
+    fn slow_yields_stop_a_thread_from_spinning_for_longer_and_longer() {
+        assert_eq!(pauses([5; 8]), [0, 0, 100, 200, 400, 800, 1600, 1600]);
     }
 
     #[test]
-    fn a_core_that_stays_busy_costs_one_slow_yield_for_each_pause() {
-        assert_eq!(spins_after(&[0, 5, 10, 115], [120, 220]), [false, true]);
-        assert_eq!(spins_after(&[0, 5, 10, 200], [205]), [true]);
+    fn a_run_of_quick_yields_makes_up_for_earlier_slow_ones() {
+        assert_eq!(pauses([0, 0, 63, 64, 0, 0, 1000]), [0, 0, 100, 0, 0, 100, 0]);
     }
 
     #[test]

@@ -122,7 +122,7 @@ impl Connection {
     }
 
     pub fn state(&self, peer: SocketAddr) -> LinkState {
-        let headers = if peer.is_ipv4() { 28 } else { 48 };
+        let headers = settings::header_bytes(peer);
         let path_bytes = self.path.mtu.bytes();
         // Asking for the route takes a socket, and matters only if the path seems to be too narrow.
         let is_narrow = path_bytes < self.path.congestion.datagram_bytes;

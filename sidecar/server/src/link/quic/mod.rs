@@ -325,6 +325,9 @@ impl QuicLane {
         let Some(peer) = self.peers.get(pod).filter(|peer| peer.connection.is_none()) else {
             return;
         };
+        if let Some(cause) = settings::why_too_narrow(peer.address) {
+            return self.peers.lose_connection(now, pod, true, &cause);
+        }
         let congestion = settings::congestion(peer.address);
         let config = self.settings.client(&congestion, peer.key);
         match self.endpoint.connect(now, config, peer.address, SERVER_NAME) {

@@ -80,6 +80,24 @@ pub fn largest_payload(peer: SocketAddr) -> u16 {
     interface_bytes.clamp(MIN_DATAGRAM_BYTES.into(), MAX_DATAGRAM_BYTES.into()) as u16
 }
 
+/// Says why, if the route to a peer cannot carry QUIC's smallest datagrams.
+pub fn why_too_narrow(peer: SocketAddr) -> Option<String> {
+    let payload_bytes = socket::route(peer).ok()?.payload_bytes?;
+    let [found, needed] =
+        [payload_bytes, MIN_DATAGRAM_BYTES.into()].map(|bytes| bytes + header_bytes(peer));
+    (found < needed).then(|| {
+        format!(
+            "the route to it has an MTU of {found}, and QUIC needs {needed}; raise the MTU, or \
+             choose the transport tcp"
+        )
+    })
+}
+
+/// Those of IP and UDP.
+pub fn header_bytes(peer: SocketAddr) -> u32 {
+    if peer.is_ipv4() { 28 } else { 48 }
+}
+
 pub fn congestion(peer: SocketAddr) -> Arc<Congestion> {
     Congestion::new(largest_payload(peer))
 }

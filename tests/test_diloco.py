@@ -116,8 +116,18 @@ def in_islands(comm, layout, within, backend, islands):
         if step == 6:
             torch.save(optimizer.state_dict(), file := io.BytesIO())
             optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
-    optimizer.synchronize()
-    check_weights(model, Oracle(islands).train(STEPS).result())
+    expected, probe = Oracle(islands).train(STEPS).result(), dataset()[samples(0)]
+    with torch.no_grad():
+        loss_of(model, *probe)
+        optimizer.synchronize()
+        torch.testing.assert_close(loss_of(model, *probe), loss_of(expected, *probe))
+    if layout == "fsdp":
+        model.reshard()
+        states = [None] * comm.size
+        dist.all_gather_object(states, optimizer.state_dict()["diloco"])
+        neighbours = optimizer.state_dict() | {"diloco": states[comm.rank ^ 1]}
+        expect(UsageError, [], lambda: optimizer.load_state_dict(neighbours), "another shard")
+    check_weights(model, expected)
     dist.destroy_process_group()
 
 
@@ -197,6 +207,35 @@ def test_a_restart_and_a_new_job_resume_in_the_middle_of_a_round(layout, tmp_pat
         check(run(resumes, 2, 2, ["--max-restarts=1"], (layout, str(tmp_path), is_first)), range(4))
 
 
+def resumes_in_other_zones(comm, folder, is_first_job):
+    initialize()
+    optimizer, loop = start_loop(model := parallel("fsdp", "zone"), folder=folder)
+
+    def train(step):
+        optimizer.zero_grad()
+        loop.backward(own_loss(model, step))
+        optimizer.step()
+
+    for step in loop.steps(STEPS):
+        if step == 11:
+            break
+        train(step)
+    if is_first_job:
+        return loop.save()
+    for step in loop.steps(STEPS):
+        train(step)
+    # The first ranks of both new islands were in the same old one.
+    oracle = Oracle([[0, 1], [2, 3]]).train(11).become([0, 0])
+    oracle.islands = [[0, 2], [1, 3]]
+    return check_weights(model, oracle.train(STEPS).result())
+
+
+def test_a_new_job_may_give_its_ranks_other_shards(tmp_path):
+    for zones, is_first in ("a,a,b,b", True), ("a,b", False):
+        job = run(resumes_in_other_zones, 4, 1, ["--zone", zones], (str(tmp_path), is_first))
+        check(job, range(4))
+
+
 def replaced_in_a_zone(comm):
     initialize()
     optimizer, loop = start_loop(model := parallel("ddp", "zone"), save_every=1)
@@ -236,6 +275,21 @@ def test_ranks_begin_alike_and_an_overflow_on_one_keeps_them_in_step(comm):
     assert optimizer.state[model.bias]["step"] == 10 - comm.rank
 
 
+def test_weights_that_are_loaded_after_a_synchronization_do_not_count_as_learned():
+    model = new_model()
+    optimizer = DiLoCo(
+        model, inner(model), every=EVERY, outer=lambda shared: torch.optim.SGD(shared, 0.5)
+    )
+    loss_of(model, *dataset()[samples(0)]).backward()
+    optimizer.step()
+    optimizer.synchronize()
+    model.load_state_dict(new_model().state_dict())
+    optimizer.zero_grad()
+    for _ in range(2 * EVERY):
+        optimizer.step()
+    check_weights(model, new_model())
+
+
 def test_the_stored_state_opens_and_mistakes_are_named():
     optimizer = wrap(model := new_model())
     stored = torch.load(Path(__file__).with_name("fixtures") / "diloco-1.pt")
@@ -256,6 +310,7 @@ def test_the_stored_state_opens_and_mistakes_are_named():
         "only change after": lambda: DiLoCo(model, inner(model)).load_state_dict(
             stored["optimizer"]
         ),
+        "take its state_dict": lambda: copy.deepcopy(optimizer),
         'a "pod" or a "zone"': lambda: island("rack"),
     }
     for text, mistake in mistakes.items():

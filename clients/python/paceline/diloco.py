@@ -15,12 +15,13 @@ import time
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from paceline import _arguments, _native
@@ -151,6 +152,9 @@ class DiLoCo(torch.optim.Optimizer):
             raise AttributeError(name)
         return getattr(self.inner, name)
 
+    def __getstate__(self) -> NoReturn:
+        raise UsageError("DiLoCo cannot be copied or pickled; take its state_dict()")
+
     def __repr__(self) -> str:
         return f"DiLoCo({self.inner!r}, every={self._every})"
 
@@ -173,6 +177,14 @@ class DiLoCo(torch.optim.Optimizer):
     def _begin(self) -> None:
         self._fragments = [Fragment(each, self._make_outer) for each in self._lists]
 
+    def _adopt_weights(self) -> None:
+        """While all islands agree, the program may load weights, which nobody has then learned."""
+        self._take_first_ranks(self._parameters)
+        if not self._fragments:
+            self._begin()
+        for fragment in self._fragments:
+            fragment.shared.copy_(fragment.values())
+
     @torch.optim.Optimizer.profile_hook_step
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         if any(parameter.grad is not None for parameter in self._frozen):
@@ -180,9 +192,8 @@ class DiLoCo(torch.optim.Optimizer):
                 "a parameter that was frozen when DiLoCo was made has a gradient; freeze it only "
                 "after that, so that it is in a fragment"
             )
-        if not self._fragments:
-            self._take_first_ranks(self._parameters)
-            self._begin()
+        if not self._fragments or self._steps == self._synchronized_at:
+            self._adopt_weights()
         self._resend()
         loss = self._step_inner(closure)
         self._steps += 1
@@ -227,6 +238,10 @@ class DiLoCo(torch.optim.Optimizer):
         """Gives all ranks the same model, which is the mean of theirs. Call it on all of them."""
         if self._steps == self._synchronized_at:
             return
+        # After a forward pass, FSDP2 would go on using its copy of the whole parameters.
+        for module in self._model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
         self._resend()
         for fragment in self._fragments:
             if fragment.sent is not None:
@@ -241,6 +256,7 @@ class DiLoCo(torch.optim.Optimizer):
         own = {
             "format": _FORMAT,
             "schedule": [self._every, self._overlap, len(self._lists)],
+            "shard": self._shard,
             "steps": self._steps,
             "synchronized_at": self._synchronized_at,
             "fragments": [fragment.state_dict() for fragment in self._fragments],
@@ -252,6 +268,11 @@ class DiLoCo(torch.optim.Optimizer):
         own = state_dict.get("diloco")
         if own and own["format"] != _FORMAT:
             raise UsageError(f"the state has the format {own['format']}; upgrade Paceline")
+        if own and own["shard"] != self._shard:
+            raise UsageError(
+                "the state was saved by a rank with another shard of the model; islands must keep "
+                "their size, and a rank needs the state of one with the same place in its island"
+            )
         schedule = [self._every, self._overlap, len(self._lists)]
         is_level = not own or own["steps"] == own["synchronized_at"]
         if own and own["schedule"] != schedule and not is_level:

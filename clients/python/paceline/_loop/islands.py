@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any
 
 import torch
@@ -13,9 +14,13 @@ from torch.distributed.tensor import DTensor
 from paceline._errors import UsageError
 from paceline._loop.data import Place, groups_of
 from paceline._loop.objects import Objects
+from paceline._loop.ranks import Ranks
 from paceline._torch.fragment import local
 from paceline._torch.holders import tensors_in
 from paceline.diloco import DiLoCo
+
+Seat = tuple[int, int]
+"""A rank's shard of the model, and the first rank of its island."""
 
 
 class Island:
@@ -46,6 +51,26 @@ class Island:
                 "on different samples, as data_parallel="
             )
         return Place(dist.get_rank(), dist.get_world_size())
+
+    def survey(self, ranks: Ranks) -> list[Seat]:
+        """The seats of all ranks, which call this together."""
+        numbers = [sys.maxsize] * (2 * ranks.size)
+        numbers[2 * ranks.rank : 2 * ranks.rank + 2] = self.shard, self._first(ranks.rank)
+        numbers = ranks.least(numbers)
+        return list(zip(numbers[::2], numbers[1::2], strict=True))
+
+    def _first(self, rank: int) -> int:
+        return min(self.ranks, default=rank)
+
+    def predecessor(self, rank: int, seats: list[Seat]) -> int:
+        """The rank of an earlier world whose state this one takes. That rank held the same shard,
+        and all ranks of this island choose theirs from one island."""
+        island, own = seats[self._first(rank) % len(seats)][1], rank % len(seats)
+
+        def distance(other: int) -> tuple[bool, bool, bool]:
+            return seats[other][0] != self.shard, seats[other][1] != island, other != own
+
+        return min(range(len(seats)), key=distance)
 
     def total(self, number: float) -> float:
         x = torch.tensor(number, dtype=torch.float64, device=self._device)

@@ -7,6 +7,7 @@ Unless steps are long, a vote runs in the background and is counted a step or mo
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import logging
 import math
@@ -14,7 +15,7 @@ import os
 import statistics
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -31,7 +32,7 @@ from paceline._checkpoint.store import Store
 from paceline._communicator import connect
 from paceline._errors import Error, UsageError
 from paceline._loop import exits, generators
-from paceline._loop.islands import Island
+from paceline._loop.islands import Island, Seat
 from paceline._loop.objects import Objects
 from paceline._loop.ranks import Ballot, JobRanks, Ranks
 from paceline._loop.snapshot import Checkpoint, Snapshot
@@ -67,6 +68,7 @@ class Keeper:
         self._objects, self._ranks, self._save_every = objects, ranks, save_every
         self._folder = None if folder is None else Folder(folder, ranks)
         self._name, self._island = name, island
+        self._seats = island.survey(ranks) if island and self._folder else None
         self._store: Store | None = None
         if isinstance(ranks, JobRanks):
             self._life = _recovery.life_of(ranks.comm)
@@ -98,7 +100,7 @@ class Keeper:
         self._copying: int | None = None
         self._in_memory: int | None = None
         self._in_folder: int | None = None
-        self._restored: tuple[Checkpoint, int, list[int], dict[str, bytes]] | None = None
+        self._restored: tuple[Callable[[], None], list[int], dict[str, bytes]] | None = None
         _failures.before_exit_if_alive(self._wait_for_background, "the last checkpoint")
 
     def restore(self) -> dict[str, Any] | None:
@@ -115,18 +117,19 @@ class Keeper:
             self._check_nothing_lost()
             return None
         position: dict[str, Any] = checkpoint.read([_POSITION], 0, _no_tensor)[_POSITION]
-        size = position.pop("ranks")
+        size, seats = position.pop("ranks"), position.pop("seats", None)
         if (name := position.pop("name", None)) != self._name:
             raise UsageError(
                 f"{source} is of a loop with name={name!r}, and this one has name={self._name!r}; "
                 "give each loop a folder of its own"
             )
-        self._restore_objects(checkpoint, size)
+        restore_objects = functools.partial(self._restore_objects, checkpoint, size, seats)
+        restore_objects()
         peers = self._store if source == "memory" else None
         is_borrowed = isinstance(peers, PeerStore) and not peers.has_own
         self._restore_generators(checkpoint, size, is_borrowed)
         fingerprint = Snapshot(self._objects.state()).fingerprint()
-        self._restored = checkpoint, size, fingerprint, generators.state()
+        self._restored = restore_objects, fingerprint, generators.state()
         reached = self._reached()
         if self._ranks.rank == 0:
             redone = f"; steps {step + 1} to {reached} are made again" if reached > step else ""
@@ -135,9 +138,10 @@ class Keeper:
             self._life.catch_up()
         return position
 
-    def _restore_objects(self, checkpoint: Checkpoint, size: int) -> None:
-        may_differ = size == self._ranks.size or self._island is not None
-        self._objects.restore(checkpoint, self._ranks.rank % size, may_differ)
+    def _restore_objects(self, checkpoint: Checkpoint, size: int, seats: list[Seat] | None) -> None:
+        may_differ, rank = size == self._ranks.size or self._island is not None, self._ranks.rank
+        source = self._island.predecessor(rank, seats) if self._island and seats else rank % size
+        self._objects.restore(checkpoint, source, may_differ)
         if self._island:
             self._island.level()
 
@@ -151,10 +155,10 @@ class Keeper:
     def resume(self) -> None:
         """Undoes what the program has done again since the restore, on its way to its loop."""
         assert self._restored is not None
-        (checkpoint, size, fingerprint, states), self._restored = self._restored, None
+        (restore_objects, fingerprint, states), self._restored = self._restored, None
         is_same = Snapshot(self._objects.state()).fingerprint() == fingerprint
         if self._ranks.least([is_same]) == [0]:
-            self._restore_objects(checkpoint, size)
+            restore_objects()
         generators.restore(states)
 
     def _reached(self) -> int:
@@ -254,7 +258,8 @@ class Keeper:
         _confirm_collectives()
         self._ranks.barrier()
         began = time.monotonic()
-        place = {_POSITION: {**position, "ranks": self._ranks.size, "name": self._name}}
+        world = {"ranks": self._ranks.size} | ({"seats": self._seats} if self._seats else {})
+        place = {_POSITION: {**position, **world, "name": self._name}}
         state = self._objects.state() | generators.state() | place
         snapshot = Snapshot(state, stands_alone=bool(store and self._island))
         items = snapshot.share(self._ranks)

@@ -46,7 +46,7 @@ def train(run: str, steps: int, folder: Path) -> None:
     optimizer: Any = torch.optim.AdamW(model.parameters(), RATE, (0.9, 0.99), fused=True)
     if run in (DILOCO, KILLED):
         optimizer = paceline.diloco.DiLoCo(
-            model, optimizer, every=32, fragments=2, overlap=16, outer=OUTER, compress="int8"
+            model, optimizer, every=32, fragments=2, overlap=28, outer=OUTER, compress="int8"
         )
     elif run != ALONE:
         model = torch.nn.parallel.DistributedDataParallel(model)

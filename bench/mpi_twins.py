@@ -49,7 +49,7 @@ def _fail_with(mpirun: subprocess.Popen[bytes]) -> None:
 
 def _start(folder: str, pods: int, ranks_per_pod: int) -> subprocess.Popen[bytes]:
     # To Open MPI all pods are one machine, so it can have shared memory for all pairs or for none.
-    settings = {"pml": "ob1", "btl": "self,sm" if pods == 1 else "self,tcp"}
+    settings = {"pml": "ob1", "btl": "self,vader" if pods == 1 else "self,tcp"}
     settings["btl_tcp_if_include"] = network.INTERFACE
     settings["mpi_yield_when_idle"] = str(int(pods * ranks_per_pod > len(os.sched_getaffinity(0))))
     environment = {f"OMPI_MCA_{name}": value for name, value in settings.items()}

@@ -21,7 +21,7 @@ import wire
 MIB = 1 << 20
 SHARING_SECONDS = 15
 # Two cores can emulate about 25,000 packets a second each way.
-LINKS = "--gbit 1 --mtu 9000 --sizes 256M --rounds 2", "--gbit 0.25 --sizes 64M --rounds 2"
+LINKS = "--gbit 1 --mtu 9000 --sizes 256M", "--gbit 0.25 --sizes 64M"
 
 
 def compare(flags: str) -> dict[str, float]:
@@ -61,7 +61,9 @@ def rounding(comm: paceline.Communicator) -> None:
 
 def long_path() -> None:
     for link in LINKS:
-        near, far = (compare(f"{link} --delay-ms {delay_ms} --peers") for delay_ms in (0, 40))
+        near = compare(f"{link} --delay-ms 0 --rounds 1 --peers")
+        # Cubic cuts its window about every 20 s, and the turns must span that.
+        far = compare(f"{link} --delay-ms 40 --rounds 5 --peers")
         print(f"80 ms with {link}: {near['Paceline'] / far['Paceline']:.0%} of the speed with none")
     # Gloo would take minutes for the larger arrays.
     seconds = compare("--gbit 1 --mtu 9000 --sizes 16M --rounds 2 --delay-ms 40")

@@ -123,14 +123,13 @@ def main() -> None:
         args.peers.remove("mpi")
         if not is_rank:
             print("Open MPI: skipped, since mpirun is not installed")
-    with contextlib.ExitStack() as stack:
-        if is_rank:
+    if is_rank:
+        with contextlib.ExitStack() as stack:
             rank_main(args, stack)
-            return
-        if args.busy:
-            stack.enter_context(faults.busy_loops(len(os.sched_getaffinity(0))))
+    else:
         shape = args.pods, args.ranks_per_pod, args.mtu
-        network.rerun_as_job(*shape, args.run_flags, emulated_link(args))
+        with faults.busy_loops(len(os.sched_getaffinity(0)) if args.busy else 0):
+            network.rerun_as_job(*shape, args.run_flags, emulated_link(args))
 
 
 if __name__ == "__main__":

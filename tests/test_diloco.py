@@ -150,6 +150,12 @@ def start_loop(model, **options):
     return optimizer, paceline.elastic.Loop(model=model, optimizer=optimizer, **options)
 
 
+def train(model, optimizer, loop, **options):
+    optimizer.zero_grad()
+    loop.backward(own_loss(model, loop.step), **options)
+    optimizer.step()
+
+
 def loses_and_gains_a_pod(comm):
     initialize()
     optimizer, loop = start_loop(model := new_model(), save_every=1)
@@ -161,9 +167,7 @@ def loses_and_gains_a_pod(comm):
             loops.lose_pod()
         if step == 14 and comm.size == 2:
             loops.let_in(1)
-        optimizer.zero_grad()
-        loop.backward(own_loss(model, step))
-        optimizer.step()
+        train(model, optimizer, loop)
         # No island may get far ahead, or the job could end before the pod is missed.
         comm.barrier()
     worlds = [tuple(map(int, line.split())) for line in marker("worlds").read_text().splitlines()]
@@ -181,23 +185,17 @@ def test_under_loop_each_pod_keeps_its_own_state_and_a_new_one_takes_a_peers(tmp
 def resumes(comm, layout, folder, is_first_job):
     initialize()
     optimizer, loop = start_loop(model := parallel(layout, "pod"), folder=folder, save_every=1)
-
-    def train(step):
-        optimizer.zero_grad()
-        loop.backward(own_loss(model, step), weight=1)
-        optimizer.step()
-
     for step in loop.steps(STEPS):
         assert is_first_job
         if step == 7 and comm.rank == 3 and once("died"):
             loops.die()
         if step == 11:
             break
-        train(step)
+        train(model, optimizer, loop, weight=1)
     if is_first_job:
         return loop.save()
-    for step in loop.steps(STEPS):
-        train(step)
+    for _ in loop.steps(STEPS):
+        train(model, optimizer, loop, weight=1)
     return check_weights(model, Oracle([[0, 1], [2, 3]]).train(STEPS).result())
 
 
@@ -210,20 +208,14 @@ def test_a_restart_and_a_new_job_resume_in_the_middle_of_a_round(layout, tmp_pat
 def resumes_in_other_zones(comm, folder, is_first_job):
     initialize()
     optimizer, loop = start_loop(model := parallel("fsdp", "zone"), folder=folder)
-
-    def train(step):
-        optimizer.zero_grad()
-        loop.backward(own_loss(model, step))
-        optimizer.step()
-
     for step in loop.steps(STEPS):
         if step == 11:
             break
-        train(step)
+        train(model, optimizer, loop)
     if is_first_job:
         return loop.save()
-    for step in loop.steps(STEPS):
-        train(step)
+    for _ in loop.steps(STEPS):
+        train(model, optimizer, loop)
     # The first ranks of both new islands were in the same old one.
     oracle = Oracle([[0, 1], [2, 3]]).train(11).become([0, 0])
     oracle.islands = [[0, 2], [1, 3]]

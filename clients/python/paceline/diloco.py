@@ -180,10 +180,11 @@ class DiLoCo(torch.optim.Optimizer):
     def _adopt_weights(self) -> None:
         """While all islands agree, the program may load weights, which nobody has then learned."""
         self._take_first_ranks(self._parameters)
-        if not self._fragments:
+        if self._fragments:
+            for fragment in self._fragments:
+                fragment.shared.copy_(fragment.values())
+        else:
             self._begin()
-        for fragment in self._fragments:
-            fragment.shared.copy_(fragment.values())
 
     @torch.optim.Optimizer.profile_hook_step
     def step(self, closure: Callable[[], float] | None = None) -> Any:

@@ -19,7 +19,7 @@ from paceline._torch.fragment import local
 from paceline._torch.holders import tensors_in
 from paceline.diloco import DiLoCo
 
-Seat = tuple[int, int]
+Role = tuple[int, int]
 """A rank's shard of the model, and the first rank of its island."""
 
 
@@ -52,8 +52,8 @@ class Island:
             )
         return Place(dist.get_rank(), dist.get_world_size())
 
-    def survey(self, ranks: Ranks) -> list[Seat]:
-        """The seats of all ranks, which call this together."""
+    def survey(self, ranks: Ranks) -> list[Role]:
+        """The roles of all ranks, which call this together."""
         numbers = [sys.maxsize] * (2 * ranks.size)
         numbers[2 * ranks.rank : 2 * ranks.rank + 2] = self.shard, self._first(ranks.rank)
         numbers = ranks.least(numbers)
@@ -62,15 +62,15 @@ class Island:
     def _first(self, rank: int) -> int:
         return min(self.ranks, default=rank)
 
-    def predecessor(self, rank: int, seats: list[Seat]) -> int:
+    def predecessor(self, rank: int, roles: list[Role]) -> int:
         """The rank of an earlier world whose state this one takes. That rank held the same shard,
         and all ranks of this island choose theirs from one island."""
-        island, own = seats[self._first(rank) % len(seats)][1], rank % len(seats)
+        island, own = roles[self._first(rank) % len(roles)][1], rank % len(roles)
 
         def distance(other: int) -> tuple[bool, bool, bool]:
-            return seats[other][0] != self.shard, seats[other][1] != island, other != own
+            return roles[other][0] != self.shard, roles[other][1] != island, other != own
 
-        return min(range(len(seats)), key=distance)
+        return min(range(len(roles)), key=distance)
 
     def total(self, number: float) -> float:
         x = torch.tensor(number, dtype=torch.float64, device=self._device)

@@ -32,7 +32,7 @@ from paceline._checkpoint.store import Store
 from paceline._communicator import connect
 from paceline._errors import Error, UsageError
 from paceline._loop import exits, generators
-from paceline._loop.islands import Island, Seat
+from paceline._loop.islands import Island, Role
 from paceline._loop.objects import Objects
 from paceline._loop.ranks import Ballot, JobRanks, Ranks
 from paceline._loop.snapshot import Checkpoint, Snapshot
@@ -68,7 +68,7 @@ class Keeper:
         self._objects, self._ranks, self._save_every = objects, ranks, save_every
         self._folder = None if folder is None else Folder(folder, ranks)
         self._name, self._island = name, island
-        self._seats = island.survey(ranks) if island and self._folder else None
+        self._roles = island.survey(ranks) if island and self._folder else None
         self._store: Store | None = None
         if isinstance(ranks, JobRanks):
             self._life = _recovery.life_of(ranks.comm)
@@ -117,13 +117,13 @@ class Keeper:
             self._check_nothing_lost()
             return None
         position: dict[str, Any] = checkpoint.read([_POSITION], 0, _no_tensor)[_POSITION]
-        size, seats = position.pop("ranks"), position.pop("seats", None)
+        size, roles = position.pop("ranks"), position.pop("roles", None)
         if (name := position.pop("name", None)) != self._name:
             raise UsageError(
                 f"{source} is of a loop with name={name!r}, and this one has name={self._name!r}; "
                 "give each loop a folder of its own"
             )
-        restore_objects = functools.partial(self._restore_objects, checkpoint, size, seats)
+        restore_objects = functools.partial(self._restore_objects, checkpoint, size, roles)
         restore_objects()
         peers = self._store if source == "memory" else None
         is_borrowed = isinstance(peers, PeerStore) and not peers.has_own
@@ -138,9 +138,9 @@ class Keeper:
             self._life.catch_up()
         return position
 
-    def _restore_objects(self, checkpoint: Checkpoint, size: int, seats: list[Seat] | None) -> None:
+    def _restore_objects(self, checkpoint: Checkpoint, size: int, roles: list[Role] | None) -> None:
         may_differ, rank = size == self._ranks.size or self._island is not None, self._ranks.rank
-        source = self._island.predecessor(rank, seats) if self._island and seats else rank % size
+        source = self._island.predecessor(rank, roles) if self._island and roles else rank % size
         self._objects.restore(checkpoint, source, may_differ)
         if self._island:
             self._island.level()
@@ -258,7 +258,7 @@ class Keeper:
         _confirm_collectives()
         self._ranks.barrier()
         began = time.monotonic()
-        world = {"ranks": self._ranks.size} | ({"seats": self._seats} if self._seats else {})
+        world = {"ranks": self._ranks.size} | ({"roles": self._roles} if self._roles else {})
         place = {_POSITION: {**position, **world, "name": self._name}}
         state = self._objects.state() | generators.state() | place
         snapshot = Snapshot(state, stands_alone=bool(store and self._island))

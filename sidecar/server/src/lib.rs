@@ -32,7 +32,7 @@ use crate::{command::Command, event_loop::EventLoop, socket::Socket};
 pub use crate::{config::Config, error::Error, link::LinkConfig, log::log_fields};
 
 /// The code that parses input from other processes, for the fuzz targets.
-#[cfg(feature = "fuzz")]
+#[doc(hidden)]
 pub mod parsers {
     pub use crate::{api::Format, insight::diagnose, link::fragments, session::Session};
 }

@@ -7,11 +7,9 @@ use std::{
 };
 
 use serde_json::json;
-use tempfile::TempDir;
 
 pub struct Operator {
     pub process: Child,
-    _folder: TempDir,
 }
 
 impl Operator {
@@ -22,13 +20,12 @@ impl Operator {
     }
 
     pub fn start(api: SocketAddr) -> Self {
-        let folder = tempfile::tempdir().expect("a folder");
         let config = json!({
             "current-context": "mock",
             "contexts": [{"name": "mock", "context": {"cluster": "mock", "namespace": "default"}}],
             "clusters": [{"name": "mock", "cluster": {"server": format!("http://{api}")}}],
         });
-        let path = folder.path().join("kubeconfig");
+        let path = format!("{}/kubeconfig-{}", env!("CARGO_TARGET_TMPDIR"), api.port());
         fs::write(&path, config.to_string()).expect("a file");
         // Many container runtimes start a process with this soft limit on open files.
         let process = Command::new("/bin/sh")
@@ -42,7 +39,7 @@ impl Operator {
             .stdin(Stdio::null())
             .spawn()
             .expect("the operator starts");
-        Self { process, _folder: folder }
+        Self { process }
     }
 
     pub fn kill(&mut self) {

@@ -1,54 +1,20 @@
 //! The ranks' side of a call: its arrays, and the copies that the engine asks for.
-#![allow(unsafe_code)]
 
 use std::time::Duration;
 
-use paceline_core::schedule::CHUNK_BYTES;
 use paceline_engine::{Call, CallId, ClientId, Event, Input, Memory, Output, Region};
-use paceline_io::Shared;
 use paceline_protocol::{
     GroupId, LocalRank, Operation, Reply, Target, checkpoint,
     limits::INLINE_BYTES,
-    session::{ChunkCopy, Direction, STAGING_BYTES},
+    session::{ChunkCopy, Direction},
 };
 use rand::RngExt;
 
 use crate::{
     cluster::{Cluster, Happening, Made, Ticket},
     network::Channel,
+    staging::Slots,
 };
-
-struct Mapped(Shared);
-
-impl Memory for Mapped {
-    fn bytes(&self) -> usize {
-        self.0.bytes()
-    }
-
-    fn read(&self, offset: usize, len: usize) -> &[u8] {
-        self.0.read(offset, len)
-    }
-
-    fn modify(&mut self, offset: usize, len: usize) -> &mut [u8] {
-        self.0.modify(offset, len)
-    }
-}
-
-fn shared_array(bytes: usize) -> Region {
-    // SAFETY: the memfd is closed at once, so this is its only mapping.
-    let (memory, _) = unsafe { Shared::create(bytes) }.expect("memory");
-    Region::new(Mapped(memory))
-}
-
-/// Returns a new staging buffer as the rank maps it, and as its sidecar does.
-fn staging_buffer() -> (Shared, Shared) {
-    // SAFETY: ranks and engines take turns on one thread. A rank touches a slot only when its
-    // engine asks for a copy.
-    unsafe {
-        let (ranks, memfd) = Shared::create(STAGING_BYTES).expect("memory");
-        (ranks, Shared::open(memfd).expect("memory"))
-    }
-}
 
 impl Cluster {
     /// Ranks are numbered by pod, in the order in which pods were made. Arrays travel in any of the
@@ -77,21 +43,20 @@ impl Cluster {
             Operation::Checkpoint(call) => *call != checkpoint::Call::Locate,
             other => matches!(other, Operation::Send { .. } | Operation::Save { .. }),
         };
-        // Mapping memory takes most of a short run's time.
         let shared = self.rng.random_ratio(1, if is_small { 20 } else { 3 });
         let client = ClientId(rank as u64);
         let pod = rank / self.ranks_per_pod;
         if !is_small && !self.staging_buffers.contains_key(&rank) {
-            let (ranks, sidecars) = staging_buffer();
-            self.staging_buffers.insert(rank, ranks);
-            let slots = sidecars.split_evenly().map(Mapped);
+            let slots = Slots::default();
+            self.staging_buffers.insert(rank, slots.clone());
             self.later(
                 Channel::ToSidecar(rank),
                 Happening::Act(pod, Box::new(move |engine| engine.open_client(client, slots))),
             );
         }
-        let shared_output =
-            known_output.filter(|_| shared).map(|array| shared_array(array.bytes() as usize));
+        let shared_output = known_output
+            .filter(|_| shared)
+            .map(|array| Region::new(vec![0; array.bytes() as usize]));
         self.tickets += 1;
         let call = Call {
             id: CallId { client, number: self.tickets },
@@ -107,7 +72,7 @@ impl Cluster {
                 None => Input::Nothing,
                 Some(data) if shared => {
                     let in_place = shared_output.clone().filter(|_| operation.works_in_place());
-                    let block = in_place.unwrap_or_else(|| shared_array(data.len()));
+                    let block = in_place.unwrap_or_else(|| Region::new(vec![0; data.len()]));
                     block.lock().write(0, data);
                     Input::Shared(block)
                 }
@@ -145,11 +110,14 @@ impl Cluster {
         match event {
             Event::Output(_, array) => made.output = vec![0xee; array.bytes() as usize],
             Event::Copy(_, ChunkCopy { direction, stripes, offset_bytes, len_bytes, slot }) => {
-                let staging = self.staging_buffers.get_mut(&rank).expect("a staging buffer");
-                let mut at = slot * CHUNK_BYTES;
+                let staging =
+                    &mut self.staging_buffers.get_mut(&rank).expect("a staging buffer")[slot];
+                let mut at = 0;
                 for run in stripes.runs(offset_bytes, len_bytes as u64) {
                     match direction {
-                        Direction::FromInput => staging.write(at, &made.input[run.clone()]),
+                        Direction::FromInput => {
+                            staging.modify(at, run.len()).copy_from_slice(&made.input[run.clone()])
+                        }
                         Direction::ToOutput => {
                             made.output[run.clone()].copy_from_slice(staging.read(at, run.len()))
                         }

@@ -10,7 +10,6 @@ use std::{
 use paceline_coordinator::{Replacement, Shape};
 use paceline_core::PodIndex;
 use paceline_engine::{ClientId, Config, Engine, Event, Region};
-use paceline_io::Shared;
 use paceline_protocol::{
     Epoch, Fault, LocalRank, Operation, Reply,
     launch::{Direction, Ending},
@@ -22,6 +21,7 @@ use rand::{RngExt, SeedableRng, rngs::StdRng};
 use crate::{
     coordinator::{Control, Message, Stream},
     network::{COORDINATOR, Channel, Host, Network, delay},
+    staging::Slots,
     traffic::Traffic,
 };
 
@@ -87,7 +87,7 @@ pub struct Cluster {
     pub epochs: BTreeMap<usize, Epoch>,
     /// Calls for which this is false need no staging buffer.
     pub may_be_large: fn(&Operation) -> bool,
-    pub staging_buffers: BTreeMap<usize, Shared>,
+    pub staging_buffers: BTreeMap<usize, Slots>,
     pub calls: BTreeMap<Ticket, Made>,
     pub results: BTreeMap<Ticket, (usize, Result<Reply, Fault>)>,
     pub tickets: u64,

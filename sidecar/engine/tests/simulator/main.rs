@@ -12,6 +12,7 @@ mod resuming;
 mod run;
 mod scale;
 mod seeds;
+mod staging;
 mod traffic;
 mod training;
 mod work;

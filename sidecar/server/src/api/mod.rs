@@ -28,7 +28,6 @@ use tokio::{
     task::JoinSet,
 };
 
-#[cfg(feature = "fuzz")]
 pub use self::format::Format;
 use self::problem::Problem;
 pub use self::room::Room;

@@ -13,6 +13,5 @@ mod stragglers;
 mod survey;
 mod waits;
 
-#[cfg(feature = "fuzz")]
 pub use self::diagnosis::diagnose;
 pub use self::{recent_links::RecentLinks, starvation::RecentStarvation, survey::Insight};

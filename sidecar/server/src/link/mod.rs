@@ -34,7 +34,6 @@ use paceline_protocol::{
 };
 use rustix::event::{PollFd, PollFlags};
 
-#[cfg(feature = "fuzz")]
 pub use self::quic::fragments;
 use self::{lane::Lane, peers::Peers};
 pub use self::{lane::LinkEvent, quic::route};

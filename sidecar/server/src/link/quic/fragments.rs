@@ -197,7 +197,6 @@ impl<S: Copy + Eq> Reassembly<S> {
         self.unfinished.len() - 1
     }
 
-    #[cfg(any(test, feature = "fuzz"))]
     pub fn held_bytes(&self) -> usize {
         self.unfinished.iter().map(|packet| packet.wire.capacity()).sum()
     }

@@ -6,7 +6,7 @@
 #
 #   curl    a shell and curl
 #   python  Python and scikit-learn, on which the examples are built
-#   torch   an image as users have them, with PyTorch
+#   torch   an image as users have them, with PyTorch, in a file
 #   node    kind's node
 set -euo pipefail
 # shellcheck source=common.sh
@@ -40,28 +40,34 @@ add_libraries() {
 }
 
 torch_from_packages() {
-  exists "$TORCH_IMAGE" && return
   base "$CURL_IMAGE" curl
   log "building $TORCH_IMAGE"
-  local context=$work/torch
-  micromamba create --yes --quiet --prefix "$context/conda" --relocate-prefix /conda --no-pyc \
+  local root=$work/torch container
+  mkdir "$root"
+  container=$(docker create "$CURL_IMAGE" true)
+  docker export "$container" | tar -C "$root" -x
+  docker rm "$container" >/dev/null
+  install --directory --mode 1777 "$root/tmp"
+  micromamba create --yes --quiet --prefix "$root/conda" --relocate-prefix /conda --no-pyc \
     --override-channels --channel conda-forge 'pytorch>=2.11=cpu_generic*' numpy
-  rm -rf "$context"/conda/{include,share,conda-meta} "$context"/conda/lib/python3*/site-packages/torch/{include,test}
-  mkdir --mode 1777 "$context/tmp"
-  docker build --quiet --tag "$TORCH_IMAGE" --file - "$context" <<END
-FROM $CURL_IMAGE
-COPY . /
-ENV PATH=/conda/bin:/usr/bin USER=root
-# This leaves the compiled form of what a trainer imports, which each pod would otherwise make.
-RUN python3 -c 'import torch._dynamo'
-END
+  rm -rf "$root"/conda/{include,share,conda-meta} "$root"/conda/lib/python3*/site-packages/torch/{include,test}
+  # This leaves the compiled form of what a trainer imports, which each pod would otherwise make.
+  "$root/conda/bin/python3" -I -c 'import torch._dynamo, torch.distributed.checkpoint'
+  image_archive "$root" "$TORCH_IMAGE" '{"Env": ["PATH=/conda/bin:/usr/bin", "USER=root", "OMP_NUM_THREADS=1"]}' >"$1"
 }
 
 torch_from_registry() {
-  exists "$TORCH_IMAGE" || docker build --quiet --tag "$TORCH_IMAGE" - <<END
+  docker build --quiet --tag "$TORCH_IMAGE" - <<END
 FROM python:3.13-slim
 RUN pip install --no-cache-dir torch numpy
 END
+  docker save --output "$1" "$TORCH_IMAGE"
+}
+
+torch() {
+  [[ ! -e $TORCH_ARCHIVE ]] || return 0
+  "torch_from_$IMAGES" "$work/torch.tar"
+  mv "$work/torch.tar" "$TORCH_ARCHIVE"
 }
 
 mkdir -p "$CACHE"
@@ -73,7 +79,7 @@ for name; do
     curl-packages) base "$CURL_IMAGE" curl ;;
     curl-registry) echo 'FROM curlimages/curl' | docker build --quiet --tag "$CURL_IMAGE" - ;;
     python-packages) base paceline-python:3.13 python3,libstdc++6 add_libraries ;;
-    torch-*) "torch_from_$IMAGES" ;;
+    torch-*) torch ;;
     node-packages) "$KIND_DIR/build-node-image.sh" ;;
     python-registry | node-registry) ;; # Docker pulls these when they are used.
     *) echo "there is no image called $name" >&2 && exit 2 ;;

@@ -8,6 +8,8 @@ VERSION=$(sed -n 's/^version = "\(.*\)"/\1/p' "$ROOT/Cargo.toml")
 KUBE_VERSION=1.34.3
 CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/paceline-e2e
 TOOLS=$CACHE/tools
+# Docker would take a minute to store this image and to hand it on.
+TORCH_ARCHIVE=$CACHE/torch-$VERSION.tar
 # In the image paceline-python.
 PYTHON_PACKAGES=/usr/local/lib/python3.13/dist-packages
 
@@ -66,6 +68,23 @@ debian_root() {
     --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/man/*' \
     --dpkgopt='path-exclude=/usr/share/locale/*' \
     "$@" "$suite" "$dir" ${DEBIAN_MIRROR:+"$DEBIAN_MIRROR"}
+}
+
+# image_archive DIR NAME CONFIG: prints an image as `docker save` would. Its one layer holds the files
+# in DIR, and CONFIG is a JSON object with settings such as Env.
+image_archive() {
+  local dir=$1 name=$2 config=$3 parts=$1.parts id digest
+  # Members are named after the image: containerd serialises imports of equal names.
+  id=$(basename "$dir")
+  mkdir "$parts"
+  tar -C "$dir" -cf "$parts/$id.tar" .
+  digest=$(openssl sha256 -r "$parts/$id.tar" | cut -d' ' -f1)
+  cat >"$parts/$id.json" <<END
+{"os": "linux", "architecture": "$(dpkg --print-architecture)", "config": $config,
+ "rootfs": {"type": "layers", "diff_ids": ["sha256:$digest"]}}
+END
+  echo "[{\"Config\": \"$id.json\", \"RepoTags\": [\"$name\"], \"Layers\": [\"$id.tar\"]}]" >"$parts/manifest.json"
+  tar -C "$parts" -c manifest.json "$id.json" "$id.tar"
 }
 
 # Nodes from packages need few privileges, so kind talks to Docker through kind/shim/docker.

@@ -21,6 +21,8 @@ FROM paceline-python:3.13
 COPY python $PYTHON_PACKAGES
 COPY examples /examples
 RUN python3 -c 'import paceline'
+# All nodes share the machine's cores, on which idle threads would spin.
+ENV OMP_NUM_THREADS=1
 WORKDIR /examples
 USER 1000
 END

@@ -1,4 +1,4 @@
-"""Drives the test cluster through kubectl and helm, as a user would."""
+"""Changes the test cluster through kubectl and helm, as a user would, and waits for the effects."""
 
 import contextlib
 import json
@@ -9,20 +9,16 @@ import time
 import uuid
 from pathlib import Path
 
+import api
 import yaml
-
-# These tests uninstall things and stop nodes, so they must never meet the user's own cluster.
-assert "paceline-e2e" in os.environ.get("KUBECONFIG", ""), "run `make test-kind`"
+from api import Refused
 
 CONTROL_PLANE = f"{os.environ['KIND_CLUSTER_NAME']}-control-plane"
 ROOT = Path(__file__).parents[1]
 VERSION = yaml.safe_load((ROOT / "charts/paceline/Chart.yaml").read_text())["appVersion"]
 INDEX = "batch.kubernetes.io/job-completion-index"
+DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
 PATIENCE_SECONDS = 180
-
-
-class Refused(Exception):
-    """A command has failed, with this on its standard error."""
 
 
 def run(*words, text=None):
@@ -48,7 +44,7 @@ def until(condition):
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(1)
+        time.sleep(0.5)
     return result
 
 
@@ -104,9 +100,12 @@ class Namespace:
     def apply(self, *things):
         return self.kubectl("apply", "--filename=-", text="\n".join(map(json.dumps, things)))
 
-    def get(self, *words):
-        found = json.loads(self.kubectl("get", "--output=json", *words))
-        return found.get("items", found)
+    def get(self, kind, name=None, *, labels="", fields=""):
+        """The object of that name, or a list of those that the selectors choose."""
+        path = api.path(self.name, kind)
+        if name:
+            return api.get(f"{path}/{name}").json()
+        return api.get(path, labelSelector=labels, fieldSelector=fields).json()["items"]
 
     def patch(self, name, **spec):
         self.kubectl("patch", "cjob", name, "--type=merge", "--patch", json.dumps({"spec": spec}))
@@ -127,14 +126,16 @@ class Namespace:
 
     def pods(self, name, phase=None):
         """The job's pods by index, without those that are being deleted."""
-        pods = self.get("pods", "--selector", f"job-name={name}")
+        pods = self.get("pods", labels=f"job-name={name}")
         kept = [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
         kept = [pod for pod in kept if phase in (None, pod["status"]["phase"])]
         return sorted(kept, key=lambda pod: int(pod["metadata"]["labels"][INDEX]))
 
     def log(self, pod):
+        """That of the container which kubectl would choose."""
         try:
-            return self.kubectl("logs", pod)
+            container = self.get("pod", pod)["metadata"]["annotations"][DEFAULT_CONTAINER]
+            return api.get(f"{api.path(self.name, 'pod')}/{pod}/log", container=container).text
         except Refused:
             return ""
 
@@ -169,7 +170,7 @@ class Namespace:
 
     def events(self, name, reason):
         fields = f"involvedObject.name={name},reason={reason}"
-        return [event["message"] for event in self.get("events", "--field-selector", fields)]
+        return [event["message"] for event in self.get("events", fields=fields)]
 
     def delete(self):
         run("kubectl", "delete", "namespace", self.name, "--wait=false")
@@ -193,17 +194,20 @@ def new_namespace():
 
 
 SYSTEM = Namespace("paceline-system")
-OPERATOR = "--selector=app.kubernetes.io/name=paceline"
+_OPERATOR_LABEL = "app.kubernetes.io/name=paceline"
+OPERATOR = f"--selector={_OPERATOR_LABEL}"
+
+
+def operators():
+    return SYSTEM.get("pods", labels=_OPERATOR_LABEL)
 
 
 def from_operators(path):
     """What each replica that is ready answers."""
-    ready = [
-        p for p in SYSTEM.get("pods", OPERATOR) if condition(p, "Ready").get("status") == "True"
-    ]
-    pods = f"/api/v1/namespaces/{SYSTEM.name}/pods"
+    ready = [pod for pod in operators() if condition(pod, "Ready").get("status") == "True"]
+    pods = api.path(SYSTEM.name, "pods")
     return {
-        name_of(pod): run("kubectl", "get", "--raw", f"{pods}/{name_of(pod)}:8080/proxy{path}")
+        name_of(pod): api.get(f"{pods}/{name_of(pod)}:8080/proxy{path}").text
         for pod in ready
         if "deletionTimestamp" not in pod["metadata"]
     }

@@ -31,9 +31,7 @@ def test_a_loop_trains_through_a_forced_upgrade_a_rotation_and_a_drain_of_all_no
     kube.rotate_keys()
     assert not set(SYSTEM.get("secret", "paceline-keys")["data"].values()) & set(keys.values())
 
-    for node in map(
-        name_of, SYSTEM.get("nodes", "--selector=!node-role.kubernetes.io/control-plane")
-    ):
+    for node in map(name_of, SYSTEM.get("nodes", labels="!node-role.kubernetes.io/control-plane")):
         evicted = [name_of(pod) for pod in pods if pod["spec"]["nodeName"] == node]
         only = f"--pod-selector=job-name={loops.NAME}"
         try:
@@ -60,7 +58,7 @@ def test_a_loop_trains_through_a_forced_upgrade_a_rotation_and_a_drain_of_all_no
 
 def test_a_job_that_could_not_survive_an_eviction_refuses_it_until_it_is_told_not_to(ns):
     ns.apply(job("rigid", "count", pods=1))
-    [pod] = map(name_of, until(lambda: ns.get("pods", f"--selector={HOLDER}")))
+    [pod] = map(name_of, until(lambda: ns.get("pods", labels=HOLDER)))
     until(lambda: not ns.evict(pod, dry_run=True))
     ns.kubectl("delete", "pdb", "--all")
     ns.kubectl("annotate", "pod", pod, "touched=yes")

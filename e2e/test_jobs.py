@@ -169,13 +169,8 @@ def test_a_job_that_is_resumed_runs_the_pods_again_that_had_finished(ns):
 def test_deleting_a_job_or_its_ttl_removes_all_that_it_made(ns):
     ns.apply(job("deleted", "count"), job("expires", "once", pods=1, ttlSecondsAfterFinished=1))
     ns.wait("deleted", "Running")
-    kinds = "collectivejobs,collectiverosters,jobs,pods,services,secrets"
-    assert {each["kind"] for each in ns.get(kinds)} == {
-        "CollectiveJob",
-        "CollectiveRoster",
-        "Job",
-        "Pod",
-    }
+    kinds = "cjobs", "collectiverosters", "jobs", "pods", "services", "secrets"
+    assert list(filter(ns.get, kinds)) == ["cjobs", "collectiverosters", "jobs", "pods"]
     ns.kubectl("delete", "cjob", "deleted")
-    until(lambda: not ns.get(kinds))
+    until(lambda: not any(map(ns.get, kinds)))
     assert ns.events("expires", "Complete")

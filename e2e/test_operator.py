@@ -54,7 +54,7 @@ def test_a_killed_or_upgraded_operator_disturbs_no_job_and_starts_none_again(ns)
     members = ns.wait("running", "Running")["pods"]
 
     def restarts():
-        pods = SYSTEM.get("pods", kube.OPERATOR)
+        pods = kube.operators()
         return {name_of(pod): pod["status"]["containerStatuses"][0]["restartCount"] for pod in pods}
 
     earlier = restarts()
@@ -63,7 +63,7 @@ def test_a_killed_or_upgraded_operator_disturbs_no_job_and_starts_none_again(ns)
     SYSTEM.kubectl("wait", "--for=condition=Ready", "pods", kube.OPERATOR, "--timeout=180s")
     before = kube.leader()
     kube.upgrade("--set", "operator.podAnnotations.upgraded=again")
-    until(lambda: before not in map(name_of, SYSTEM.get("pods", kube.OPERATOR)))
+    until(lambda: before not in map(name_of, kube.operators()))
     assert 'paceline_operator_jobs{state="Running"} 2' in until(
         lambda: (
             (text := kube.from_operators("/metrics")[kube.leader()]).count('result="admitted"} 3')
@@ -88,7 +88,7 @@ def test_while_the_operator_is_down_jobs_end_and_only_injected_ones_cannot_begin
     ns.wait_for_log("running", "counting", count=2)
     kube.upgrade("--set", "operator.replicas=0")
     try:
-        until(lambda: not SYSTEM.get("pods", kube.OPERATOR))
+        until(lambda: not kube.operators())
         with pytest.raises(kube.Refused, match="failed calling webhook"):
             ns.apply(plain := sample("injected"))
         del plain["metadata"]["labels"]

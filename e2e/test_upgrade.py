@@ -6,7 +6,7 @@ import os
 import kube
 import pytest
 import stepping
-from kube import ROOT, SYSTEM, condition, job, name_of, sample, until
+from kube import ROOT, condition, job, name_of, sample, until
 
 CHART = os.environ.get("PREVIOUS_CHART")
 # Their ranks use the package of their own sidecar, and not the newer one in the image.
@@ -47,8 +47,8 @@ def test_the_jobs_of_the_earlier_release_go_on_and_what_it_stored_opens(new_name
     epoch, old_leader = ns.status(stepping.NAME)["epoch"], kube.leader()
 
     kube.upgrade("--reset-values")
-    until(lambda: old_leader not in map(name_of, SYSTEM.get("pods", kube.OPERATOR)))
-    until(lambda: len(ns.get("pods", "--selector=paceline.dev/holds-state")) == 7)
+    until(lambda: old_leader not in map(name_of, kube.operators()))
+    until(lambda: len(ns.get("pods", labels="paceline.dev/holds-state")) == 7)
     for name, status in ended.items():
         assert ns.status(name) == {"spares": 0} | status
     assert trace(ns, "failed") == stored

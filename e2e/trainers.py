@@ -1,5 +1,6 @@
 """What the ranks of test jobs run: trainers.py FUNCTION [ARGUMENTS]."""
 
+import gc
 import itertools
 import os
 import signal
@@ -205,4 +206,5 @@ def sharded(folder=None):
 
 
 if __name__ == "__main__":
+    gc.disable()  # It would take a quarter of the time of the imports.
     globals()[sys.argv[1]](*sys.argv[2:])

@@ -17,6 +17,8 @@ fi
 work=$(mktemp -d "$CACHE/build.XXXXXX")
 trap 'rm -rf --one-file-system "$work"' EXIT
 root=$work/root
+# Every program of Kubernetes is written in Go. This spends memory to collect garbage less often.
+GO_MEMORY=GOGC=400
 
 # Debian 13, because kubeadm's health probes need etcd 3.5.11 or later (Debian 12
 # and conda-forge have 3.4). It also brings containerd 1.7.
@@ -53,22 +55,11 @@ add_kube_program() {
   add_programs "$1" /usr/bin/true
 }
 
-# pack IMAGE GROUP [ENTRYPOINT_JSON]: a one-layer archive in `docker save` format.
-# Members are named after the image: containerd serialises imports of equal names.
+# pack IMAGE GROUP [ENTRYPOINT_JSON]
 pack() {
-  local image=$1 group=$2 entrypoint=${3:-null} out=$work/$1.archive digest
-  mkdir -p "$out" "$root/kind/images/$group"
-  tar -C "$work/$image" -cf "$out/$image.tar" .
-  digest=$(sha256sum "$out/$image.tar" | cut -d' ' -f1)
-  cat >"$out/$image.json" <<EOF
-{"os": "linux", "architecture": "$(dpkg --print-architecture)",
- "config": {"Env": ["PATH=/usr/local/bin:/usr/sbin:/usr/bin"], "Entrypoint": $entrypoint},
- "rootfs": {"type": "layers", "diff_ids": ["sha256:$digest"]}}
-EOF
-  cat >"$out/manifest.json" <<EOF
-[{"Config": "$image.json", "RepoTags": ["$(image_name "$image")"], "Layers": ["$image.tar"]}]
-EOF
-  tar -C "$out" -cf "$root/kind/images/$group/$image.tar" manifest.json "$image.json" "$image.tar"
+  local config="{\"Env\": [\"PATH=/usr/local/bin:/usr/sbin:/usr/bin\", \"$GO_MEMORY\"], \"Entrypoint\": ${3:-null}}"
+  mkdir -p "$root/kind/images/$2"
+  image_archive "$work/$1" "$(image_name "$1")" "$config" >"$root/kind/images/$2/$1.tar"
 }
 
 log "assembling the system images"
@@ -109,6 +100,7 @@ rm -f "$root/etc/machine-id"
 
 tar -C "$root" -c . | docker import \
   --change 'ENV PATH=/usr/local/bin:/usr/sbin:/usr/bin' \
+  --change "ENV $GO_MEMORY" \
   --change 'ENTRYPOINT ["/usr/bin/catatonit", "--", "/usr/local/bin/node-init"]' \
   --change "LABEL recipe=$recipe" - "$NODE_IMAGE" >/dev/null
 log "built $NODE_IMAGE"

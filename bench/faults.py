@@ -24,6 +24,16 @@ def sidecar_pid() -> int:
     return int(struct.unpack("3i", credentials)[0])
 
 
+def run_pid() -> int:
+    """That of `paceline run`, which is the sidecar's parent."""
+    return int(Path(f"/proc/{sidecar_pid()}/stat").read_text().rpartition(")")[2].split()[1])
+
+
+def outside() -> list[str]:
+    """The words that make a command run beside the bridge, instead of in this pod."""
+    return ["nsenter", f"--net=/proc/{run_pid()}/ns/net"]
+
+
 @contextlib.contextmanager
 def crowd(thread: int, loops: int) -> Iterator[None]:
     """Confines a thread to one core, at a lower priority than the busy loops that run there."""
@@ -70,15 +80,13 @@ def mute_towards(pod: int) -> str:
 def limit_rate(bits_per_second: float, queue_bytes: float | None = None) -> None:
     """Slows the switch port that leads to this pod. It drops what its queue cannot hold."""
     port = Path(f"/sys/class/net/{network.INTERFACE}/iflink").read_text().strip()
-    # The ports are in the namespace of `paceline run`, which is this process's parent.
-    outside = ["nsenter", f"--net=/proc/{os.getppid()}/ns/net"]
-    links = json.loads(subprocess.check_output([*outside, "ip", "-json", "link"]))
+    links = json.loads(subprocess.check_output([*outside(), "ip", "-json", "link"]))
     name = next(link["ifname"] for link in links if link["ifindex"] == int(port))
     queue = f"burst {BURST_BYTES} latency {QUEUE_SECONDS}s"
     if queue_bytes:
         queue = f"burst 16k limit {queue_bytes:.0f}"
     shape = f"qdisc add dev {name} root tbf rate {bits_per_second:.0f} {queue}"
-    subprocess.run([*outside, "tc", *shape.split()], check=True)
+    subprocess.run([*outside(), "tc", *shape.split()], check=True)
 
 
 def lose_packets(share: float) -> None:

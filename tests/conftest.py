@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -6,3 +7,11 @@ from pathlib import Path
 FOLDERS = [str(Path(__file__).parents[1] / name) for name in ("bench", "examples")]
 sys.path += FOLDERS
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*FOLDERS, os.environ.get("PYTHONPATH")]))
+
+# Collecting the tests imports thousands of modules, and leaves no garbage worth searching for.
+gc.disable()
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()

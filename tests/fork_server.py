@@ -1,55 +1,63 @@
-"""Starts ranks by forking a process that has imported their test module.
+"""Starts Python programs by forking a process that has done their imports.
 
 Imports would otherwise take most of the tests' time. `paceline run` starts `stand_in.py` as the
-rank. That hands its arguments, environment and output to this server, which forks the real rank.
-The stand-in then ends as that rank does, and the rank is killed if its stand-in is.
+rank. That hands its arguments, environment, output and namespaces to this server, which forks the
+real rank. The stand-in then ends as that rank does, and the rank is killed if its stand-in is.
 """
 
 import atexit
 import contextlib
+import ctypes
 import functools
 import gc
 import importlib
 import marshal
 import os
+import runpy
 import select
 import signal
 import socket
 import subprocess
 import sys
-import uuid
+import tempfile
+from pathlib import Path
 
-_server = None
+# What a program that trains has imported by its first step.
+TORCH = "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"
+FRAMEWORKS = *TORCH, "lightning", "transformers.trainer"
+SCIKIT_LEARN = "sklearn.datasets", "sklearn.model_selection"
+# These are read as a process starts or imports, so a server cannot follow a change.
+_READ_EARLY = "LD_", "OMP_", "PYTHON", "TORCH"
+# In the order in which a stand-in passes them. The first gives the right to enter the others.
+_NAMESPACES = "user", "mnt", "net"
 
 
-def address_for(module):
-    """Starts a server for this test module, unless the last one has the same environment."""
-    variables = {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1", **os.environ}
-    variables.pop("PYTEST_CURRENT_TEST", None)
-    return _start(module, tuple(variables.items()))
+def python(*modules):
+    """A command like `python`, for a script or `-c`, which has imported these modules already."""
+    early = tuple(item for item in os.environ.items() if item[0].startswith(_READ_EARLY))
+    stand_in = str(Path(__file__).with_name("stand_in.py"))
+    return [sys.executable, "-I", "-S", stand_in, _start(modules, early)]
 
 
-@functools.lru_cache(maxsize=1)
-def _start(module, variables):
-    global _server
-    _stop()
-    address = f"paceline-test-{uuid.uuid4()}"
+@functools.cache
+def _start(modules, _early):
+    """Returns the server's address."""
+    # A request runs code, and only this user may enter the folder.
+    folder = tempfile.TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    address = f"{folder.name}/socket"
+    variables = {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONUNBUFFERED": "1"}
+    # Each rank registers the backend for itself, since that depends on its job's variables.
+    variables["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-        listener.bind(f"\0{address}")
+        listener.bind(address)
         listener.listen(socket.SOMAXCONN)
-        words = [sys.executable, __file__, module, str(listener.fileno())]
+        words = [sys.executable, __file__, str(listener.fileno()), *modules]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        _server = subprocess.Popen(
-            words, env=dict(variables), pass_fds=[listener.fileno()], **pipes
-        )
-    assert _server.stdout.readline() == b"ready\n", f"{module} cannot be imported"
+        server = subprocess.Popen(words, env=variables, pass_fds=[listener.fileno()], **pipes)
+    atexit.register(server.communicate)
+    assert server.stdout.readline() == b"ready\n", f"{modules} cannot be imported"
     return address
-
-
-@atexit.register
-def _stop():
-    if _server and _server.returncode is None:
-        _server.communicate()
 
 
 def _serve(listener):
@@ -68,8 +76,8 @@ def _serve(listener):
             os._exit(0)
         if listener in ready:
             stand_in, _ = listener.accept()
-            request, streams, _, _ = socket.recv_fds(stand_in, 1 << 20, 3)
-            if not request or not _is_own(stand_in):
+            request, descriptors, _, _ = socket.recv_fds(stand_in, 1 << 20, 3 + len(_NAMESPACES))
+            if not request:
                 stand_in.close()
             elif (pid := os.fork()) == 0:
                 os.setpgid(0, 0)
@@ -77,39 +85,64 @@ def _serve(listener):
                     other.close()
                 for _, pidfd in ranks.values():
                     os.close(pidfd)
-                return marshal.loads(request), streams
+                return marshal.loads(request), descriptors
             else:
                 os.setpgid(pid, pid)
                 ranks[stand_in] = pid, os.pidfd_open(pid)
-            for stream in streams:
-                os.close(stream)
+            for descriptor in descriptors:
+                os.close(descriptor)
 
 
-def _is_own(connection):
-    """An abstract socket has no permissions, and a request runs code."""
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    return memoryview(credentials).cast("i")[1] == os.getuid()
+def _take_over(descriptors):
+    for number, stream in enumerate(descriptors[:3]):
+        os.dup2(stream, number)
+    for name, namespace in zip(_NAMESPACES, descriptors[3:], strict=True):
+        is_another = not os.path.samefile(namespace, f"/proc/self/ns/{name}")
+        if is_another and ctypes.CDLL(None, use_errno=True).setns(namespace, 0):
+            raise OSError(ctypes.get_errno(), f"the {name} namespace cannot be entered")
+    for descriptor in descriptors:
+        os.close(descriptor)
 
 
-def _main(module, listener):
+def _run():
+    if sys.argv[0] == "-c":
+        sys.path[0] = ""
+        exec(sys.argv.pop(1), {"__name__": "__main__"})  # noqa: S102
+    else:
+        sys.path[0] = os.path.dirname(os.path.abspath(sys.argv[0]))
+        runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def _main(listener, *modules):
+    has_returned = False
+
+    # Python's own shutdown takes half a second with torch. This handler is the last to run.
+    @atexit.register
+    def skip_shutdown():
+        if has_returned and not paceline._failures.first_unseen():
+            os._exit(0)
+
     # There is no garbage yet, and what is frozen need not be searched again by each rank.
     gc.disable()
-    importlib.import_module(module)
-    jobs = importlib.import_module("jobs")
-    if "torch" in sys.modules:
-        importlib.import_module("torch._dynamo")  # Each optimizer does so.
+    import paceline._failures
+    import paceline._torch
+
+    for module in modules:
+        importlib.import_module(module)
     gc.freeze()
     gc.enable()
     print("ready")
 
-    (sys.argv[1:], variables, folder), streams = _serve(socket.socket(fileno=int(listener)))
-    for number, stream in enumerate(streams):
-        os.dup2(stream, number)
-        os.close(stream)
+    (sys.argv, variables, folder), descriptors = _serve(socket.socket(fileno=int(listener)))
+    _take_over(descriptors)
     os.environ.clear()
     os.environ.update(variables)
     os.chdir(folder)
-    jobs.be_a_rank(*sys.argv[1:])
+    if torch := sys.modules.get("torch"):
+        paceline._torch.register()
+        torch.default_generator.seed()
+    _run()
+    has_returned = True
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Runs test functions as the ranks of real jobs."""
 
-import importlib
 import os
 import shutil
 import signal
@@ -12,7 +11,6 @@ from pathlib import Path
 
 import fork_server
 import network
-import paceline
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -23,14 +21,30 @@ needs_namespaces = pytest.mark.skipif(
 )
 
 
-def command(function, pods, ranks_per_pod=1, flags=(), arguments=(), forked=False):
+def command(function, pods, ranks_per_pod=1, flags=(), arguments=()):
     shape = ["-n", str(pods), "--ranks-per-pod", str(ranks_per_pod)]
-    program = [__file__]
-    if forked:
-        stand_in = str(ROOT / "tests/stand_in.py")
-        program = ["-I", "-S", stand_in, fork_server.address_for(function.__module__)]
-    rank = [sys.executable, *program, function.__module__, function.__name__, repr(arguments)]
-    return [PACELINE, "run", *shape, *flags, "--", *rank]
+    rank = [str(ROOT / "tests/rank.py"), function.__module__, function.__name__, repr(arguments)]
+    return [PACELINE, "run", *shape, *flags, "--", *python_for(function), *rank]
+
+
+def python_for(function):
+    """Ranks come from `fork_server`, which has imported their module or what it has `PRELOADED`.
+
+    A module that tests how processes start and end sets `REAL_PROCESSES` instead.
+    """
+    module = sys.modules[function.__module__]
+    if getattr(module, "REAL_PROCESSES", False):
+        return [sys.executable]
+    if hasattr(module, "PRELOADED"):
+        return fork_server.python("jobs", *module.PRELOADED)
+    if hasattr(module, "torch") or "torch" in function.__code__.co_names:
+        return python_with_torch()
+    return fork_server.python("jobs", module.__name__)
+
+
+def python_with_torch():
+    """All tests share its server, which takes seconds to start."""
+    return fork_server.python("jobs", *fork_server.TORCH, "loops", "paceline._torch.backend")
 
 
 def finish(words, **options):
@@ -40,15 +54,9 @@ def finish(words, **options):
 
 
 def run(function, pods, ranks_per_pod=1, flags=(), arguments=(), mtu=None):
-    """Calls `function(comm, *arguments)` on every rank. With `mtu`, pods get their own networks.
-
-    Ranks come from `fork_server`, unless they need those networks or the test module sets
-    `REAL_PROCESSES`, as those do that test how processes start and end.
-    """
+    """Calls `function(comm, *arguments)` on every rank. With `mtu`, pods get their own networks."""
     prefix, wrapper = (network.inside(pods, mtu), network.RUN_FLAGS) if mtu else ([], [])
-    forked = not mtu and not getattr(sys.modules[function.__module__], "REAL_PROCESSES", False)
-    words = command(function, pods, ranks_per_pod, [*flags, *wrapper], arguments, forked)
-    return finish(prefix + words)
+    return finish(prefix + command(function, pods, ranks_per_pod, [*flags, *wrapper], arguments))
 
 
 def passed(job):
@@ -111,13 +119,3 @@ def is_gone(pid):
         return Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()[0] == "Z"
     except (FileNotFoundError, ProcessLookupError):
         return True
-
-
-def be_a_rank(module, name, arguments):
-    target = getattr(importlib.import_module(module), name)
-    getattr(target, "on_rank", target)(paceline.connect(timeout=TIME_LIMIT), *eval(arguments))
-    print("passed", os.environ["RANK"])
-
-
-if __name__ == "__main__":
-    be_a_rank(*sys.argv[1:])

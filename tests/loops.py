@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import paceline._loop.loop
-import paceline._torch
 import torch
 import torch.distributed as dist
 from faults import sidecar_pid
@@ -75,8 +74,6 @@ def undisturbed(steps=STEPS):
 
 
 def initialize(backend="paceline"):
-    # `import torch` does this in a rank, but these ranks are forked after it.
-    paceline._torch._take_world_from_sidecar(dist, ("paceline",))
     # The ranks vote after each step, however short it is.
     keeper._VOTE_SECONDS = 1e-9
     dist.init_process_group(backend)

@@ -12,6 +12,7 @@ Commands that need a cluster, a build or a GPU are only checked for what they re
 
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -24,7 +25,7 @@ import jsonschema
 import paceline
 import pytest
 import yaml
-from jobs import PACELINE, ROOT, TIME_LIMIT, finish
+from jobs import PACELINE, ROOT, TIME_LIMIT, finish, python_with_torch
 
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
@@ -87,9 +88,15 @@ def prepare(page, folder):
     (folder / "examples").symlink_to(ROOT / "examples")
     for name, text in files(page).items():
         (folder / name).write_text(text)
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    path = os.pathsep.join([str(folder), str(Path(sys.executable).parent), os.environ["PATH"]])
     # With a TMPDIR of its own, `paceline status` cannot find the job of another test.
-    return {"cwd": folder, "env": {**os.environ, "PATH": path, "TMPDIR": str(folder)}}
+    variables = {**os.environ, "PATH": path, "TMPDIR": str(folder)}
+    if any("import torch" in text for text in files(page).values()):
+        # This Python has imported torch already, so a standby has nothing to add.
+        (folder / "python").write_text(f'#!/bin/sh\nexec {shlex.join(python_with_torch())} "$@"')
+        (folder / "python").chmod(0o755)
+        variables["PACELINE_STANDBY"] = "0"
+    return {"cwd": folder, "env": variables}
 
 
 @pytest.mark.parametrize(

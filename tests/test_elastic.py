@@ -5,6 +5,7 @@ import re
 import signal
 import sys
 
+import fork_server
 import numpy as np
 import paceline
 import pytest
@@ -252,7 +253,7 @@ def test_any_communicator_regroups_into_the_world(comm):
 
 
 def test_the_elastic_example_learns():
-    example = [sys.executable, ROOT / "examples/elastic_digits.py"]
+    example = [*fork_server.python(*fork_server.SCIKIT_LEARN), ROOT / "examples/elastic_digits.py"]
     job = finish([PACELINE, "run", "-n", "3", "--min-pods", "2", "--", *example])
     results = re.findall(r"weights (\w+) after 460 steps; held-out accuracy: (.*)%", job.stdout)
     assert len(results) == 3 and len(set(results)) == 1 and float(results[0][1]) >= 95, job.stderr

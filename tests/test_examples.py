@@ -7,10 +7,10 @@ import re
 import shutil
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import fft
+import fork_server
 import mesh
 import numpy as np
 import paceline
@@ -20,8 +20,8 @@ from jobs import PACELINE, ROOT, finish, on_ranks
 
 def output(name, pods, ranks_per_pod=1):
     shape = ["-n", str(pods), "--ranks-per-pod", str(ranks_per_pod)]
-    program = "sh" if name.endswith(".sh") else sys.executable
-    job = finish([PACELINE, "run", *shape, "--", program, ROOT / "examples" / name])
+    program = ["sh"] if name.endswith(".sh") else fork_server.python(*fork_server.SCIKIT_LEARN)
+    job = finish([PACELINE, "run", *shape, "--", *program, ROOT / "examples" / name])
     assert job.returncode == 0, job.stdout + job.stderr
     return job.stdout
 
@@ -157,7 +157,8 @@ def test_xgboost_grows_the_model_of_one_process():
 
 
 def test_accelerate_fine_tunes_a_pretrained_model():
-    script = [sys.executable, ROOT / "examples/finetune.py", "--epochs", "1"]
+    python = fork_server.python(*fork_server.FRAMEWORKS)
+    script = [*python, ROOT / "examples/finetune.py", "--epochs", "1"]
     job = finish([PACELINE, "run", "-n", "2", "--replace-gloo", "--", *script])
     if "couldn't connect to" in job.stderr:
         pytest.skip("the model hub cannot be reached")
@@ -178,9 +179,9 @@ def test_a_language_model_is_fine_tuned_while_a_pod_is_lost(tmp_path):
     config = transformers.GPT2Config(n_positions=32, n_embd=16, n_layer=1, n_head=1)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
     script = [ROOT / "examples/elastic_language_model.py", "--model", tmp_path, "--samples", "120"]
-    words = [PACELINE, "run", "-n", "2", "--min-pods", "1", "--", sys.executable, *script]
-    variables = {**os.environ, "PACELINE_STANDBY": "0"}
-    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, env=variables) as job:
+    python = fork_server.python(*fork_server.FRAMEWORKS)
+    words = [PACELINE, "run", "-n", "2", "--min-pods", "1", "--", *python, *script]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as job:
         before = job.stdout.readline()
         assert "step 2\n" in job.stdout
         children = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()

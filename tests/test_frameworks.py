@@ -1,8 +1,8 @@
 """Stock scripts for Lightning and Hugging Face's Trainer, on several pods of several ranks."""
 
 import json
-import sys
 
+import fork_server
 import pytest
 from jobs import PACELINE, finish
 
@@ -61,7 +61,8 @@ print("\\nresult", json.dumps([arguments.process_index, backend, numbers]))
 
 def results(script, tmp_path, *flags, arguments=(), shape=("-n", "2", "--ranks-per-pod", "2")):
     (file := tmp_path / "script.py").write_text(script)
-    job = finish([PACELINE, "run", *shape, *flags, "--", sys.executable, file, *arguments])
+    python = fork_server.python(*fork_server.FRAMEWORKS)
+    job = finish([PACELINE, "run", *shape, *flags, "--", *python, file, *arguments])
     assert job.returncode == 0, job.stderr
     lines = [line[7:] for line in job.stdout.splitlines() if line.startswith("result ")]
     return sorted(map(json.loads, lines))

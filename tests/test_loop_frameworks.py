@@ -27,6 +27,7 @@ from transformers.distributed import DistributedConfig
 # Three ranks have two micro-batches of 2. An epoch's last batch has 7 samples, or with 13, 2.
 BATCH, EPOCHS = 12, 3
 CLASSES = 3
+PRELOADED = __name__, "paceline._torch.backend"
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -59,8 +60,6 @@ class Shuffled(data.Sampler):
 
 
 def join_job():
-    # `import torch` does this in a rank, but these ranks are forked after it.
-    paceline._torch._take_world_from_sidecar(torch.distributed, ("paceline",))
     keeper._VOTE_SECONDS = 1e-9
     warnings.simplefilter("ignore")
 

@@ -134,7 +134,7 @@ def shrinking(comm, where):
             return faults.ip("link set eth0 mtu 1400")
         # The pod's own interface still takes large packets, which then vanish without a word.
         faults.ip("link set eth0 gso_max_size 1400 gso_max_segs 1")
-        outside = ["nsenter", f"--net=/proc/{os.getppid()}/ns/net"]
+        outside = faults.outside()
         subprocess.run([*outside, "ip", "link", "set", "port1", "mtu", "1400"], check=True)
 
     def path_mtu():

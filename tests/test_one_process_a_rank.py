@@ -6,10 +6,21 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import paceline
 import pytest
-from jobs import PACELINE, check, expect, finish, marker, on_ranks, run, wait_until
+from jobs import (
+    PACELINE,
+    check,
+    expect,
+    finish,
+    marker,
+    on_ranks,
+    python_with_torch,
+    run,
+    wait_until,
+)
 
 REAL_PROCESSES = True
 
@@ -58,7 +69,7 @@ def test_two_workers_of_one_rank_fail_the_job(method, overlaps):
     assert len(errors) >= 2 and all(POINTER in line for line in errors), job.stdout
 
 
-TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+TORCHRUN = [Path(sys.executable).with_name("torchrun"), "--standalone", "--local-addr=127.0.0.1"]
 
 
 @pytest.mark.parametrize(
@@ -70,8 +81,9 @@ TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0
     ids=["connect", "init_process_group"],
 )
 def test_torchrun_in_each_pod_is_refused(program):
-    workers = [*TORCHRUN, "--nproc-per-node=2", "--no-python", sys.executable, "-c", program]
-    job = finish([PACELINE, "run", "-n", "2", "--", sys.executable, *workers])
+    python = python_with_torch()
+    workers = [*TORCHRUN, "--nproc-per-node=2", "--no-python", *python, "-c", program]
+    job = finish([PACELINE, "run", "-n", "2", "--", *python, *workers])
     assert job.returncode != 0 and POINTER in job.stderr, job.stderr
 
 

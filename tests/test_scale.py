@@ -96,7 +96,7 @@ def test_a_punctual_rank_is_not_blamed_for_the_pause_of_its_sidecar():
 
 def blacked_out(comm, seconds):
     def ports(how):
-        outside = ["nsenter", f"--net=/proc/{os.getppid()}/ns/net", "ip", "link", "set"]
+        outside = [*faults.outside(), "ip", "link", "set"]
         for pod in range(comm.size):
             subprocess.run([*outside, f"port{pod}", *how], check=True)
 

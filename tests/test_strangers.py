@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import os
 import random
 import re
 import socket
@@ -40,7 +39,7 @@ def visited(comm, udp_ports, tcp_ports):
     rng, x = random.Random(comm.rank), np.arange(1_000_000)
     pending = comm.allreduce(x, async_op=True)
     udp = list(listeners("self", "udp"))
-    tcp = [*listeners("self", "tcp"), *listeners(os.getppid(), "tcp")]
+    tcp = [*listeners("self", "tcp"), *listeners(faults.run_pid(), "tcp")]
     assert (len(udp), len(tcp)) == (udp_ports, tcp_ports)
     with socket.socket(type=socket.SOCK_DGRAM) as stranger:
         initial = b"\xc3\0\0\0\x01\x08" + bytes(8) + b"\0\0\x44\x9e"

@@ -1,13 +1,12 @@
 """What a `Work` says after a failure, and the order of the calls that callbacks make."""
 
-import sys
 import time
 
 import paceline
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import PACELINE, finish, wait_until
+from jobs import PACELINE, finish, python_with_torch, wait_until
 from torch_ranks import SIZE, folder, on_ranks
 
 
@@ -38,7 +37,8 @@ def test_a_work_or_a_future_that_nobody_asks_fails_its_process():
         for _ in range(20):
             dist.all_reduce(torch.ones(1), async_op=True)
         dist.destroy_process_group()"""
-    report = ["sh", "-c", '"$0" -c "$1"; echo "$RANK ends with $?"', sys.executable, program]
+    rank = [*python_with_torch(), "-c", program]
+    report = ["sh", "-c", '"$@"; echo "$RANK ends with $?"', "sh", *rank]
     job = finish([PACELINE, "run", "-n", "3", "--", *report])
     assert sorted(job.stdout.splitlines()) == ["0 ends with 1", "1 ends with 1", "2 ends with 0"]
     assert job.stderr.count("nobody waited for failed") == 2, job.stderr

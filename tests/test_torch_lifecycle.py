@@ -17,8 +17,6 @@ import torch_ranks
 from jobs import PACELINE, ROOT, expect, finish, is_gone, needs_namespaces, wait_until
 from torch_ranks import SIZE, initialize
 
-REAL_PROCESSES = True
-
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 
@@ -150,14 +148,15 @@ def test_ranks_on_two_machines_find_each_other_as_under_slurm():
         "dist.all_reduce(x := torch.ones(1 << 20) + dist.get_rank()); print(x.unique())"
     )
     world = f"WORLD_SIZE=2 MASTER_ADDR={network.address(0)} MASTER_PORT=29500"
-    ranks = f'for r in 0 1; do RANK=$r {world} ip netns exec pod$r "$0" -c "$1" & done; wait'
-    job = finish([*network.inside(2, 1500), "sh", "-c", ranks, sys.executable, script])
+    ranks = f'for r in 0 1; do RANK=$r {world} ip netns exec pod$r "$@" & done; wait'
+    program = [*jobs.python_with_torch(), "-c", script]
+    job = finish([*network.inside(2, 1500), "sh", "-c", ranks, "sh", *program])
     assert job.stdout.count("tensor([3.])") == 2, job.stderr
 
 
 def test_an_unmodified_script_gets_the_weights_that_gloo_gives_it():
     def train(*flags):
-        script = [sys.executable, ROOT / "examples/ddp.py"]
+        script = [*jobs.python_with_torch(), ROOT / "examples/ddp.py"]
         job = finish([PACELINE, "run", "-n", "2", *flags, "--", *script])
         assert job.returncode == 0, job.stderr
         return sorted(job.stdout.splitlines()), job.stderr.count("groups run on Paceline")

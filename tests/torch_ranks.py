@@ -12,6 +12,7 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
+import fork_server
 import torch
 import torch.distributed as dist
 from jobs import TIME_LIMIT
@@ -19,9 +20,7 @@ from paceline._torch import sidecars
 
 SIZE = 4
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"]
-)
+_context.set_forkserver_preload(["pytest", *fork_server.TORCH, "paceline._torch.backend"])
 
 
 def folder():

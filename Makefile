@@ -9,14 +9,14 @@ DEBIAN := $(VENV)/debian
 export PATH := $(abspath $(VENV))/bin:$(PATH):$(abspath $(DEBIAN))/usr/bin:$(abspath $(DEBIAN))/usr/sbin:$(abspath $(DEBIAN))/sbin
 # Cargo would take --jobs for its own limit.
 unexport MAKEFLAGS MFLAGS
+# Python compiles a module when it is first imported, and each rank would do so again.
+unexport PYTHONDONTWRITEBYTECODE
 
 # Tests use Cargo's dev profile, which builds much faster and checks for overflows. `PROFILE=release`
 # runs them on what users get.
-TESTS := check test test-local test-python test-large test-transports test-torch-suite test-kind test-upgrade openapi manifests
+TESTS := check test test-local test-python% test-large test-transports test-torch-suite test-kind test-upgrade openapi manifests
 export PROFILE ?= $(if $(filter $(TESTS),$(MAKECMDGOALS)),dev,release)
 OPERATOR_PROFILE := $(PROFILE:release=operator)
-# The operator uses none of the code that the dev profile optimizes.
-UNOPTIMIZED := $(addprefix --config profile.dev.,opt-level=0 package.paceline-core.opt-level=0)
 INSTALLED := $(VENV)/installed-$(PROFILE)
 
 SOURCES := Cargo.toml Cargo.lock pyproject.toml setup.py \
@@ -24,22 +24,23 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml setup.py \
 STATIC := -- -C target-feature=+crt-static -C strip=symbols
 
 .PHONY: prerequisites licences dist test-dist test-arm64 fuzz demo check test test-local test-rust \
-	test-environment test-python test-large test-transports test-torch-suite test-gpu gpu-kit test-kind \
-	test-upgrade lint lint-rust lint-python format openapi manifests binaries image example-images \
-	cluster cluster-down bench bench-operator bench-gpu bench-kind soak clean
+	test-environment test-python test-python-together test-python-alone test-large test-transports \
+	test-torch-suite test-gpu gpu-kit test-kind test-upgrade lint lint-rust lint-python format openapi \
+	manifests binaries image example-images cluster cluster-down \
+	bench bench-operator bench-gpu bench-kind soak clean
 
 demo: $(INSTALLED) $(VENV)/group-demo
 	$(VENV)/bin/paceline run -n 4 -- python examples/digits.py
 
-# The first step overlaps the compiler with downloads. In the second, the kind tests mostly wait,
-# and the compiler takes the time that they leave.
+# Each step keeps two cores busy. The first overlaps the compiler with downloads. In the others, the
+# first target has tests that often wait, and the rest take the time that those leave.
 test: prerequisites
 	@tools/require.sh fmt clippy
 	$(MAKE) --jobs=2 binaries test-environment
-	$(MAKE) --jobs=2 --output-sync test-kind test-rust lint-python NICE=nice
-	$(MAKE) test-python
+	$(MAKE) --jobs=2 --output-sync test-kind test-rust test-python-together NICE=nice
+	$(MAKE) --jobs=2 --output-sync test-python-alone lint NICE='chrt --idle 0'
 
-test-local: test-rust test-python
+test-local: lint test-rust test-python
 
 # The linters, and the tests that say most for their time.
 check: lint $(INSTALLED)
@@ -47,16 +48,23 @@ check: lint $(INSTALLED)
 	$(VENV)/bin/pytest --numprocesses 3 --dist worksteal \
 		$(addprefix tests/test_,command.py http.py restarts.py unseen_failures.py torch_calls.py)
 
-test-rust: lint-rust
+test-rust:
 	$(NICE) cargo test --locked --workspace --exclude paceline-python --exclude paceline-operator
-	$(NICE) cargo test --locked $(UNOPTIMIZED) -p paceline-operator
+	$(NICE) cargo test --locked -p paceline-operator
 
 test-environment: $(VENV)/group-test $(DEBIAN)
 	if docker info >/dev/null 2>&1; then e2e/base-images.sh; fi
 
-test-python: $(INSTALLED) $(VENV)/group-test $(DEBIAN)
-	$(VENV)/bin/pytest --numprocesses 3 --dist worksteal --durations 20 -m 'not alone'
-	$(VENV)/bin/pytest -m alone
+test-python: test-python-together
+	$(MAKE) test-python-alone
+
+# e2e/test.sh holds the lock while its own tests need the cores.
+test-python-together: $(INSTALLED) $(VENV)/group-test $(DEBIAN)
+	flock $(VENV)/cores true
+	$(NICE) $(VENV)/bin/pytest --numprocesses 3 --dist worksteal --durations 20 -m 'not alone'
+
+test-python-alone: $(INSTALLED) $(VENV)/group-test $(DEBIAN)
+	$(VENV)/bin/pytest -m alone $$(grep -l mark.alone tests/test_*.py)
 
 test-large: $(INSTALLED) $(VENV)/group-test
 	LARGE=1 $(VENV)/bin/pytest tests/test_scale.py -m alone
@@ -97,7 +105,7 @@ lint-rust: $(VENV)/created
 lint-python: $(VENV)/group-test
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
-	$(VENV)/bin/mypy
+	$(NICE) $(VENV)/bin/mypy
 
 format: $(VENV)/group-test
 	cargo fmt --all
@@ -142,7 +150,7 @@ binaries: target/binaries-$(PROFILE)
 target/binaries-$(PROFILE): $(INSTALLED) $(shell find operator/src operator/Cargo.toml -type f)
 	rm -f target/binaries-*
 	cargo rustc --locked --profile $(PROFILE) -p paceline-cli --bin paceline $(STATIC)
-	cargo rustc --locked --profile $(OPERATOR_PROFILE) $(UNOPTIMIZED) -p paceline-operator $(STATIC)
+	cargo rustc --locked --profile $(OPERATOR_PROFILE) -p paceline-operator $(STATIC)
 	install -D -t target/image target/$(PROFILE:dev=debug)/paceline target/$(OPERATOR_PROFILE:dev=debug)/paceline-operator
 	rm -rf target/image/python && mkdir target/image/python
 	cd $(VENV)/lib/python*/site-packages && cp --parents -t $(abspath target/image/python) \
@@ -207,6 +215,12 @@ $(VENV)/created: | prerequisites
 
 $(VENV)/group-%: pyproject.toml $(VENV)/created
 	$(VENV)/bin/pip install --quiet --group $*
+	@touch $@
+
+# This group has 6 GB. uv unpacks it several times as fast as pip, and compiles none of it.
+$(VENV)/group-test: pyproject.toml $(VENV)/created
+	$(VENV)/bin/pip install --quiet uv
+	$(VENV)/bin/uv pip install --quiet --python $(VENV) --group test
 	@touch $@
 
 # Debian's packages, unpacked. Elsewhere the tests use the programs on the PATH, or are skipped.

@@ -35,10 +35,10 @@ demo: $(INSTALLED) $(VENV)/group-demo
 # Each step keeps two cores busy. The first overlaps the compiler with downloads. In the others, the
 # first target has tests that often wait, and the rest take the time that those leave.
 test: prerequisites
-	@tools/require.sh fmt clippy
-	$(MAKE) --jobs=2 binaries test-environment
+	@tools/require.sh fmt clippy chrt flock
+	$(MAKE) --jobs=2 binaries test-environment lint-python
 	$(MAKE) --jobs=2 --output-sync test-kind test-rust test-python-together NICE=nice
-	$(MAKE) --jobs=2 --output-sync test-python-alone lint NICE='chrt --idle 0'
+	$(MAKE) --jobs=2 --output-sync test-python-alone lint-rust NICE='chrt --idle 0'
 
 test-local: lint test-rust test-python
 
@@ -105,7 +105,7 @@ lint-rust: $(VENV)/created
 lint-python: $(VENV)/group-test
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
-	$(NICE) $(VENV)/bin/mypy
+	$(VENV)/bin/mypy
 
 format: $(VENV)/group-test
 	cargo fmt --all

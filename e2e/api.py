@@ -43,7 +43,10 @@ def path(namespace, kind):
 
 
 def get(path, **parameters):
-    reply = _client().get(path, params=parameters)
+    try:
+        reply = _client().get(path, params=parameters)
+    except httpx.TransportError as error:
+        raise Refused(repr(error)) from error
     if not reply.is_success:
         raise Refused(reply.text)
     return reply

@@ -6,7 +6,7 @@
 #
 #   curl    a shell and curl
 #   python  Python and scikit-learn, on which the examples are built
-#   torch   an image as users have them, with PyTorch, in a file
+#   torch   an image as users have them, with PyTorch. It is kept as a file in ~/.cache/paceline-e2e
 #   node    kind's node
 set -euo pipefail
 # shellcheck source=common.sh
@@ -62,6 +62,7 @@ FROM python:3.13-slim
 RUN pip install --no-cache-dir torch numpy
 END
   docker save --output "$1" "$TORCH_IMAGE"
+  docker rmi "$TORCH_IMAGE" >/dev/null
 }
 
 torch() {

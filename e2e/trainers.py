@@ -206,5 +206,5 @@ def sharded(folder=None):
 
 
 if __name__ == "__main__":
-    gc.disable()  # It would take a quarter of the time of the imports.
+    gc.set_threshold(100_000)  # By default, collections take a quarter of the imports' time.
     globals()[sys.argv[1]](*sys.argv[2:])

@@ -116,10 +116,11 @@ def _run():
 def _main(listener, *modules):
     has_returned = False
 
-    # Python's own shutdown takes half a second with torch. This handler is the last to run.
+    # With torch, Python's shutdown takes half a second. This handler is the last to run before it.
     @atexit.register
     def skip_shutdown():
-        if has_returned and not paceline._failures.first_unseen():
+        may_skip = "torch" in sys.modules and not os.environ.get("FULL_SHUTDOWN")
+        if may_skip and has_returned and not paceline._failures.first_unseen():
             os._exit(0)
 
     # There is no garbage yet, and what is frozen need not be searched again by each rank.
@@ -141,6 +142,8 @@ def _main(listener, *modules):
     if torch := sys.modules.get("torch"):
         paceline._torch.register()
         torch.default_generator.seed()
+    if random := sys.modules.get("numpy.random"):
+        random.seed()
     _run()
     has_returned = True
 

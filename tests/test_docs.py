@@ -31,6 +31,8 @@ MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 # Its first command hangs on purpose, and the others inspect that job.
 STUCK_JOB_PAGE = ROOT / "docs/troubleshooting.md"
+# With these, `--replace-gloo` and the standby meet a real Python. Other pages get a forked one.
+REAL_PAGES = "ddp.md", "elasticity.md"
 NOT_RUN = re.compile(r"\b(kubectl|helm|docker|make|pip|cargo)\b|gpu\.py")
 FILE_NAME = re.compile(r"# (\w+\.(?:py|yaml))\n")
 
@@ -91,7 +93,7 @@ def prepare(page, folder):
     path = os.pathsep.join([str(folder), str(Path(sys.executable).parent), os.environ["PATH"]])
     # With a TMPDIR of its own, `paceline status` cannot find the job of another test.
     variables = {**os.environ, "PATH": path, "TMPDIR": str(folder)}
-    if any("import torch" in text for text in files(page).values()):
+    if page.name not in REAL_PAGES and any("import torch" in text for text in files(page).values()):
         # This Python has imported torch already, so a standby has nothing to add.
         (folder / "python").write_text(f'#!/bin/sh\nexec {shlex.join(python_with_torch())} "$@"')
         (folder / "python").chmod(0o755)

@@ -23,6 +23,8 @@ from jobs import check, expect, gather_outside, marker, on_ranks, run, wait_unti
 from numpy.testing import assert_array_equal
 from torch._C import _distributed_c10d as c10d
 
+pytestmark = pytest.mark.usefixtures("full_shutdown")
+
 # CUDA does not survive a fork.
 REAL_PROCESSES = gpus.IS_REAL
 # NCCL alone, crossings alone, and both.

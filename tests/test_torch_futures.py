@@ -23,7 +23,7 @@ def test_a_work_that_failed_says_so(rank):
     assert good.exception() is None and isinstance(bad.exception(), paceline.MismatchError)
 
 
-def test_a_work_or_a_future_that_nobody_asks_fails_its_process():
+def test_a_work_or_a_future_that_nobody_asks_fails_its_process(full_shutdown):
     program = """if True:
         import contextlib, torch, torch.distributed as dist
         dist.init_process_group("paceline")

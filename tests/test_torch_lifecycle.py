@@ -17,6 +17,8 @@ import torch_ranks
 from jobs import PACELINE, ROOT, expect, finish, is_gone, needs_namespaces, wait_until
 from torch_ranks import SIZE, initialize
 
+pytestmark = pytest.mark.usefixtures("full_shutdown")
+
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 

@@ -8,7 +8,7 @@ source "$(dirname "$0")/../common.sh"
 
 install_tools
 
-recipe=$(cat "$KIND_DIR/build-node-image.sh" "$KIND_DIR"/node/* | sha256sum | cut -c1-16)
+recipe=$(cat "$KIND_DIR"/{../common.sh,build-node-image.sh} "$KIND_DIR"/node/* | sha256sum | cut -c1-16)
 if [[ $(docker image inspect -f '{{.Config.Labels.recipe}}' "$NODE_IMAGE" 2>/dev/null) == "$recipe" ]]; then
   log "$NODE_IMAGE is up to date"
   exit 0

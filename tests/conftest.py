@@ -14,6 +14,11 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*FOLDERS, os.environ.ge
 gc.disable()
 
 
+def pytest_collection_modifyitems(items):
+    """These mostly wait, and at the end no other test would be left to use the cores."""
+    items.sort(key=lambda item: item.path.name not in ("test_patience.py", "test_scale.py"))
+
+
 def pytest_collection_finish():
     gc.freeze()
     gc.enable()

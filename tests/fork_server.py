@@ -49,6 +49,8 @@ def _start(modules, _early):
     variables = {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONUNBUFFERED": "1"}
     # Each rank registers the backend for itself, since that depends on its job's variables.
     variables["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    # Otherwise each large array is made of fresh pages, which costs NumPy's tests a sixth more.
+    variables |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         listener.bind(address)
         listener.listen(socket.SOMAXCONN)

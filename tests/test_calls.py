@@ -203,6 +203,7 @@ def test_a_forked_child_cannot_use_or_end_its_parents_session(comm):
     assert group.allreduce(shared).min() == 2
 
 
+@pytest.mark.alone  # Among other tests, each of its many round trips would wait for a core.
 @on_ranks((2, 1))
 def test_closed_groups_and_freed_arrays_leave_descriptors_and_memory_level(comm):
     def churn(times):

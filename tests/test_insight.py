@@ -152,6 +152,7 @@ def blocked(comm):
     gather_outside(comm)
     with pytest.raises(paceline.PeerLostError, match=r"NetworkPolicy.*UDP"):
         comm.barrier()
+    gather_outside(comm, 1)
 
 
 @needs_namespaces

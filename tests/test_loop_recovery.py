@@ -1,5 +1,7 @@
 """`Loop` ends with the weights of one undisturbed process, whatever happens to its job."""
 
+import contextlib
+import itertools
 import json
 import os
 import re
@@ -170,8 +172,12 @@ def lose_all_pods(comm):
 
     def each_step():
         if loop.step == 9:
+            # A rank could be stopped for the other pod's loss before it has ended its own.
+            sidecars = comm.allgather(loops.sidecar_pid())
             gather_outside(comm)
-            os.kill(loops.sidecar_pid(), signal.SIGKILL)
+            for number, pid in itertools.product([signal.SIGSTOP, signal.SIGKILL], sidecars):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, number)
             die()
 
     loops.train(loop, *training, each_step)

@@ -109,16 +109,20 @@ impl Supervisor {
                 self.told.push(finding.clone());
             }
         }
-        // A loss that the job has outlived is not why it fails later.
-        if let Some(roster) =
-            view.summary.roster.as_ref().filter(|_| before.roster != view.summary.roster)
-        {
-            self.failures.retain(|(pod, _)| roster.member(*pod).is_some());
-            self.pod_failure.take_if(|(pod, _)| roster.member(*pod).is_none());
+        if before.roster != view.summary.roster {
+            self.forget_outlived_losses();
         }
         // Pods that the coordinator cannot reach must end too.
         if view.summary.outcome.is_some() {
             self.stop();
+        }
+    }
+
+    /// A loss that the job has outlived is not why it fails later.
+    fn forget_outlived_losses(&mut self) {
+        if let Some(roster) = &self.summary.roster {
+            self.failures.retain(|(pod, _)| roster.member(*pod).is_some());
+            self.pod_failure.take_if(|(pod, _)| roster.member(*pod).is_none());
         }
     }
 
@@ -159,10 +163,16 @@ impl Supervisor {
         }
     }
 
-    fn conclude(self) -> ExitCode {
+    fn conclude(mut self) -> ExitCode {
         if let Some(signal) = self.signal {
             say(format_args!("stopped by signal {}", signal.as_raw()));
             return ExitCode::from(128 + signal.as_raw() as u8);
+        }
+        // The report of a loss can come after the roster that has outlived it.
+        if let Some(roster) = &self.summary.roster
+            && self.failures.iter().any(|(pod, _)| roster.member(*pod).is_some())
+        {
+            self.forget_outlived_losses();
         }
         let cause = match &self.summary.outcome {
             Some(Outcome::Complete) => return ExitCode::SUCCESS,

@@ -1,6 +1,7 @@
 //! `paceline run`: a whole job on one machine. This process is the coordinator and every pod's
 //! launcher; the sidecars are real processes with real links.
 
+mod losses;
 mod pod;
 mod supervisor;
 

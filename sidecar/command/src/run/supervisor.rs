@@ -13,10 +13,12 @@ use tokio::{
     time::timeout,
 };
 
-use super::pod::{Pod, Report, Site};
+use super::{
+    losses::{Loss, Losses},
+    pod::{Pod, Report, Site},
+};
 use crate::{
     children::{Children, Group},
-    failure::Failure,
     launcher::Order,
     output::say,
 };
@@ -34,9 +36,7 @@ pub struct Supervisor {
     /// The pods whose ranks have ended, with any sidecar that still runs.
     ended: Vec<Option<Group>>,
     failed: BTreeSet<PodIndex>,
-    failures: Vec<(PodIndex, Failure)>,
-    /// Set if a pod was lost before any rank failed.
-    pod_failure: Option<(PodIndex, String)>,
+    losses: Losses,
     signal: Option<Signal>,
     /// Each is told once.
     told: Vec<Finding>,
@@ -56,8 +56,7 @@ impl Supervisor {
             summary: Summary::default(),
             ended: Vec::new(),
             failed: BTreeSet::new(),
-            failures: Vec::new(),
-            pod_failure: None,
+            losses: Losses::default(),
             signal: None,
             told: Vec::new(),
         }
@@ -109,20 +108,9 @@ impl Supervisor {
                 self.told.push(finding.clone());
             }
         }
-        if before.roster != view.summary.roster {
-            self.forget_outlived_losses();
-        }
         // Pods that the coordinator cannot reach must end too.
         if view.summary.outcome.is_some() {
             self.stop();
-        }
-    }
-
-    /// A loss that the job has outlived is not why it fails later.
-    fn forget_outlived_losses(&mut self) {
-        if let Some(roster) = &self.summary.roster {
-            self.failures.retain(|(pod, _)| roster.member(*pod).is_some());
-            self.pod_failure.take_if(|(pod, _)| roster.member(*pod).is_none());
         }
     }
 
@@ -136,20 +124,17 @@ impl Supervisor {
             Report::Ended(sidecar) => return self.ended.push(sidecar),
             Report::Abandoned => return self.failed.extend([index]),
             Report::Replaced(reason) => {
-                self.failures.retain(|(pod, _)| *pod != index);
+                self.losses.forget(index);
                 self.failed.remove(&index);
                 return say(format_args!("pod {index} failed: {reason}; starting it again"));
             }
             Report::RankFailed(failure) => {
                 let reason = format!("rank {} {}", failure.rank, failure.ending);
-                self.failures.push((index, failure));
+                self.losses.add(index, Loss::Rank(failure));
                 reason
             }
             Report::PodFailed(reason) => {
-                if self.failures.is_empty() {
-                    self.pod_failure
-                        .get_or_insert((index, format!("pod {index} failed first: {reason}")));
-                }
+                self.losses.add(index, Loss::Pod(format!("pod {index} failed first: {reason}")));
                 reason
             }
         };
@@ -163,33 +148,26 @@ impl Supervisor {
         }
     }
 
-    fn conclude(mut self) -> ExitCode {
+    fn conclude(self) -> ExitCode {
         if let Some(signal) = self.signal {
             say(format_args!("stopped by signal {}", signal.as_raw()));
             return ExitCode::from(128 + signal.as_raw() as u8);
         }
-        // The report of a loss can come after the roster that has outlived it.
-        if let Some(roster) = &self.summary.roster
-            && self.failures.iter().any(|(pod, _)| roster.member(*pod).is_some())
-        {
-            self.forget_outlived_losses();
-        }
-        let cause = match &self.summary.outcome {
+        let verdict = match &self.summary.outcome {
             Some(Outcome::Complete) => return ExitCode::SUCCESS,
             None if self.healthy() >= self.shape.min_pods => return ExitCode::SUCCESS,
             None => None,
-            Some(Outcome::Failed(cause)) => Some(cause),
+            Some(Outcome::Failed(verdict)) => Some(verdict),
         };
-        let failures: Vec<_> = self.failures.into_iter().map(|(_, failure)| failure).collect();
-        match (&self.pod_failure, Failure::first(&failures)) {
-            (None, Some(failure)) => {
-                say(failure);
-                failure.exit_code()
+        let roster = self.summary.roster.as_ref();
+        match self.losses.cause(|pod| roster.is_none_or(|roster| roster.member(pod).is_some())) {
+            Some(Loss::Rank(failure)) => {
+                say(&failure);
+                return failure.exit_code();
             }
-            (reason, _) => {
-                reason.iter().map(|(_, reason)| reason).chain(cause).take(1).for_each(say);
-                ExitCode::FAILURE
-            }
+            Some(Loss::Pod(message)) => say(message),
+            None => verdict.into_iter().for_each(say),
         }
+        ExitCode::FAILURE
     }
 }

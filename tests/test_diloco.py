@@ -9,11 +9,13 @@ import paceline
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from jobs import check, expect, marker, on_ranks, run
 from loops import check_weights, dataset, initialize, loss_of, new_model, once, weights
 from paceline import UsageError
 from paceline._loop import keeper
 from paceline.diloco import DiLoCo, island
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
@@ -282,15 +284,72 @@ def test_weights_that_are_loaded_after_a_synchronization_do_not_count_as_learned
     check_weights(model, new_model())
 
 
-def test_the_stored_state_opens_and_mistakes_are_named():
-    optimizer = wrap(model := new_model())
-    stored = torch.load(Path(__file__).with_name("fixtures") / "diloco-1.pt")
-    model.load_state_dict(stored["model"])
-    optimizer.load_state_dict(stored["optimizer"])
-    for step in range(7, STEPS):
+def train_alone(model, optimizer, steps):
+    for step in steps:
         optimizer.zero_grad()
         loss_of(model, *dataset()[samples(step)]).backward()
         optimizer.step()
+
+
+def torch_state(model, optimizer):
+    return dict(zip(["model", "optimizer"], get_state_dict(model, optimizer), strict=True))
+
+
+def saves_with_torch(comm, folder):
+    initialize()
+    optimizer = wrap(model := parallel("fsdp", "pod"))
+    for step in range(1, 12):
+        train_alone(model, optimizer, [step - 1])
+        if step in (3, 11):
+            dcp.save(torch_state(model, optimizer), checkpoint_id=f"{folder}/{step}")
+
+
+@pytest.mark.filterwarnings("ignore:.*single process")
+def test_the_outer_state_survives_torchs_checkpoints_and_resharding(tmp_path):
+    check(run(saves_with_torch, 1, 2, arguments=(str(tmp_path),)), range(2))
+    # After 3 steps, the outer optimizer has no state yet.
+    for step in 3, 11:
+        optimizer = wrap(model := new_model())
+        dcp.load(state := torch_state(model, optimizer), checkpoint_id=tmp_path / str(step))
+        set_state_dict(
+            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+        )
+        train_alone(model, optimizer, range(step, STEPS))
+        optimizer.synchronize()
+        oracle = Oracle([[0]]).train(step)
+        oracle.due.clear()
+        check_weights(model, oracle.train(STEPS).result())
+
+
+def test_saving_and_loading_disturb_no_outer_optimizer_even_with_another_schedule():
+    def trained(reloads):
+        def make(**options):
+            return DiLoCo(model, inner(model), outer=torch.optim.AdamW, **options)
+
+        model = new_model()
+        optimizer = make(every=EVERY, fragments=2)
+        for step in range(2 * EVERY + 2):
+            if reloads:
+                state, optimizer = optimizer.state_dict(), make(every=EVERY, fragments=2)
+                optimizer.load_state_dict(state)
+            train_alone(model, optimizer, [step])
+        optimizer.synchronize()
+        (other := make(every=2, fragments=1)).load_state_dict(optimizer.state_dict())
+        for key, state in optimizer.state_dict()["state"].items():
+            outer = other.state_dict()["state"][key]["diloco"]["outer"]
+            torch.testing.assert_close(outer["exp_avg"], state["diloco"]["outer"]["exp_avg"])
+            assert outer["exp_avg"].any()
+        return model
+
+    check_weights(trained(reloads=True), trained(reloads=False))
+
+
+def test_the_stored_state_opens_and_mistakes_are_named():
+    optimizer = wrap(model := new_model())
+    stored = torch.load(Path(__file__).with_name("fixtures") / "diloco-2.pt")
+    model.load_state_dict(stored["model"])
+    optimizer.load_state_dict(stored["optimizer"])
+    train_alone(model, optimizer, range(7, STEPS))
     optimizer.synchronize()
     check_weights(model, Oracle([[0]]).train(STEPS).result())
 

@@ -33,7 +33,7 @@ from paceline._torch.fragment import Fragment, MakeOuter, divide, local
 
 __all__ = ["DiLoCo", "island"]
 
-_FORMAT = "paceline.diloco/1"
+_FORMAT = "paceline.diloco/2"
 _OUTER: MakeOuter = functools.partial(torch.optim.SGD, lr=0.4, momentum=0.9, nesterov=True)
 
 
@@ -123,6 +123,8 @@ class DiLoCo(torch.optim.Optimizer):
         given = [p for group in optimizer.param_groups for p in group["params"]]
         self._parameters = [p for p in given if p.requires_grad]
         self._frozen = [p for p in given if not p.requires_grad]
+        if not self._parameters:
+            raise UsageError("all parameters of the optimizer are frozen")
         if not set(given) <= set(model.parameters()):
             raise UsageError(
                 "the optimizer has a parameter that the model lacks; make it after fully_shard"
@@ -253,41 +255,73 @@ class DiLoCo(torch.optim.Optimizer):
         self._take_first_ranks(list(self._model.buffers()))
         self._synchronized_at = self._steps
 
+    def _numbered(self, state_dict: dict[str, Any]) -> dict[Tensor, Any]:
+        """The key of each parameter in a state dict."""
+        ours = [p for group in self.param_groups for p in group["params"]]
+        theirs = [key for group in state_dict["param_groups"] for key in group["params"]]
+        if len(ours) != len(theirs):
+            raise UsageError(f"the state has {len(theirs)} parameters, the optimizer {len(ours)}")
+        return dict(zip(ours, theirs, strict=True))
+
     def state_dict(self) -> dict[str, Any]:
-        own = {
+        """torch's `get_optimizer_state_dict` keeps only what belongs to a parameter. So all that
+        the islands share is kept that way, and the counters go with the first parameter."""
+        if not self._fragments:
+            self._begin()
+        own = {p: x for fragment in self._fragments for p, x in fragment.states().items()}
+        own[self._parameters[0]] |= {
             "format": _FORMAT,
             "schedule": [self._every, self._overlap, len(self._lists)],
-            "shard": self._shard,
             "steps": self._steps,
             "synchronized_at": self._synchronized_at,
-            "fragments": [fragment.state_dict() for fragment in self._fragments],
+            "outer_options": self._fragments[0].outer_options(),
         }
-        return {**self.inner.state_dict(), "diloco": own}
+        inner = self.inner.state_dict()
+        state, keys = dict(inner["state"]), self._numbered(inner)
+        for parameter, x in own.items():
+            state[keys[parameter]] = {**state.get(keys[parameter], {}), "diloco": x}
+        under_way = {"shard": self._shard, "sent": [fragment.sent for fragment in self._fragments]}
+        return {**inner, "state": state, "diloco": under_way}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """That of a plain optimizer is taken too, and DiLoCo then begins with the next step."""
-        own = state_dict.get("diloco")
-        if own and own["format"] != _FORMAT:
-            raise UsageError(f"the state has the format {own['format']}; upgrade Paceline")
-        if own and own["shard"] != self._shard:
+        """That of a plain optimizer is taken too, and DiLoCo then begins with the next step. If the
+        fragments that were under way are left out, their changes are sent in their next turns."""
+        inner = {**state_dict, "state": {key: dict(x) for key, x in state_dict["state"].items()}}
+        under_way = inner.pop("diloco", None)
+        states = {p: inner["state"].get(key, {}) for p, key in self._numbered(inner).items()}
+        own = {p: x.pop("diloco") for p, x in states.items() if "diloco" in x}
+        inner["state"] = {key: x for key, x in inner["state"].items() if x}
+        if not own and not under_way:
+            self.inner.load_state_dict(inner)
+            self._fragments, self._steps, self._synchronized_at = [], 0, 0
+            return
+        first = self._check(own, under_way)
+        self.inner.load_state_dict(inner)
+        self._steps, self._synchronized_at = first["steps"], first["synchronized_at"]
+        if not self._fragments:
+            self._begin()
+        for number, fragment in enumerate(self._fragments):
+            fragment.load(own, first["outer_options"])
+            is_midway = under_way and self._steps != self._synchronized_at
+            if is_midway and (sent := under_way["sent"][number]) is not None:
+                fragment.sent = sent.to(fragment.shared, copy=True)
+
+    def _check(self, own: dict[Tensor, Any], under_way: dict[str, Any] | None) -> Any:
+        """Returns the part of the state that has the counters."""
+        first = next((x for x in [*own.values(), under_way or {}] if "format" in x), {})
+        if first.get("format") != _FORMAT:
+            raise UsageError(f"the state has the format {first.get('format')}; upgrade Paceline")
+        if set(own) != set(self._parameters):
+            raise UsageError("other parameters were frozen when the state was saved")
+        if under_way and under_way["shard"] != self._shard:
             raise UsageError(
                 "the state was saved by a rank with another shard of the model; islands must keep "
                 "their size, and a rank needs the state of one with the same place in its island"
             )
         schedule = [self._every, self._overlap, len(self._lists)]
-        is_level = not own or own["steps"] == own["synchronized_at"]
-        if own and own["schedule"] != schedule and not is_level:
+        if first["schedule"] != schedule and first["steps"] != first["synchronized_at"]:
             raise UsageError(
-                f"the state was saved with every, overlap and fragments of {own['schedule']}, but "
-                f"they are now {schedule}; they can only change after synchronize()"
+                f"the state was saved with every, overlap and fragments of {first['schedule']}, "
+                f"but they are now {schedule}; they can only change after synchronize()"
             )
-        self.inner.load_state_dict({k: x for k, x in state_dict.items() if k != "diloco"})
-        self._steps = own["steps"] if own else 0
-        self._synchronized_at = own["synchronized_at"] if own else 0
-        if not (own and own["fragments"] and own["schedule"] == schedule):
-            self._fragments = []
-            return
-        if not self._fragments:
-            self._begin()
-        for fragment, state in zip(self._fragments, own["fragments"], strict=True):
-            fragment.load_state_dict(state)
+        return first

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -46,14 +47,24 @@ class Fragment:
         self._call: Handle[Tensor] | None = None
 
     def values(self) -> Tensor:
-        return torch.cat([local(x).reshape(-1).to(self._dtype) for x in self._parameters])
+        return self._joined(self._parameters)
 
-    def _set(self, values: Tensor) -> None:
-        pieces = [local(parameter) for parameter in self._parameters]
-        for piece, new in zip(
-            pieces, torch.split(values, [x.numel() for x in pieces]), strict=True
-        ):
-            piece.copy_(new.view(piece.shape))
+    def _joined(self, tensors: Iterable[Tensor]) -> Tensor:
+        return torch.cat([local(x).reshape(-1).to(self._dtype) for x in tensors])
+
+    def _pieces(self, values: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each parameter, with its part of these values."""
+        shapes = [local(parameter).shape for parameter in self._parameters]
+        pieces = torch.split(values, [shape.numel() for shape in shapes])
+        return zip(self._parameters, map(Tensor.view, pieces, shapes), strict=True)
+
+    def _views(self, values: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        for x, piece in self._pieces(values):
+            if isinstance(x, DTensor):
+                piece = DTensor.from_local(
+                    piece, x.device_mesh, x.placements, shape=x.shape, stride=x.stride()
+                )
+            yield x, piece
 
     def send(self, comm: Communicator, compress: str | None, label: str) -> None:
         """Begins to average what the ranks have changed, or goes on with that after a restore."""
@@ -86,16 +97,52 @@ class Fragment:
             self.shared.grad = self.wait()
             self._outer.step()
             self.shared.grad = None
-        self._set(self.values().sub_(self.sent).add_(self.shared))
+        for parameter, new in self._pieces(self.values().sub_(self.sent).add_(self.shared)):
+            local(parameter).copy_(new)
         self.sent = self._call = None
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"shared": self.shared, "sent": self.sent, "outer": self._outer.state_dict()}
+    def outer_options(self) -> dict[str, Any]:
+        return dict(self._outer.state_dict()["param_groups"][0])
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def states(self) -> dict[Tensor, dict[str, Any]]:
+        """What all islands agree on, for each parameter, in views that are sharded as it is."""
+        state = self._outer.state.get(self.shared)
+        states: dict[Tensor, dict[str, Any]] = {
+            parameter: {"shared": view, "outer": {}, "outer_has_stepped": bool(state)}
+            for parameter, view in self._views(self.shared)
+        }
+        for key, x in (state or self._blank_outer_state()).items():
+            is_divided = _is_elementwise(key, x, self.shared)
+            for parameter, own in self._views(x) if is_divided else [(p, x) for p in states]:
+                states[parameter]["outer"][key] = own
+        return states
+
+    def load(self, states: Mapping[Tensor, dict[str, Any]], outer_options: dict[str, Any]) -> None:
+        """The states may come from fragments that were divided in another way."""
         if self._call:
             self._call.wait()
-        self.shared.copy_(state["shared"])
-        self.sent = None if state["sent"] is None else state["sent"].to(self.shared, copy=True)
-        self._outer.load_state_dict(state["outer"])
-        self._call = None
+        self.sent = self._call = None
+        own = [states[parameter] for parameter in self._parameters]
+        self.shared.copy_(self._joined(x["shared"] for x in own))
+        outer = {
+            key: self._joined(x["outer"][key] for x in own)
+            if _is_elementwise(key, first, own[0]["shared"])
+            else copy.deepcopy(first)
+            for key, first in own[0]["outer"].items()
+        }
+        state = {0: outer} if any(x["outer_has_stepped"] for x in own) else {}
+        self._outer.load_state_dict({"state": state, "param_groups": [outer_options]})
+
+    def _blank_outer_state(self) -> dict[str, Any]:
+        """torch's checkpoints load only the keys that a state dict has already."""
+        values, before = self.shared.clone(), copy.deepcopy(self._outer.state_dict())
+        self.shared.grad = torch.zeros_like(self.shared)
+        self._outer.step()
+        blank = dict(self._outer.state[self.shared])
+        self.shared.copy_(values).grad = None
+        self._outer.load_state_dict(before)
+        return blank
+
+
+def _is_elementwise(key: str, x: Any, like: Tensor) -> bool:
+    return key != "step" and isinstance(x, Tensor) and x.shape == like.shape

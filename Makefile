@@ -142,7 +142,7 @@ binaries: target/binaries-$(PROFILE)
 target/binaries-$(PROFILE): $(INSTALLED) $(shell find operator/src operator/Cargo.toml -type f)
 	rm -f target/binaries-*
 	cargo rustc --locked --profile $(PROFILE) -p paceline-cli --bin paceline $(STATIC)
-	cargo rustc --locked --profile $(OPERATOR_PROFILE) -p paceline-operator $(STATIC)
+	cargo rustc --locked --profile $(OPERATOR_PROFILE) -p paceline-operator --bin paceline-operator $(STATIC)
 	install -D -t target/image target/$(PROFILE:dev=debug)/paceline target/$(OPERATOR_PROFILE:dev=debug)/paceline-operator
 	rm -rf target/image/python && mkdir target/image/python
 	cd $(VENV)/lib/python*/site-packages && cp --parents -t $(abspath target/image/python) \

@@ -33,7 +33,7 @@ cp "$wheel" "$root/dist"
 static=(-- -C target-feature=+crt-static -C strip=symbols -C "linker=$arch-linux-gnu-gcc")
 export CARGO_TARGET_DIR=$work/static
 cargo rustc --locked --release -p paceline-cli --bin paceline "${static[@]}"
-cargo rustc --locked --profile operator -p paceline-operator "${static[@]}"
+cargo rustc --locked --profile operator -p paceline-operator --bin paceline-operator "${static[@]}"
 
 cd "$work/image"
 cp "$CARGO_TARGET_DIR/$CARGO_BUILD_TARGET"/{release/paceline,operator/paceline-operator} .

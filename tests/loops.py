@@ -47,8 +47,8 @@ def new_model():
     return nn.Sequential(nn.Linear(5, 14), nn.Tanh(), nn.Linear(14, 3)).double()
 
 
-def optimize(model):
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.05, foreach=False)
+def optimize(model, fused=False):
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.05, foreach=False, fused=fused)
     return optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 4, 0.8)
 
 
@@ -102,10 +102,10 @@ def check_weights(model, expected):
     torch.testing.assert_close(weights(model), weights(expected), rtol=0, atol=1e-9)
 
 
-def start(layout="fsdp", backend="paceline", **options):
+def start(layout="fsdp", backend="paceline", fused=False, **options):
     initialize(backend)
     model = parallelize(new_model(), layout)
-    optimizer, scheduler = optimize(model)
+    optimizer, scheduler = optimize(model, fused)
     loop = paceline.elastic.Loop(model=model, optimizer=optimizer, scheduler=scheduler, **options)
     return loop, model, optimizer, scheduler
 

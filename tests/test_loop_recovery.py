@@ -45,7 +45,8 @@ def meet_every_fault(comm, layout, backend, log):
 
     die_after(store.Store, "_list", has_written_own_part)
     die_after(memory.Reader, "read_data", is_restoring)
-    loop, *training = loops.start(layout, backend, save_every=2)
+    # In each new process, DTensor plans each operation anew, and a fused optimizer has only one.
+    loop, *training = loops.start(layout, backend, fused=True, save_every=2)
     assert (comm.rank, comm.size) == (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
 
     def each_step():
@@ -146,9 +147,10 @@ def lose_neighbours(comm, folder):
         if loop.step == 9 and comm.size == 3:
             if folder:
                 wait_until(lambda: any(name.startswith("step") for name in os.listdir(folder)))
-            # Neither may be seen to go before the other.
-            os.kill(loops.sidecar_pid(), signal.SIGSTOP if pod() > 0 else signal.SIGCONT)
+            # All must have ended the last step, and neither may be seen to go before the other.
             gather_outside(comm)
+            os.kill(loops.sidecar_pid(), signal.SIGSTOP if pod() > 0 else signal.SIGCONT)
+            gather_outside(comm, 1)
             if pod() > 0:
                 lose_pod()
 

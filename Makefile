@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # Tests use Cargo's dev profile, which builds much faster and checks for overflows. `PROFILE=release`
 # runs them on what users get.
-TESTS := check test test-local test-python test-large test-transports test-torch-suite test-kind test-upgrade openapi manifests
+TESTS := check test test-local test-python% test-large test-transports test-torch-suite test-kind test-upgrade openapi manifests
 export PROFILE ?= $(if $(filter $(TESTS),$(MAKECMDGOALS)),dev,release)
 OPERATOR_PROFILE := $(PROFILE:release=operator)
 INSTALLED := $(VENV)/installed-$(PROFILE)
@@ -24,20 +24,21 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml setup.py \
 STATIC := -- -C target-feature=+crt-static -C strip=symbols
 
 .PHONY: prerequisites licences dist test-dist test-arm64 fuzz demo check test test-local test-rust \
-	test-environment test-python test-large test-transports test-torch-suite test-gpu gpu-kit test-kind \
-	test-upgrade lint lint-rust lint-python format openapi manifests binaries image example-images \
-	cluster cluster-down bench bench-operator bench-gpu bench-kind soak clean
+	test-environment test-python test-python-together test-python-alone test-large test-transports \
+	test-torch-suite test-gpu gpu-kit test-kind test-upgrade lint lint-rust lint-python format openapi \
+	manifests binaries image example-images cluster cluster-down \
+	bench bench-operator bench-gpu bench-kind soak clean
 
 demo: $(INSTALLED) $(VENV)/group-demo
 	$(VENV)/bin/paceline run -n 4 -- python examples/digits.py
 
-# The first step overlaps the compiler with downloads. In the second, the compiler takes the time
-# that the kind tests leave. The Python tests come last, since a cluster beside them would starve them.
+# Each step keeps two cores busy. The first overlaps the compiler with downloads. In the others, the
+# first target has tests that often wait, and the rest take the time that those leave.
 test: prerequisites
-	@tools/require.sh fmt clippy
+	@tools/require.sh fmt clippy chrt flock
 	$(MAKE) --jobs=2 binaries test-environment lint-python
-	$(MAKE) --jobs=2 --output-sync test-kind test-rust lint-rust NICE=nice
-	$(MAKE) test-python
+	$(MAKE) --jobs=2 --output-sync test-kind test-rust test-python-together NICE=nice
+	$(MAKE) --jobs=2 --output-sync test-python-alone lint-rust NICE='chrt --idle 0'
 
 test-local: lint test-rust test-python
 
@@ -54,8 +55,15 @@ test-rust:
 test-environment: $(VENV)/group-test $(DEBIAN)
 	if docker info >/dev/null 2>&1; then e2e/base-images.sh; fi
 
-test-python: $(INSTALLED) $(VENV)/group-test $(DEBIAN)
-	$(VENV)/bin/pytest --numprocesses 3 --dist worksteal --durations 20 -m 'not alone'
+test-python: test-python-together
+	$(MAKE) test-python-alone
+
+# e2e/test.sh holds the lock while its own tests need the cores.
+test-python-together: $(INSTALLED) $(VENV)/group-test $(DEBIAN)
+	flock $(VENV)/cores true
+	$(NICE) $(VENV)/bin/pytest --numprocesses 3 --dist worksteal --durations 20 -m 'not alone'
+
+test-python-alone: $(INSTALLED) $(VENV)/group-test $(DEBIAN)
 	$(VENV)/bin/pytest -m alone $$(grep -l mark.alone tests/test_*.py)
 
 test-large: $(INSTALLED) $(VENV)/group-test

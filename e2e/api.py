@@ -1,4 +1,4 @@
-"""Reads from the test cluster's API server. Tests poll, and each kubectl costs 0.1 s of a core."""
+"""The test cluster's API server, for polling and setting up. Each kubectl costs 0.1 s of a core."""
 
 import base64
 import functools
@@ -18,12 +18,14 @@ _PATHS = {
     "cjob": f"{_OURS}/collectivejobs",
     "collectiveroster": f"{_OURS}/collectiverosters",
     "collectivetrace": f"{_OURS}/collectivetraces",
+    "configmap": f"{_CORE}/configmaps",
     "event": f"{_CORE}/events",
     "job": "/apis/batch/v1/namespaces/{}/jobs",
     "jobset": "/apis/jobset.x-k8s.io/v1alpha2/namespaces/{}/jobsets",
     "mutatingwebhookconfiguration": (
         "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
     ),
+    "namespace": "/api/v1/namespaces",
     "node": "/api/v1/nodes",
     "pdb": "/apis/policy/v1/namespaces/{}/poddisruptionbudgets",
     "pod": f"{_CORE}/pods",
@@ -43,8 +45,12 @@ def path(namespace, kind):
 
 
 def get(path, **parameters):
+    return request("GET", path, params=parameters)
+
+
+def request(method, path, **options):
     try:
-        reply = _client().get(path, params=parameters)
+        reply = _client().request(method, path, **options)
     except httpx.TransportError as error:
         raise Refused(repr(error)) from error
     if not reply.is_success:

@@ -4,6 +4,11 @@ import kube
 import pytest
 
 
+def pytest_collection_modifyitems(items):
+    """These take longest, and at the end no other test would be left to use the cores."""
+    items.sort(key=lambda item: item.path.name != "test_torch.py")
+
+
 @pytest.fixture
 def new_namespace(request):
     made, failures = [], request.session.testsfailed

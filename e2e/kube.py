@@ -100,6 +100,9 @@ class Namespace:
     def apply(self, *things):
         return self.kubectl("apply", "--filename=-", text="\n".join(map(json.dumps, things)))
 
+    def create(self, kind, name, **fields):
+        api.request("POST", api.path(self.name, kind), json={"metadata": {"name": name}, **fields})
+
     def get(self, kind, name=None, *, labels="", fields=""):
         """The object of that name, or a list of those that the selectors choose."""
         path = api.path(self.name, kind)
@@ -132,15 +135,18 @@ class Namespace:
         return sorted(kept, key=lambda pod: int(pod["metadata"]["labels"][INDEX]))
 
     def log(self, pod):
-        """That of the container which kubectl would choose."""
-        try:
-            container = self.get("pod", pod)["metadata"]["annotations"][DEFAULT_CONTAINER]
-            return api.get(f"{api.path(self.name, 'pod')}/{pod}/log", container=container).text
-        except Refused:
-            return ""
+        return "".join(map(self._log, self.get("pods", fields=f"metadata.name={pod}")))
 
     def logs(self, name):
-        return "".join(self.log(name_of(pod)) for pod in self.pods(name))
+        return "".join(map(self._log, self.pods(name)))
+
+    def _log(self, pod):
+        """That of the container which kubectl would choose."""
+        path = f"{api.path(self.name, 'pod')}/{name_of(pod)}/log"
+        try:
+            return api.get(path, container=pod["metadata"]["annotations"][DEFAULT_CONTAINER]).text
+        except Refused:
+            return ""
 
     def wait_for_log(self, name, pattern, count=1):
         until(lambda: len(re.findall(pattern, self.logs(name))) >= count)
@@ -173,7 +179,7 @@ class Namespace:
         return [event["message"] for event in self.get("events", fields=fields)]
 
     def delete(self):
-        run("kubectl", "delete", "namespace", self.name, "--wait=false")
+        api.request("DELETE", f"{api.path(self.name, 'namespace')}/{self.name}")
 
     def report(self):
         print(self.kubectl("get", "cjobs,jobs,pods,pdb", "--output=wide"))
@@ -188,8 +194,8 @@ class Namespace:
 
 def new_namespace():
     ns = Namespace(f"test-{uuid.uuid4().hex[:8]}")
-    run("kubectl", "create", "namespace", ns.name)
-    ns.kubectl("create", "configmap", "trainers", f"--from-file={ROOT}/e2e/trainers.py")
+    ns.create("namespace", ns.name)
+    ns.create("configmap", "trainers", data={"trainers.py": (ROOT / "e2e/trainers.py").read_text()})
     return ns
 
 

@@ -89,6 +89,9 @@ def train(comm, victims, where, save_every, rejoins):
         starts.append(training.step)
         state += total
         if where == "update" and training.step == 7 and first_rank in victims:
+            if len(victims) == comm.size:
+                # Otherwise a rank could fail in this step, and take its result from another.
+                gather_outside(comm)
             dies_once(f"died {first_rank}")
         state %= 65521
         left -= training.step > 7 and training.comm.size == size

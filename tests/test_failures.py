@@ -224,6 +224,7 @@ def test_an_exit_lets_calls_that_nobody_waited_for_finish(comm):
 
 def exits_with_calls_open(comm, status):
     comm.barrier()
+    gather_outside(comm)
     if status == 0:
         return comm.allreduce(np.ones(1 + (comm.rank == 1)), async_op=True)
     if comm.rank == 2:

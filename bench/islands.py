@@ -73,7 +73,7 @@ def train(run: str, steps: int, folder: Path) -> None:
         optimizer.step()
         scheduler.step()
         if (done := loop.step + 1) == steps and run in (DILOCO, KILLED):
-            optimizer.synchronize()
+            optimizer.synchronize(inner_state=False)
         if done % max(steps // POINTS, 1) == 0 and dist.get_rank() == 0:
             torch.save(plain.state_dict(), folder / f"model-{done}")
         now, earlier, waited = time.monotonic(), waited, getattr(optimizer, "waited_seconds", 0)

@@ -263,7 +263,7 @@ def test_ranks_begin_alike_and_an_overflow_on_one_keeps_them_in_step(comm):
         scaler.scale(model(torch.ones(200)).square().mean() * spoiled).backward()
         scaler.step(optimizer)
         scaler.update()
-    optimizer.synchronize()
+    optimizer.synchronize(inner_state=False)
     assert (comm.allgather(weights(model)[None]) == weights(model)).all()
     assert weights(model).isfinite().all() and model(torch.ones(200)).square().mean() != before
     assert optimizer.state[model.bias]["step"] == 10 - comm.rank
@@ -295,30 +295,64 @@ def torch_state(model, optimizer):
     return dict(zip(["model", "optimizer"], get_state_dict(model, optimizer), strict=True))
 
 
-def saves_with_torch(comm, folder):
+def saves_with_torch(comm, layout, folder):
     initialize()
-    optimizer = wrap(model := parallel("fsdp", "pod"))
-    for step in range(1, 12):
-        train_alone(model, optimizer, [step - 1])
-        if step in (3, 11):
-            dcp.save(torch_state(model, optimizer), checkpoint_id=f"{folder}/{step}")
+    optimizer = wrap(model := parallel(layout, "pod"))
+    for step in range(11):
+        optimizer.zero_grad()
+        own_loss(model, step).backward()
+        optimizer.step()
+    optimizer.synchronize(inner_state=False)
+    expect(UsageError, [], lambda: torch_state(model, optimizer), "synchronize")
+    expect(UsageError, [], lambda: dcp.save({"x": optimizer}, checkpoint_id=folder), "synchronize")
+    optimizer.synchronize()
+    dcp.save(torch_state(model, optimizer), checkpoint_id=folder)
 
 
 @pytest.mark.filterwarnings("ignore:.*single process")
-def test_the_outer_state_survives_torchs_checkpoints_and_resharding(tmp_path):
-    check(run(saves_with_torch, 1, 2, arguments=(str(tmp_path),)), range(2))
-    # After 3 steps, the outer optimizer has no state yet.
-    for step in 3, 11:
-        optimizer = wrap(model := new_model())
-        dcp.load(state := torch_state(model, optimizer), checkpoint_id=tmp_path / str(step))
-        set_state_dict(
-            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
-        )
-        train_alone(model, optimizer, range(step, STEPS))
-        optimizer.synchronize()
-        oracle = Oracle([[0]]).train(step)
-        oracle.due.clear()
-        check_weights(model, oracle.train(STEPS).result())
+@pytest.mark.parametrize("layout", ["ddp", "fsdp"])
+def test_torchs_checkpoint_of_two_islands_resumes_in_one_process(layout, tmp_path):
+    check(run(saves_with_torch, 2, 2, arguments=(layout, str(tmp_path))), range(4))
+    optimizer = wrap(model := new_model())
+    dcp.load(state := torch_state(model, optimizer), checkpoint_id=tmp_path)
+    set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+    train_alone(model, optimizer, range(11, STEPS))
+    optimizer.synchronize()
+    oracle = Oracle([[0, 1], [2, 3]]).train(11)
+    oracle.shared = [p.detach().clone() for p in oracle.result().parameters()]
+    check_weights(model, oracle.become([0]).train(STEPS).result())
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW])
+def test_the_step_with_which_torch_makes_an_optimizers_state_does_not_count(kind):
+    def trained(look):
+        model = new_model()
+        optimizer = DiLoCo(model, kind(model.parameters(), 0.02), every=EVERY)
+        look(model, optimizer)
+        model.load_state_dict({key: x + 1 for key, x in model.state_dict().items()})
+        for first in 0, 5:
+            train_alone(model, optimizer, range(first, first + 5))
+            optimizer.zero_grad()
+            optimizer.synchronize()
+            look(model, optimizer)
+        return model
+
+    looked = trained(torch_state)
+    check_weights(looked, trained(lambda model, optimizer: torch_state(model, optimizer.inner)))
+
+
+@on_ranks((2, 1))
+def test_a_parameter_may_have_state_in_only_one_island(comm):
+    optimizer = wrap(model := new_model())
+    loss_of(model, *dataset()[samples(comm.rank)]).backward()
+    model[2 * comm.rank].bias.grad = None
+    optimizer.step()
+    optimizer.synchronize()
+    assert set(optimizer.state) == {model[0].weight, model[2].weight}
+    moment = optimizer.state[model[2].weight]["exp_avg"]
+    assert (comm.allgather(moment[None]) == moment).all()
 
 
 def test_saving_and_loading_disturb_no_outer_optimizer_even_with_another_schedule():

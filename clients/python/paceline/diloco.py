@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import functools
 import time
+import traceback
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -30,6 +31,7 @@ from paceline._communicator import Communicator, connect
 from paceline._errors import UsageError, name_ranks
 from paceline._torch import world
 from paceline._torch.fragment import Fragment, MakeOuter, divide, local
+from paceline._torch.holders import tensors_in
 
 __all__ = ["DiLoCo", "island"]
 
@@ -79,6 +81,12 @@ def _shard(tensors: Iterable[Tensor]) -> tuple[int, int]:
     ]
     sizes = [size for size, _ in places]
     return zlib.crc32(repr(sizes).encode()), zlib.crc32(repr(places).encode())
+
+
+def _in_torchs_checkpointing() -> bool:
+    """It takes all islands for replicas, and steps an optimizer only to make its state."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return any(str(name).startswith("torch.distributed.checkpoint") for name in modules)
 
 
 class DiLoCo(torch.optim.Optimizer):
@@ -135,6 +143,7 @@ class DiLoCo(torch.optim.Optimizer):
         # They are made at the first step, so that weights may still be loaded until then.
         self._fragments: list[Fragment] = []
         self._steps = self._synchronized_at = 0
+        self._islands_may_differ = False
         self.waited_seconds = 0.0
         """How long this process has waited for fragments. Raise `overlap` if it keeps growing."""
         (division, self._shard), everyone = _shard(model.parameters()), _all_ranks()
@@ -190,6 +199,8 @@ class DiLoCo(torch.optim.Optimizer):
 
     @torch.optim.Optimizer.profile_hook_step
     def step(self, closure: Callable[[], float] | None = None) -> Any:
+        if _in_torchs_checkpointing():
+            return self.inner.step()
         if any(parameter.grad is not None for parameter in self._frozen):
             raise UsageError(
                 "a parameter that was frozen when DiLoCo was made has a gradient; freeze it only "
@@ -200,6 +211,7 @@ class DiLoCo(torch.optim.Optimizer):
         self._resend()
         loss = self._step_inner(closure)
         self._steps += 1
+        self._islands_may_differ = True
         for number, fragment in enumerate(self._fragments):
             if self._age(number) == 0:
                 self._send(number)
@@ -237,10 +249,25 @@ class DiLoCo(torch.optim.Optimizer):
         self.waited_seconds += time.monotonic() - began
         fragment.apply(plainly=plainly)
 
-    def synchronize(self) -> None:
-        """Gives all ranks the same model, which is the mean of theirs. Call it on all of them."""
-        if self._steps == self._synchronized_at:
-            return
+    def synchronize(self, *, inner_state: bool = True) -> None:
+        """Gives all ranks the mean of their models, and with `inner_state` also the state of the
+        first island's inner optimizer. Call it on all of them."""
+        if self._steps != self._synchronized_at:
+            self._average_models()
+        if inner_state:
+            self._take_first_inner_state()
+            self._islands_may_differ = False
+
+    def _take_first_inner_state(self) -> None:
+        """A parameter that some island has never trained begins afresh on all."""
+        state = self.inner.state
+        has_state = np.array([bool(state.get(p)) for p in self._parameters])
+        all_have = self._comm.allreduce(has_state, "land", label="DiLoCo's inner state")
+        for number in np.flatnonzero(~all_have):
+            state.pop(self._parameters[number], None)
+        self._take_first_ranks(list(tensors_in([state.get(p) for p in self._parameters])))
+
+    def _average_models(self) -> None:
         # After a forward pass, FSDP2 would go on using its copy of the whole parameters.
         for module in self._model.modules():
             if isinstance(module, FSDPModule):
@@ -266,6 +293,11 @@ class DiLoCo(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """torch's `get_optimizer_state_dict` keeps only what belongs to a parameter. So all that
         the islands share is kept that way, and the counters go with the first parameter."""
+        if self._islands_may_differ and _in_torchs_checkpointing():
+            raise UsageError(
+                "torch.distributed.checkpoint would mix the states of DiLoCo's islands; call "
+                "optimizer.synchronize() on all ranks first"
+            )
         if not self._fragments:
             self._begin()
         own = {p: x for fragment in self._fragments for p, x in fragment.states().items()}
@@ -284,8 +316,7 @@ class DiLoCo(torch.optim.Optimizer):
         return {**inner, "state": state, "diloco": under_way}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """That of a plain optimizer is taken too, and DiLoCo then begins with the next step. If the
-        fragments that were under way are left out, their changes are sent in their next turns."""
+        """That of a plain optimizer is taken too, and DiLoCo then begins with the next step."""
         inner = {**state_dict, "state": {key: dict(x) for key, x in state_dict["state"].items()}}
         under_way = inner.pop("diloco", None)
         states = {p: inner["state"].get(key, {}) for p, key in self._numbered(inner).items()}
@@ -294,10 +325,12 @@ class DiLoCo(torch.optim.Optimizer):
         if not own and not under_way:
             self.inner.load_state_dict(inner)
             self._fragments, self._steps, self._synchronized_at = [], 0, 0
+            self._islands_may_differ = False
             return
         first = self._check(own, under_way)
         self.inner.load_state_dict(inner)
         self._steps, self._synchronized_at = first["steps"], first["synchronized_at"]
+        self._islands_may_differ = bool(under_way and self._steps)
         if not self._fragments:
             self._begin()
         for number, fragment in enumerate(self._fragments):

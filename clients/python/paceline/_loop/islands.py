@@ -97,7 +97,7 @@ class Island:
 
     def synchronize(self) -> None:
         for optimizer in self._optimizers:
-            optimizer.synchronize()
+            optimizer.synchronize(inner_state=False)
 
 
 def find(objects: Objects) -> Island | None:

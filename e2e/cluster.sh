@@ -8,7 +8,10 @@ set -euo pipefail
 # shellcheck source=common.sh
 source "$(dirname "$0")/common.sh"
 
-load() { kind load docker-image --quiet paceline{,-examples,-curl}:"$VERSION"; }
+load() {
+  kind load docker-image --quiet "paceline:$VERSION"
+  kind load docker-image --quiet --nodes "$WORKERS" paceline-{examples,curl}:"$VERSION"
+}
 
 install_tools
 case ${1:-} in

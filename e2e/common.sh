@@ -23,6 +23,7 @@ NODE_IMAGE=kindest/node:v$KUBE_VERSION
 [[ $IMAGES == registry ]] || NODE_IMAGE=paceline-node:v$KUBE_VERSION
 
 export KIND_CLUSTER_NAME=${KIND_CLUSTER_NAME:-paceline}
+WORKERS=$KIND_CLUSTER_NAME-worker,$KIND_CLUSTER_NAME-worker2
 export KUBECONFIG=$CACHE/$KIND_CLUSTER_NAME.kubeconfig
 export PATH=$TOOLS/bin:$PATH
 

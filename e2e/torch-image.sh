@@ -5,5 +5,4 @@ set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
 "$ROOT/e2e/base-images.sh" torch
-kind load image-archive --quiet --nodes "$KIND_CLUSTER_NAME-worker,$KIND_CLUSTER_NAME-worker2" \
-  "$TORCH_ARCHIVE"
+kind load image-archive --quiet --nodes "$WORKERS" "$TORCH_ARCHIVE"

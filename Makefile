@@ -35,7 +35,7 @@ demo: $(INSTALLED) $(VENV)/group-demo
 # Each step keeps two cores busy. The first overlaps the compiler with downloads. In the others, the
 # first target has tests that often wait, and the rest take the time that those leave.
 test: prerequisites
-	@tools/require.sh fmt clippy chrt
+	@tools/require.sh fmt clippy chrt flock
 	$(MAKE) --jobs=2 binaries test-environment lint-python
 	$(MAKE) --jobs=2 --output-sync test-kind test-rust test-python-together NICE=nice
 	$(MAKE) --jobs=2 --output-sync test-python-alone lint-rust NICE='chrt --idle 0'
@@ -58,7 +58,9 @@ test-environment: $(VENV)/group-test $(DEBIAN)
 test-python: test-python-together
 	$(MAKE) test-python-alone
 
+# e2e/test.sh holds the lock while its own tests need the cores.
 test-python-together: $(INSTALLED) $(VENV)/group-test $(DEBIAN)
+	flock $(VENV)/cores true
 	$(NICE) $(VENV)/bin/pytest --numprocesses 3 --dist worksteal --durations 20 -m 'not alone'
 
 test-python-alone: $(INSTALLED) $(VENV)/group-test $(DEBIAN)

@@ -18,7 +18,8 @@ ROOT = Path(__file__).parents[1]
 VERSION = yaml.safe_load((ROOT / "charts/paceline/Chart.yaml").read_text())["appVersion"]
 INDEX = "batch.kubernetes.io/job-completion-index"
 DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
-PATIENCE_SECONDS = 180
+# On two busy cores, the elastic example can take two minutes for steps that otherwise take seconds.
+PATIENCE_SECONDS = 400
 
 
 def run(*words, text=None):

@@ -13,6 +13,7 @@ from faults import sidecar_pid
 from jobs import marker, wait_until
 from paceline._loop import keeper
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -96,6 +97,10 @@ def parallelize(model, layout):
 def weights(model):
     whole = (p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters())
     return torch.cat([p.detach().flatten() for p in whole])
+
+
+def torch_state(model, optimizer):
+    return dict(zip(["model", "optimizer"], get_state_dict(model, optimizer), strict=True))
 
 
 def check_weights(model, expected):

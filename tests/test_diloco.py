@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from jobs import check, expect, marker, on_ranks, run
-from loops import check_weights, dataset, initialize, loss_of, new_model, once, weights
+from loops import check_weights, dataset, initialize, loss_of, new_model, once, torch_state, weights
 from paceline import UsageError
 from paceline._loop import keeper
 from paceline.diloco import DiLoCo, island
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import set_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
@@ -289,10 +289,6 @@ def train_alone(model, optimizer, steps):
         optimizer.zero_grad()
         loss_of(model, *dataset()[samples(step)]).backward()
         optimizer.step()
-
-
-def torch_state(model, optimizer):
-    return dict(zip(["model", "optimizer"], get_state_dict(model, optimizer), strict=True))
 
 
 def saves_with_torch(comm, layout, folder):

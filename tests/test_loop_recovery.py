@@ -19,7 +19,6 @@ from jobs import gather_outside, marker, wait_until
 from loops import STEPS, die, lose_pod, once, pod
 from paceline._checkpoint import memory, store
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
-from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.fsdp import FSDPModule
 
 
@@ -207,7 +206,7 @@ def test_a_folder_resumes_in_other_jobs_and_is_an_ordinary_checkpoint(tmp_path):
 
     model = loops.new_model()
     optimizer, _ = loops.optimize(model)
-    state = dict(zip(["model", "optimizer"], get_state_dict(model, optimizer), strict=True))
+    state = loops.torch_state(model, optimizer)
     with pytest.warns(UserWarning, match="single process"):
         dcp.load(state, checkpoint_id=folder / "step-18")
     loops.check_weights(model, loops.undisturbed(18))

@@ -31,7 +31,7 @@ from paceline._communicator import Communicator, connect
 from paceline._errors import UsageError, name_ranks
 from paceline._torch import world
 from paceline._torch.fragment import Fragment, MakeOuter, divide, local
-from paceline._torch.holders import tensors_in
+from paceline._torch.holders import parameter_keys, tensors_in
 
 __all__ = ["DiLoCo", "island"]
 
@@ -140,7 +140,7 @@ class DiLoCo(torch.optim.Optimizer):
         if other := next((p.dtype for p in self._parameters if not p.is_floating_point()), None):
             raise UsageError(f"DiLoCo takes real parameters, not {other}")
         self._lists = divide(self._parameters, count)
-        # They are made at the first step, so that weights may still be loaded until then.
+        # They are made when first needed, and the first step takes the weights as they are then.
         self._fragments: list[Fragment] = []
         self._steps = self._synchronized_at = 0
         self._islands_may_differ = False
@@ -282,14 +282,6 @@ class DiLoCo(torch.optim.Optimizer):
         self._take_first_ranks(list(self._model.buffers()))
         self._synchronized_at = self._steps
 
-    def _numbered(self, state_dict: dict[str, Any]) -> dict[Tensor, Any]:
-        """The key of each parameter in a state dict."""
-        ours = [p for group in self.param_groups for p in group["params"]]
-        theirs = [key for group in state_dict["param_groups"] for key in group["params"]]
-        if len(ours) != len(theirs):
-            raise UsageError(f"the state has {len(theirs)} parameters, the optimizer {len(ours)}")
-        return dict(zip(ours, theirs, strict=True))
-
     def state_dict(self) -> dict[str, Any]:
         """torch's `get_optimizer_state_dict` keeps only what belongs to a parameter. So all that
         the islands share is kept that way, and the counters go with the first parameter."""
@@ -309,7 +301,7 @@ class DiLoCo(torch.optim.Optimizer):
             "outer_options": self._fragments[0].outer_options(),
         }
         inner = self.inner.state_dict()
-        state, keys = dict(inner["state"]), self._numbered(inner)
+        state, keys = dict(inner["state"]), parameter_keys(self, inner)
         for parameter, x in own.items():
             state[keys[parameter]] = {**state.get(keys[parameter], {}), "diloco": x}
         under_way = {"shard": self._shard, "sent": [fragment.sent for fragment in self._fragments]}
@@ -319,7 +311,7 @@ class DiLoCo(torch.optim.Optimizer):
         """That of a plain optimizer is taken too, and DiLoCo then begins with the next step."""
         inner = {**state_dict, "state": {key: dict(x) for key, x in state_dict["state"].items()}}
         under_way = inner.pop("diloco", None)
-        states = {p: inner["state"].get(key, {}) for p, key in self._numbered(inner).items()}
+        states = {p: inner["state"].get(key, {}) for p, key in parameter_keys(self, inner).items()}
         own = {p: x.pop("diloco") for p, x in states.items() if "diloco" in x}
         inner["state"] = {key: x for key, x in inner["state"].items() if x}
         if not own and not under_way:

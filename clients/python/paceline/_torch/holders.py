@@ -30,15 +30,25 @@ def held_by(part: Any, depth: int = _WRAPPING_DEPTH) -> Iterator[Any]:
             yield from held_by(x, depth - 1)
 
 
+def parameter_keys(
+    optimizer: torch.optim.Optimizer, state_dict: Mapping[str, Any]
+) -> dict[torch.Tensor, Any]:
+    """The key that each of an optimizer's parameters has in a state dict."""
+    ours = [p for group in optimizer.param_groups for p in group["params"]]
+    theirs = [key for group in state_dict["param_groups"] for key in group["params"]]
+    if len(ours) != len(theirs):
+        raise UsageError(f"the state has {len(theirs)} parameters, the optimizer {len(ours)}")
+    return dict(zip(ours, theirs, strict=True))
+
+
 def undo_casts(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> None:
     """torch casts what it loads to each parameter's type, which would round master weights."""
-    for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-        for parameter, number in zip(group["params"], saved_group["params"], strict=True):
-            for key, value in saved["state"].get(number, {}).items():
-                loaded = tensors_in(optimizer.state.get(parameter, {}).get(key))
-                for cast, original in zip(loaded, tensors_in(value), strict=False):
-                    if cast.dtype != original.dtype:
-                        cast.data = original.to(cast.device)
+    for parameter, number in parameter_keys(optimizer, saved).items():
+        for key, value in saved["state"].get(number, {}).items():
+            loaded = tensors_in(optimizer.state.get(parameter, {}).get(key))
+            for cast, original in zip(loaded, tensors_in(value), strict=False):
+                if cast.dtype != original.dtype:
+                    cast.data = original.to(cast.device)
 
 
 def tensors_in(tree: Any) -> Iterator[torch.Tensor]:
